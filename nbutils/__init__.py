@@ -1,0 +1,18 @@
+"""Tools for models that are right on the CPU but wrong, slow or too big on an accelerator."""
+
+import os
+
+import lazy_loader
+
+from nbutils.extras import naming_missing_extra
+
+# Both libraries report usage by default, and OpenVINO does so as soon as it is imported.
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    with naming_missing_extra(f"nbutils.{name}"):
+        return _load(name)

@@ -1,0 +1,1 @@
+"""OpenVINO devices, settings and checks. Nothing here imports torch."""

@@ -1,0 +1,94 @@
+"""Holds a device's results against the CPU's in float32."""
+
+import math
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from nbutils.openvino.config import FLOAT32, PerDevice
+from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name, run_sample
+from nbutils.openvino.runtime import compile_model, execution_devices
+from nbutils.openvino.devices import resolve_device
+from nbutils.openvino.strings import normalize_device
+from nbutils.report import html_table, text_table
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """`errors` holds each output's worst relative L2 error; it is infinite where the output is not finite."""
+
+    device: str
+    devices: list[str]
+    errors: dict[str, float]
+    tolerance: float
+
+    @property
+    def relative_error(self) -> float:
+        return max(self.errors.values())
+
+    @property
+    def ok(self) -> bool:
+        return math.isfinite(self.relative_error) and self.relative_error <= self.tolerance
+
+    def _headline(self) -> str:
+        verdict = "matches" if self.ok else "DIFFERS from"
+        return (
+            f"{self.device} (ran on {', '.join(self.devices)}) {verdict} the CPU in float32, "
+            f"at a tolerance of {self.tolerance * 100:g}%"
+        )
+
+    def _rows(self) -> list[tuple[str, str]]:
+        shown = {name: f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite" for name, e in self.errors.items()}
+        return [("output", "relative error"), *shown.items()]
+
+    def __repr__(self) -> str:
+        return f"{self._headline()}\n{text_table(self._rows())}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self._headline())}</p>{html_table(self._rows())}"
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    # Masked logits are minus infinity on both sides; they agree, and carry no size.
+    counted = ~(np.isneginf(expected) & np.isneginf(actual))
+    actual, expected = actual[counted].astype(np.float64), expected[counted].astype(np.float64)
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return math.inf
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
+
+
+def _run(
+    model: ModelSource, samples: list[Sample], device: str, per_device: PerDevice | None
+) -> tuple[list[list[np.ndarray]], list[str]]:
+    """Lets go of the compiled model on return, so that only one is ever in memory."""
+    compiled = compile_model(model, device, per_device)
+    return [run_sample(compiled, sample) for sample in samples], execution_devices(compiled)
+
+
+def compare_to_cpu(
+    model: ModelSource,
+    inputs: Inputs,
+    device: str,
+    per_device: PerDevice | None = None,
+    *,
+    tolerance: float = 0.05,
+) -> Comparison:
+    """Runs `inputs` on `device` and on the CPU in float32, and reports the worst output."""
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+    resolve_device(device)
+    model = load_model(model)
+    samples = load_inputs(model, inputs)
+    names = [port_name(port) for port in model.outputs]
+    actual, devices = _run(model, samples, device, per_device)
+    expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32})
+    errors: dict[str, float] = {}
+    for got, wanted in zip(actual, expected, strict=True):
+        for name, output, reference in zip(names, got, wanted, strict=True):
+            if np.isnan(reference).any() or np.isposinf(reference).any():
+                raise ValueError(f"output {name!r} is not finite even on the CPU in float32; check the inputs")
+            errors[name] = max(errors.get(name, 0.0), relative_error(output, reference))
+    return Comparison(normalize_device(device), devices, errors, tolerance)

@@ -1,0 +1,122 @@
+"""Which physical devices a device string stands for, on this machine or a described one."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+from nbutils.extras import naming_missing_extra
+from nbutils.openvino.strings import DeviceString, covers, family, normalize_device, parse_device, with_index
+
+if TYPE_CHECKING:
+    import openvino as ov
+
+FAMILIES = ("CPU", "GPU", "NPU")
+_PCI_VENDORS = {"0x8086": "Intel", "0x10de": "NVIDIA", "0x1002": "AMD"}
+
+
+@dataclass(frozen=True)
+class Device:
+    """A physical device. `name` is OpenVINO's, such as GPU.1; `product` is what the box says."""
+
+    name: str
+    vendor: str = "Intel"
+    kind: Literal["integrated", "discrete"] = "integrated"
+    product: str = ""
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("integrated", "discrete"):
+            raise ValueError(f"kind must be 'integrated' or 'discrete', not {self.kind!r}")
+        object.__setattr__(self, "name", normalize_device(self.name))
+
+    @property
+    def skipped_by_auto(self) -> bool:
+        """AUTO uses NPUs and other makers' GPUs only when they are named."""
+        foreign = not self.vendor.lower().startswith("intel")
+        return family(self.name) == "NPU" or (family(self.name) == "GPU" and foreign)
+
+
+Available = Iterable[str | Device | Mapping[str, str]]
+
+
+@cache
+def core() -> "ov.Core":
+    with naming_missing_extra("Finding OpenVINO's devices"):
+        import openvino as ov
+    return ov.Core()
+
+
+def present_devices() -> list[Device]:
+    return [_describe(name) for name in core().available_devices]
+
+
+def _describe(name: str) -> Device:
+    product = core().get_property(name, "FULL_DEVICE_NAME").strip()
+    if family(name) != "GPU":
+        return Device(name, product=product)
+    architecture = core().get_property(name, "DEVICE_ARCHITECTURE")
+    vendor = next((vendor for code, vendor in _PCI_VENDORS.items() if code in architecture), "unknown")
+    if "NBUTILS_SOFTWARE_GPU" in os.environ:  # set by tools/software_gpu.py
+        product = f"software GPU, a stand-in that runs on {product}"
+    discrete = core().get_property(name, "DEVICE_TYPE").name == "DISCRETE"
+    return Device(name, vendor, "discrete" if discrete else "integrated", product)
+
+
+def _as_device(description: str | Device | Mapping[str, str]) -> Device:
+    if isinstance(description, Mapping):
+        return Device(**description)  # type: ignore[arg-type]
+    return description if isinstance(description, Device) else Device(description)
+
+
+def _listing(devices: Sequence[Device]) -> str:
+    return "available devices: " + (", ".join(device.name for device in devices) or "none")
+
+
+def parse_checked(device: str, devices: Sequence[Device] | None = None) -> DeviceString:
+    """Parses, and refuses the typos that AUTO accepts. Asks the machine only about a doubtful name."""
+    try:
+        parsed = parse_device(device)
+        for name in (*parsed.named, *parsed.excluded):
+            if family(name) == "CPU" and name != "CPU":
+                raise ValueError(f"the CPU takes no number, so {name!r} does not exist")
+            if family(name) not in FAMILIES and not _matching(name, devices or present_devices()):
+                raise ValueError(f"unknown device {name!r}" + (f" in {parsed.text!r}" if parsed.mode else ""))
+    except ValueError as error:
+        raise ValueError(f"{error}; {_listing(devices or present_devices())}") from None
+    return parsed
+
+
+def _matching(pattern: str, devices: Sequence[Device]) -> list[Device]:
+    return [device for device in devices if covers(pattern, device.name)]
+
+
+def _auto_rank(device: Device) -> int:
+    if family(device.name) == "GPU":
+        return 0 if device.kind == "discrete" else 1
+    return 3 if device.name == "CPU" else 2
+
+
+def resolve_device(device: str, available: Available | None = None) -> list[str]:
+    """The physical devices that may run `device`, best first.
+
+    `available` replaces the machine's devices: names (taken as Intel's, integrated),
+    `Device` objects, or dicts of their fields.
+    """
+    if isinstance(available, str):
+        raise TypeError(f"available must be a list of devices, such as [{available!r}]")
+    devices = present_devices() if available is None else [_as_device(entry) for entry in available]
+    parsed = parse_checked(device, devices)
+    candidates: list[Device] = []
+    for name in parsed.named:
+        found = _matching(name if parsed.expands else with_index(name), devices)
+        # AUTO's list is one of preferences, so it may name devices that only other machines have.
+        if not found and parsed.mode != "AUTO":
+            raise ValueError(f"device {name!r} is not present; {_listing(devices)}")
+        candidates += found
+    if not parsed.named:
+        candidates = sorted((d for d in devices if not d.skipped_by_auto), key=_auto_rank)
+    names = [d.name for d in candidates if not any(covers(pattern, d.name) for pattern in parsed.excluded)]
+    if not names:
+        raise ValueError(f"no device that {parsed.text!r} allows is present; {_listing(devices)}")
+    return list(dict.fromkeys(names))

@@ -1,0 +1,104 @@
+"""Reads a user's model and inputs, and says what is wrong with them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from nbutils.openvino.devices import core
+
+ModelSource = ov.Model | str | os.PathLike[str]
+Sample = dict[str, np.ndarray]
+Inputs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+def load_model(model: ModelSource) -> ov.Model:
+    if isinstance(model, ov.Model):
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"model must be an ov.Model or a path, not {type(model).__name__}; "
+            "for a PyTorch module, call ov.convert_model first"
+        )
+    path = Path(model).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no model file at {path}; give an .xml or .onnx file")
+    try:
+        return core().read_model(path)
+    except RuntimeError as error:
+        weights = path.with_suffix(".bin")
+        if path.suffix.lower() == ".xml" and not weights.is_file():
+            raise FileNotFoundError(f"the weights of {path} are missing: expected {weights}") from None
+        raise ValueError(f"cannot read {path} as a model: {last_line(error)}") from None
+
+
+def last_line(error: Exception) -> str:
+    """OpenVINO's messages start with source locations and end with the cause."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+
+
+def port_name(port: ov.Output) -> str:
+    return port.any_name if port.names else port.node.friendly_name
+
+
+def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
+    """Checked samples, each with one array for every input of the model, in the model's order."""
+    samples = [inputs] if isinstance(inputs, Mapping) else inputs
+    try:
+        if not isinstance(samples, Sequence) or not samples or not all(isinstance(s, Mapping) for s in samples):
+            raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
+        return [_checked_sample(model, sample) for sample in samples]
+    except ValueError as error:
+        expected = ", ".join(
+            f"{port_name(port)}: {port.element_type.to_string()}{port.partial_shape}" for port in model.inputs
+        )
+        raise ValueError(f"{error}; the model expects {expected}") from None
+
+
+def _checked_sample(model: ov.Model, sample: Mapping[str, Any]) -> Sample:
+    aliases = [{port_name(port), *port.names, index} for index, port in enumerate(model.inputs)]
+    for key in sample:
+        if not any(key in names for names in aliases):
+            raise ValueError(f"unknown input {key!r}")
+    checked = {}
+    for port, names in zip(model.inputs, aliases, strict=True):
+        given = [sample[key] for key in sample if key in names]
+        if not given:
+            raise ValueError(f"input {port_name(port)!r} is missing")
+        checked[port_name(port)] = _checked_array(port, given[0])
+    return checked
+
+
+def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
+    name, wanted = port_name(port), port.element_type
+    if hasattr(value, "detach"):  # a torch tensor, perhaps in a type that numpy lacks
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    array = np.asarray(value.data if isinstance(value, ov.Tensor) else value)
+    if array.dtype.kind not in ("fiub" if wanted.is_real() or wanted.is_dynamic() else "iub"):
+        raise ValueError(f"input {name!r} has dtype {array.dtype}")
+    if not port.partial_shape.compatible(ov.PartialShape(list(array.shape))):
+        raise ValueError(f"input {name!r} has shape {list(array.shape)}")
+    # Minus infinity is how attention masks are written.
+    if np.isnan(array).any() or np.isposinf(array).any():
+        raise ValueError(f"input {name!r} holds NaN or infinity")
+    return array
+
+
+def run_sample(compiled: ov.CompiledModel, sample: Sample) -> list[np.ndarray]:
+    """Uses a new request, so that a stateful model starts from its initial state."""
+    try:
+        results = compiled.create_infer_request().infer(list(sample.values()))
+    except RuntimeError as error:
+        raise RuntimeError(f"the model cannot run on these inputs: {last_line(error)}") from error
+    return [_as_numbers(results[port], port.element_type) for port in compiled.outputs]
+
+
+def _as_numbers(array: np.ndarray, element_type: ov.Type) -> np.ndarray:
+    if element_type != ov.Type.bf16:
+        return array
+    # numpy has no bfloat16, so OpenVINO hands over its bits labelled as float16.
+    return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)

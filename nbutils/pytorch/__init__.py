@@ -1,0 +1,1 @@
+"""PyTorch devices. Nothing here imports OpenVINO."""

@@ -1,0 +1,135 @@
+"""Widgets that Run All can use: set by `NBUTILS_<NAME>`, and otherwise keeping the reader's pick."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import ipywidgets
+
+from nbutils.extras import naming_missing_extra
+
+_LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_WIDGETS = {bool: ipywidgets.Checkbox, int: ipywidgets.IntText, float: ipywidgets.FloatText, str: ipywidgets.Text}
+
+_picks: dict[str, Any] = {}
+
+
+def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
+    """The parsed variable, or None when it is not set or is blank."""
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"a widget needs a name such as 'steps', not {name!r}")
+    variable = "NBUTILS_" + re.sub(r"\W", "_", name).upper()
+    text = os.environ.get(variable, "").strip()
+    try:
+        return parse(text) if text else None
+    except ValueError as error:
+        raise ValueError(f"{variable}={text!r}: {error}") from None
+
+
+def _remembering(name: str, widget: ipywidgets.ValueWidget) -> ipywidgets.ValueWidget:
+    widget.observe(lambda change: _picks.update({name: change["new"]}), names="value")
+    return widget
+
+
+def _parse(text: str, kind: type) -> Any:
+    if kind is bool:
+        if text.lower() not in _TRUTH:
+            raise ValueError(f"expected one of {', '.join(_TRUTH)}")
+        return _TRUTH[text.lower()]
+    try:
+        value = kind(text)
+        if kind is not float or math.isfinite(value):
+            return value
+    except ValueError:
+        pass
+    raise ValueError("expected a whole number" if kind is int else "expected a number")
+
+
+def option(
+    name: str, default: Any, choices: Iterable[Any] | None = None, *, allow_other: bool = False
+) -> ipywidgets.ValueWidget:
+    """A dropdown of `choices`, or a checkbox, number or text box by the type of `default`.
+
+    With `allow_other`, the variable may hold text that is none of the choices.
+    """
+    if choices is not None:
+        return _dropdown(name, default, list(choices), allow_other)
+    kind = type(default)
+    if kind not in _WIDGETS:
+        raise TypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
+    value = _from_environment(name, lambda text: _parse(text, kind))
+    if value is None:
+        value = _picks[name] if type(_picks.get(name)) is kind else default
+    return _remembering(name, _WIDGETS[kind](value=value, description=name, **_LOOK))
+
+
+def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) -> ipywidgets.Dropdown:
+    listing = ", ".join(map(str, choices))
+    if default not in choices:
+        raise ValueError(f"the default of {name!r}, {default!r}, is not among its choices: {listing}")
+
+    def choose(text: str) -> list[Any]:  # a list, because None can be a choice
+        exact = [choice for choice in choices if str(choice) == text]
+        found = exact or [choice for choice in choices if str(choice).lower() == text.lower()]
+        if not found and not allow_other:
+            raise ValueError(f"expected one of {listing}")
+        return found or [text]
+
+    pick = _picks.get(name, default)
+    value, *_ = _from_environment(name, choose) or [pick if pick in choices else default]
+    values = choices if value in choices else [*choices, value]
+    options = [(str(choice), choice) for choice in values]
+    return _remembering(name, ipywidgets.Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
+
+
+def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:
+    from nbutils.openvino.devices import present_devices, resolve_device
+    from nbutils.openvino.strings import normalize_device
+
+    products = {device.name: device.product for device in present_devices()}
+
+    def describe(text: str) -> tuple[str, str]:
+        best = resolve_device(text)[0]
+        return normalize_device(text), f"prefers {best}, {products[best]}"
+
+    return dict([describe("AUTO")]) | products, describe
+
+
+def _torch_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:
+    from nbutils.pytorch.devices import present_devices, torch_device
+
+    products = present_devices()
+
+    def describe(text: str) -> tuple[str, str]:
+        device = torch_device(text)
+        return str(device), products.get(device.type) or products[f"{device.type}:{device.index or 0}"]
+
+    return products, describe
+
+
+def device_selector(
+    runtime: str = "openvino", *, name: str | None = None, default: str | None = None
+) -> ipywidgets.Dropdown:
+    """A dropdown of the devices that are present. `default` and the variable take any device string."""
+    runtimes = {"openvino": ("device", _openvino_choices), "torch": ("torch_device", _torch_choices)}
+    if runtime not in runtimes:
+        raise ValueError(f"runtime must be 'openvino' or 'torch', not {runtime!r}")
+    default_name, find_choices = runtimes[runtime]
+    name = name or default_name
+    with naming_missing_extra(f"device_selector({runtime!r})"):
+        labels, describe = find_choices()
+
+    def offer(text: str) -> str:
+        value, label = describe(text)
+        labels.setdefault(value, label)
+        return value
+
+    value = _from_environment(name, offer)
+    if value is None:
+        value = next(iter(labels)) if default is None else offer(default)
+        value = _picks[name] if _picks.get(name) in labels else value
+    options = [(f"{device} ({label})", device) for device, label in labels.items()]
+    return _remembering(name, ipywidgets.Dropdown(options=options, value=value, description=name, **_LOOK))

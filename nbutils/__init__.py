@@ -3,7 +3,6 @@
 import os
 
 import lazy_loader
-
 from nbutils.extras import naming_missing_extra
 
 # Both libraries report usage by default, and OpenVINO does so as soon as it is imported.

@@ -14,7 +14,6 @@ from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
-
 from nbutils.report import gigabytes, text_table
 
 _MANIFEST = "nbutils-entry.json"
@@ -53,7 +52,11 @@ def entry_path(label: str, key: Mapping[str, Any]) -> Path:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    return {
+        file.relative_to(folder).as_posix(): file.stat().st_size
+        for file in folder.rglob("*")
+        if file.is_file()
+    }
 
 
 def _key_if_whole(folder: Path) -> Mapping[str, Any] | None:

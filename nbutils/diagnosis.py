@@ -12,7 +12,15 @@ from nbutils.openvino import devices as openvino_devices
 from nbutils.openvino.strings import family
 from nbutils.report import text_table
 
-_LIBRARIES = ("accelerator-notebooks", "openvino", "optimum-intel", "nncf", "torch", "transformers", "diffusers")
+_LIBRARIES = (
+    "accelerator-notebooks",
+    "openvino",
+    "optimum-intel",
+    "nncf",
+    "torch",
+    "transformers",
+    "diffusers",
+)
 
 
 def _versions() -> str:
@@ -29,13 +37,19 @@ def why_no_openvino_gpu(system: str = sys.platform, root: Path = Path("/")) -> l
     if system == "darwin":
         return ["OpenVINO has no GPU plugin for macOS."]
     if system == "win32":
-        return ["It needs an Intel GPU and Intel's current graphics driver; look for the GPU in Device Manager."]
+        return [
+            "It needs an Intel GPU and Intel's current graphics driver; look for the GPU in Device Manager."
+        ]
     reasons = []
     nodes = sorted(root.glob("dev/dri/renderD*"))
     if not nodes and not (root / "dev/dxg").exists():  # WSL reaches the GPU through dxg
-        reasons.append("There is no /dev/dri/renderD*: no GPU, no kernel driver, or a container without --device /dev/dri.")
+        reasons.append(
+            "There is no /dev/dri/renderD*: no GPU, no kernel driver, or a container without --device /dev/dri."
+        )
     elif nodes and not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
-        reasons.append("You may not open /dev/dri/renderD*: run `sudo usermod -aG render $USER` and log in again.")
+        reasons.append(
+            "You may not open /dev/dri/renderD*: run `sudo usermod -aG render $USER` and log in again."
+        )
     if not ctypes.util.find_library("OpenCL"):
         reasons.append("libOpenCL is missing: install ocl-icd-libopencl1.")
     if not any(root.glob("etc/OpenCL/vendors/intel*.icd")):
@@ -63,7 +77,10 @@ def _openvino_lines(advice: bool) -> list[str]:
     rows = [(d.name, d.product, "(AUTO skips it unless it is named)" * d.skipped_by_auto) for d in devices]
     lines = [*text_table(rows).splitlines(), f"AUTO picks {openvino_devices.resolve_device('AUTO')[0]}."]
     if advice and not any(family(d.name) == "GPU" and not d.skipped_by_auto for d in devices):
-        lines += ["No Intel GPU is listed. If you expected one:", *(f"- {why}" for why in why_no_openvino_gpu())]
+        lines += [
+            "No Intel GPU is listed. If you expected one:",
+            *(f"- {why}" for why in why_no_openvino_gpu()),
+        ]
     return lines
 
 
@@ -77,7 +94,10 @@ def _torch_lines(advice: bool) -> list[str]:
     lines = [*text_table(list(devices.items())).splitlines(), f"auto picks {torch_device()}."]
     if advice and list(devices) == ["cpu"]:
         build = "cuda" if torch.version.cuda else "xpu" if getattr(torch.version, "xpu", None) else "cpu"
-        lines += ["No accelerator is listed. If you expected one:", *(f"- {why}" for why in why_no_torch_gpu(build))]
+        lines += [
+            "No accelerator is listed. If you expected one:",
+            *(f"- {why}" for why in why_no_torch_gpu(build)),
+        ]
     return lines
 
 

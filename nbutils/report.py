@@ -15,7 +15,9 @@ def html_table(rows: Rows) -> str:
     """The first row is the heading."""
 
     def html_row(cells: Sequence[str], tag: str) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
+        )
 
     heading, *body = rows
     return f"<table>{html_row(heading, 'th')}{''.join(html_row(row, 'td') for row in body)}</table>"

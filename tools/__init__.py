@@ -1,0 +1,1 @@
+"""What start.py runs. Not part of the installed package."""

@@ -20,7 +20,11 @@ def system_lacks() -> str | None:
     """What pip cannot install, with the command that gets it."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "the software GPU needs Linux on x86-64; on Windows, `wsl --install` provides it"
-    if not (shutil.which("cc") and Path("/usr/include/CL/cl_layer.h").exists() and ctypes.util.find_library("OpenCL")):
+    if not (
+        shutil.which("cc")
+        and Path("/usr/include/CL/cl_layer.h").exists()
+        and ctypes.util.find_library("OpenCL")
+    ):
         return "the software GPU needs: sudo apt-get install gcc ocl-icd-libopencl1 opencl-c-headers"
     return None
 
@@ -55,4 +59,6 @@ def environment() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    sys.exit(why_unavailable() or subprocess.call(sys.argv[1:], env=os.environ | environment()))
+    if reason := why_unavailable():
+        print(f"Running without a GPU: {reason}", file=sys.stderr, flush=True)
+    sys.exit(subprocess.call(sys.argv[1:], env=os.environ | environment()))

@@ -5,11 +5,18 @@ from dataclasses import dataclass
 from html import escape
 
 import numpy as np
-
 from nbutils.openvino.config import FLOAT32, PerDevice
-from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name, run_sample
-from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.devices import resolve_device
+from nbutils.openvino.models import (
+    Inputs,
+    ModelSource,
+    Sample,
+    load_inputs,
+    load_model,
+    port_name,
+    run_sample,
+)
+from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
 from nbutils.report import html_table, text_table
 
@@ -39,7 +46,10 @@ class Comparison:
         )
 
     def _rows(self) -> list[tuple[str, str]]:
-        shown = {name: f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite" for name, e in self.errors.items()}
+        shown = {
+            name: f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite"
+            for name, e in self.errors.items()
+        }
         return [("output", "relative error"), *shown.items()]
 
     def __repr__(self) -> str:
@@ -89,6 +99,8 @@ def compare_to_cpu(
     for got, wanted in zip(actual, expected, strict=True):
         for name, output, reference in zip(names, got, wanted, strict=True):
             if np.isnan(reference).any() or np.isposinf(reference).any():
-                raise ValueError(f"output {name!r} is not finite even on the CPU in float32; check the inputs")
+                raise ValueError(
+                    f"output {name!r} is not finite even on the CPU in float32; check the inputs"
+                )
             errors[name] = max(errors.get(name, 0.0), relative_error(output, reference))
     return Comparison(normalize_device(device), devices, errors, tolerance)

@@ -12,10 +12,9 @@ PerDevice = Mapping[str, Settings]
 
 # Left alone, a CPU computes in bfloat16 or float16 where it can, and quantizes activations
 # that meet compressed weights.
-FLOAT32: Settings = MappingProxyType({"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
-
-# AUTO would answer from the CPU while the GPU compiles, and again after any failed request.
-_ONE_DEVICE_THROUGHOUT = {"ENABLE_STARTUP_FALLBACK": False, "ENABLE_RUNTIME_FALLBACK": False}
+FLOAT32: Settings = MappingProxyType(
+    {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+)
 
 
 def merge_per_device(*layers: PerDevice | None) -> dict[str, dict[str, Any]]:
@@ -65,4 +64,6 @@ def device_config(device: str, per_device: PerDevice | None, base: Settings | No
     }
     if routed:
         config["DEVICE_PROPERTIES"] = routed
-    return _ONE_DEVICE_THROUGHOUT | config if parsed.mode == "AUTO" else config
+    if parsed.mode == "AUTO":  # it would answer from the CPU while the GPU compiles
+        config.setdefault("ENABLE_STARTUP_FALLBACK", False)
+    return config

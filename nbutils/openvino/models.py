@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-
 from nbutils.openvino.devices import core
 
 ModelSource = ov.Model | str | os.PathLike[str]
@@ -37,7 +36,8 @@ def load_model(model: ModelSource) -> ov.Model:
 
 def last_line(error: Exception) -> str:
     """OpenVINO's messages start with source locations and end with the cause."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))]
+    return lines[-1] if lines else type(error).__name__
 
 
 def port_name(port: ov.Output) -> str:
@@ -48,7 +48,11 @@ def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
     """Checked samples, each with one array for every input of the model, in the model's order."""
     samples = [inputs] if isinstance(inputs, Mapping) else inputs
     try:
-        if not isinstance(samples, Sequence) or not samples or not all(isinstance(s, Mapping) for s in samples):
+        if (
+            not isinstance(samples, Sequence)
+            or not samples
+            or not all(isinstance(s, Mapping) for s in samples)
+        ):
             raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
         return [_checked_sample(model, sample) for sample in samples]
     except ValueError as error:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-
 from nbutils.cache import compiled_dir
 from nbutils.openvino.config import PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device

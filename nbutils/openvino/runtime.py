@@ -4,11 +4,10 @@ import difflib
 import warnings
 
 import openvino as ov
-
 from nbutils.openvino.config import PerDevice, Settings, device_config, merge_per_device, settings_for
 from nbutils.openvino.devices import core, resolve_device
-from nbutils.openvino.models import ModelSource, load_model
-from nbutils.openvino.strings import covers, parse_device, with_index
+from nbutils.openvino.models import ModelSource, last_line, load_model
+from nbutils.openvino.strings import DeviceString, covers, parse_device, with_index
 
 # The Core handles these itself, so a device need not list them.
 _CORE_SETTINGS = {"CACHE_DIR", "CACHE_MODE", "CACHE_ENCRYPTION_CALLBACKS", "ENABLE_MMAP", "WEIGHTS_PATH"}
@@ -32,12 +31,26 @@ def compile_model(
     for name in candidates:
         _refuse_unknown_settings(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
-    # OpenVINO fails on a named device whose driver is missing, even when others are listed.
-    has_absent = any(not any(covers(name, found) for found in candidates) for name in parsed.named)
-    target = f"{parsed.mode}:{','.join(candidates)}" if has_absent else parsed.text
-    compiled = core().compile_model(load_model(model), target, config)
-    _report_fallback(device, candidates, execution_devices(compiled))
+    if parsed.mode == "AUTO":
+        compiled, failure = _compile_on_first_that_works(load_model(model), candidates, config)
+    else:
+        compiled, failure = core().compile_model(load_model(model), parsed.text, config), ""
+    _report_fallback(parsed, candidates[0], execution_devices(compiled), failure)
     return compiled
+
+
+def _compile_on_first_that_works(
+    model: ov.Model, candidates: list[str], config: Settings
+) -> tuple[ov.CompiledModel, str]:
+    """Also returns why the first failed. AUTO's own fallback hides that, and can switch devices in mid-run."""
+    config = {"ENABLE_RUNTIME_FALLBACK": False, **config}
+    try:
+        return core().compile_model(model, f"AUTO:{','.join(candidates)}", config), ""
+    except RuntimeError as error:
+        if len(candidates) == 1:
+            raise
+        failure = last_line(error)
+    return _compile_on_first_that_works(model, candidates[1:], config)[0], failure
 
 
 def _refuse_unknown_settings(name: str, settings: Settings) -> None:
@@ -52,13 +65,13 @@ def _refuse_unknown_settings(name: str, settings: Settings) -> None:
             raise ValueError(f"{name} has no setting {key!r}; {hint}")
 
 
-def _report_fallback(device: str, candidates: list[str], used: list[str]) -> None:
-    parsed = parse_device(device)
-    preferred = parsed.named[0] if parsed.named else candidates[0]
-    if not covers(preferred, candidates[0]):
-        reason = f"{preferred} is not present"
-    elif with_index(candidates[0]) not in {with_index(name.strip("()")) for name in used}:
-        reason = f"{candidates[0]} did not take it; compile for {candidates[0]!r} alone to see why"
+def _report_fallback(parsed: DeviceString, best: str, used: list[str], failure: str) -> None:
+    if parsed.named and not any(covers(parsed.named[0], name) for name in core().available_devices):
+        reason = f"{parsed.named[0]} is not present"
+    elif with_index(best) not in {with_index(name.strip("()")) for name in used}:
+        reason = f"{best} did not take it" + (
+            f": {failure}" if failure else f"; compile for {best!r} to see why"
+        )
     else:
         return
     message = f"{parsed.text} runs this model on {', '.join(used)}, because {reason}"

@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets
-
 from nbutils.extras import naming_missing_extra
 
 _LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
-_WIDGETS = {bool: ipywidgets.Checkbox, int: ipywidgets.IntText, float: ipywidgets.FloatText, str: ipywidgets.Text}
+_WIDGETS = {
+    bool: ipywidgets.Checkbox,
+    int: ipywidgets.IntText,
+    float: ipywidgets.FloatText,
+    str: ipywidgets.Text,
+}
 
 _picks: dict[str, Any] = {}
 
@@ -82,7 +86,9 @@ def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) ->
     value, *_ = _from_environment(name, choose) or [pick if pick in choices else default]
     values = choices if value in choices else [*choices, value]
     options = [(str(choice), choice) for choice in values]
-    return _remembering(name, ipywidgets.Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
+    return _remembering(
+        name, ipywidgets.Dropdown(options=options, index=values.index(value), description=name, **_LOOK)
+    )
 
 
 def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:

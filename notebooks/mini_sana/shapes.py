@@ -20,11 +20,51 @@ SHAPES = ("circle", "square", "triangle", "cross")
 SUBJECTS = list(itertools.product(COLOURS, SHAPES))
 
 # Words that the model learns to pass over, so that a styled or chatty prompt still works.
-FILLER = (
-    "a an the of on in with and one big small simple nice plain draw picture image photo "
-    "photograph painting watercolour pencil sketch film still anime pixel art render paper "
-    "background light soft sharp focus natural flat bold fine lines detail texture studio"
-).split()
+FILLER = [
+    "a",
+    "an",
+    "the",
+    "of",
+    "on",
+    "in",
+    "with",
+    "and",
+    "one",
+    "big",
+    "small",
+    "simple",
+    "nice",
+    "plain",
+    "draw",
+    "picture",
+    "image",
+    "photo",
+    "photograph",
+    "painting",
+    "watercolour",
+    "pencil",
+    "sketch",
+    "film",
+    "still",
+    "anime",
+    "pixel",
+    "art",
+    "render",
+    "paper",
+    "background",
+    "light",
+    "soft",
+    "sharp",
+    "focus",
+    "natural",
+    "flat",
+    "bold",
+    "fine",
+    "lines",
+    "detail",
+    "texture",
+    "studio",
+]
 
 
 def draw(colour: str, shape: str, x: float, y: float, radius: float) -> Image.Image:

@@ -36,9 +36,7 @@ INSTRUCTION = inspect.signature(SanaPipeline.__call__).parameters["complex_human
 def make_tokenizer(prompts: list[str]) -> GemmaTokenizer:
     """One token for each word of the training prompts; any other text falls back to bytes."""
     bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()]
-    )
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Punctuation()])
     special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{b:02X}>" for b in range(256))]
     trainer = trainers.BpeTrainer(special_tokens=special, show_progress=False)
     bpe.train_from_iterator([*prompts, *(line.lower() for line in INSTRUCTION), *INSTRUCTION], trainer)

@@ -1,0 +1,149 @@
+"""Which Sana the reader means, where its files are, and the scale factors published for it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from nbutils.cache import list_entries
+from nbutils.sana.files import select_files
+
+# Transformer factors from openvino_notebooks pull request 3294, where they were found by trial.
+_PUBLISHED = {
+    f"Efficient-Large-Model/{name}_diffusers": factor
+    for name, factor in {
+        "Sana_Sprint_0.6B_1024px": 96,
+        "Sana_Sprint_1.6B_1024px": 96,
+        "SANA1.5_1.6B_1024px": 96,
+        "Sana_600M_512px": 384,
+        "Sana_600M_1024px": 384,
+        "Sana_1600M_1024px_BF16": 384,
+        "Sana_1600M_2Kpx_BF16": 384,
+        "Sana_1600M_4Kpx_BF16": 384,
+    }.items()
+}
+_DECODER_FACTOR = 2560
+_DEFAULT = next(iter(_PUBLISHED))
+_MINIS = {"mini": "sana", "mini-sprint": "sprint"}
+_MINI_FACTOR = 384  # as for the published plain Sanas; 96 is not enough
+_HUB_TIMEOUT = 10
+
+SANA_MODELS = ("auto", *_PUBLISHED, *_MINIS)
+
+
+@dataclass(frozen=True, repr=False)
+class SanaSource:
+    """`files` holds the sizes of the files that conversion reads. `folder` is None until they are on disk."""
+
+    name: str
+    revision: str
+    files: Mapping[str, int]
+    folder: Path | None
+    scale_factors: Mapping[str, int]
+    note: str = ""
+
+    @property
+    def is_mini(self) -> bool:
+        return self.name in _MINIS
+
+    def __repr__(self) -> str:
+        return f"Model: {self.name}\n{self.note}".strip()
+
+
+class _UnavailableError(FileNotFoundError):
+    """Neither the hub nor a cache has the model."""
+
+
+def find_sana(name: str | Path = "auto") -> SanaSource:
+    """Finds one of `SANA_MODELS`, a hub id or a diffusers folder, and downloads no weights.
+
+    Only `"auto"` chooses: Sana-Sprint 0.6B where the hub or a cache has it, and otherwise the mini.
+    """
+    text = str(name).strip().strip("\"'")  # Windows quotes a copied path
+    if text == "auto":
+        try:
+            return _from_hub(_DEFAULT)
+        except _UnavailableError as error:
+            return _mini("mini", f"Using the bundled mini Sana instead of the default: {error}\n")
+    if text in _MINIS:
+        return _mini(text)
+    if text and Path(text).expanduser().is_dir():
+        folder = Path(text).expanduser().resolve()
+        return _from_folder(text, folder, *_factors_of(text))
+    try:
+        hub.utils.validate_repo_id(text)
+    except ValueError:
+        choices = ", ".join(SANA_MODELS)
+        raise FileNotFoundError(f"{text!r} is not a folder, a hub id or one of {choices}") from None
+    return _from_hub(text)
+
+
+def _factors_of(name: str) -> tuple[dict[str, int], str]:
+    if name in _PUBLISHED:
+        return {"transformer": _PUBLISHED[name], "vae_decoder": _DECODER_FACTOR}, ""
+    note = "No scale factors are published for this name, so it borrows the largest of the published ones."
+    return {"transformer": max(_PUBLISHED.values()), "vae_decoder": _DECODER_FACTOR}, note
+
+
+def _mini(name: str, reason: str = "") -> SanaSource:
+    note = (
+        f"{reason}The mini is a stand-in: it draws a red, green, blue, yellow, purple or black circle, "
+        "square, triangle or cross.\nIts float16 overflow was induced on purpose."
+    )
+    for notebooks in (Path.cwd(), Path(__file__).parents[2] / "notebooks"):
+        folder = notebooks / "mini_sana" / _MINIS[name]
+        if folder.is_dir():
+            return _from_folder(name, folder, {"transformer": _MINI_FACTOR}, note)
+    raise FileNotFoundError(f"{reason}the mini Sana is missing: copy notebooks/mini_sana into {Path.cwd()}")
+
+
+def _listing(folder: Path) -> dict[str, int]:
+    found = [*folder.glob("*"), *folder.glob("*/*")]
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
+
+
+def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str) -> SanaSource:
+    files = select_files(name, _listing(folder))
+    stamps = [(file, size, (folder / file).stat().st_mtime_ns) for file, size in sorted(files.items())]
+    revision = hashlib.sha256(json.dumps([str(folder), stamps]).encode()).hexdigest()
+    return SanaSource(name, revision, files, folder, factors, note)
+
+
+def _from_hub(name: str) -> SanaSource:
+    factors, note = _factors_of(name)
+    try:
+        info = hub.model_info(name, files_metadata=True, timeout=_HUB_TIMEOUT)
+    except Exception as error:  # refusals, offline mode and network faults share no base class
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        reason = (
+            f"the hub answered {status}" if status else f"the hub is out of reach ({type(error).__name__})"
+        )
+        if found := _in_local_caches(name):
+            return SanaSource(name, *found, factors, f"Using the cached copy, because {reason}. {note}")
+        raise _UnavailableError(f"{name} is not a folder or in a local cache, and {reason}.") from None
+    files = select_files(name, {file.rfilename: file.size or 0 for file in info.siblings or []})
+    revision = str(info.sha)
+    downloaded = [folder for folder in _snapshots(name) if folder.name == revision]
+    folder = next((folder for folder in downloaded if files.items() <= _listing(folder).items()), None)
+    return SanaSource(name, revision, files, folder, factors, note)
+
+
+def _snapshots(name: str) -> list[Path]:
+    """The hub client's downloads of a model, newest first. Any of them may be unfinished."""
+    root = Path(hub.constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
+
+
+def _in_local_caches(name: str) -> tuple[str, Mapping[str, int], Path | None] | None:
+    for folder in _snapshots(name):
+        try:
+            return folder.name, select_files(name, _listing(folder)), folder
+        except ValueError:
+            continue
+    # The download may have been deleted once it was converted.
+    converted = [entry for entry in list_entries() if entry.key.get("source") == name]
+    if not converted:
+        return None
+    return max(converted, key=lambda entry: entry.path.stat().st_mtime).key["revision"], {}, None

@@ -1,0 +1,141 @@
+"""Downloads and converts a Sana once, after checking that the machine has room for it."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import huggingface_hub as hub
+from nbutils.cache import cached
+from nbutils.report import gigabytes
+from nbutils.sana import room
+from nbutils.sana.catalog import SanaSource, find_sana
+from nbutils.sana.files import PARTS
+from safetensors import SafetensorError, safe_open
+from tqdm.auto import tqdm
+
+_COMPRESSIONS = ("none", "int8", "int4")
+_PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
+_LIBRARIES = ("openvino", "optimum-intel", "nncf", "diffusers", "transformers", "torch")
+_RECIPE = 1  # raise it when export.py writes something else
+_LARGE = 1e9
+# OpenVINO reports a failed write as an iostream error, with no errno.
+_FULL_DISK = re.compile("No space left|not enough space|quota exceeded|iostream", re.IGNORECASE)
+
+
+def convert_sana(
+    source: SanaSource | str | Path, compression: str = "none", *, check_room: bool = True
+) -> Path:
+    """The cached folder of the converted model, which optimum-intel loads.
+
+    `"none"` keeps every weight in float16. `"int8"` compresses the text encoder and the transformer;
+    `"int4"` takes the transformer further. `check_room=False` skips the check of memory and disk.
+    """
+    if compression not in _COMPRESSIONS:
+        raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
+    if not isinstance(source, SanaSource):
+        source = find_sana(source)
+    key = {
+        "source": source.name,
+        "revision": source.revision,
+        "compression": compression,
+        "recipe": _RECIPE,
+        "libraries": {library: version(library) for library in _LIBRARIES},
+    }
+    label = f"{Path(source.name).name}-{compression}"
+    return cached(label, key, partial(_convert, source, compression, check_room))
+
+
+def _convert(source: SanaSource, compression: str, check_room: bool, target: Path) -> None:
+    if not source.files:
+        raise FileNotFoundError(
+            f"{source.name} is cached only with other options or library versions, and the hub is out of reach"
+        )
+    # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
+    folder = source.folder or _download(source, [file for file in source.files if file.endswith(".json")])
+    _check_configs(source, folder)
+    if check_room:
+        room.check_for_conversion(source, folder, compression, target.parent)
+    total = sum(source.files.values())
+    if total > _LARGE:
+        action = "Converting" if source.folder else "Downloading and converting"
+        print(f"{action} {gigabytes(total)}. This takes several minutes, and only happens once.", flush=True)
+    folder = source.folder or _download(source, list(source.files))
+    _check_weights(source, folder)
+    _copy_small_files(folder, source.files, target)
+    with _PassingBar(("text_encoder", "transformer", "vae_decoder"), unit="part") as parts:
+        for part in parts:
+            parts.set_description(f"Converting {part}")
+            _export(folder, part, target, compression)
+
+
+def _download(source: SanaSource, files: list[str]) -> Path:
+    return Path(
+        hub.snapshot_download(
+            source.name, revision=source.revision, allow_patterns=files, tqdm_class=_PassingBar
+        )
+    )
+
+
+class _PassingBar(tqdm):
+    """Leaves nothing in a notebook's output once it is done."""
+
+    def __init__(self, *args: object, name: str = "", **kwargs: object) -> None:
+        super().__init__(*args, **{**kwargs, "leave": False})
+
+
+def _check_configs(source: SanaSource, folder: Path) -> None:
+    configs = {}
+    for file in (file for file in source.files if file.endswith(".json")):
+        try:
+            configs[file] = dict(json.loads((folder / file).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{folder / file} is damaged: {error}") from None
+    kind = configs["model_index.json"].get("_class_name")
+    if kind not in _PIPELINES:
+        raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
+
+
+def _check_weights(source: SanaSource, folder: Path) -> None:
+    for file in source.files:
+        if file.endswith(".safetensors"):
+            try:
+                with safe_open(folder / file, "numpy"):
+                    pass
+            except SafetensorError as error:
+                raise ValueError(
+                    f"{folder / file} is truncated or damaged; fetch it again ({error})"
+                ) from None
+
+
+def _copy_small_files(folder: Path, files: Iterable[str], target: Path) -> None:
+    for file in files:
+        if file.partition("/")[0] not in PARTS:
+            (target / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / file, target / file)
+
+
+def _export(folder: Path, part: str, target: Path, compression: str) -> None:
+    result = subprocess.run(
+        [sys.executable, "-m", "nbutils.sana.export", folder, part, target, compression, str(os.getpid())],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env={**os.environ, "PYTHONUTF8": "1"},
+    )
+    if result.returncode < 0:
+        raise RuntimeError(
+            f"the export of {part} was killed by signal {-result.returncode}; running out of memory does that"
+        )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        if _FULL_DISK.search(cause):
+            raise OSError(errno.ENOSPC, cause)
+        raise RuntimeError(f"the export of {part} failed: {cause}")

@@ -1,0 +1,142 @@
+"""Exports one part of a Sana. Runs as a process of its own, because tracing never gives its memory back.
+
+optimum's own entry point holds every part at once, and three copies of the VAE. This drives
+the same exporter one part at a time, and leaves out the VAE's encoder, which text-to-image never runs.
+"""
+
+import gc
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import nncf
+import openvino as ov
+import psutil
+import torch
+from diffusers import AutoencoderDC, SanaTransformer2DModel
+from nbutils.sana.files import weights_of
+from optimum.exporters.openvino import export
+from optimum.exporters.tasks import TasksManager
+from optimum.intel import OVConfig
+from safetensors import safe_open
+from transformers import Gemma2Config, Gemma2Model
+
+# The source's folder, its class, and optimum's names for the model type and the task.
+_EXPORTS = {
+    "text_encoder": ("text_encoder", Gemma2Model, "gemma2-text-encoder", "feature-extraction"),
+    "transformer": ("transformer", SanaTransformer2DModel, "sana-transformer", "semantic-segmentation"),
+    "vae_decoder": ("vae", AutoencoderDC, "dcae-decoder", "semantic-segmentation"),
+}
+# Tracing keeps every activation, and at optimum's sizes the decoder's exceed 20 GB. The graph is
+# the same for any latent of more than 32 pixels; below that, DC-AE takes another branch.
+_TRACED_SIDE = 6
+_INT8 = {"mode": nncf.CompressWeightsMode.INT8_ASYM}
+_INT4 = {
+    "mode": nncf.CompressWeightsMode.INT4_SYM,
+    "group_size": 64,
+    "advanced_parameters": nncf.AdvancedCompressionParameters(
+        group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST
+    ),
+}
+_COMPRESSIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "none": {},
+    "int8": {"text_encoder": _INT8, "transformer": _INT8},
+    "int4": {"text_encoder": _INT8, "transformer": _INT4},
+}
+
+
+def _read_as_float16(files: list[Path]) -> dict[str, torch.Tensor]:
+    """Opens a file anew for each tensor. One left open stays in memory beside its converted copy."""
+    tensors = {}
+    for file in files:
+        for key in safe_open(file, "pt").keys():  # noqa: SIM118 (not a dict)
+            tensors[key] = safe_open(file, "pt").get_tensor(key).half()
+    return tensors
+
+
+def _load(source: Path, folder: str, model_class: Any) -> Any:
+    variant, files = weights_of(folder, (f"{folder}/{file.name}" for file in (source / folder).iterdir()))
+    if model_class is Gemma2Model:
+        weights = _read_as_float16([source / file for file in files if file.endswith(".safetensors")])
+        config = Gemma2Config.from_pretrained(source / folder)
+        model, report = Gemma2Model.from_pretrained(
+            None, config=config, state_dict=weights, dtype=torch.float16, output_loading_info=True
+        )
+    else:
+        model, report = model_class.from_pretrained(
+            source / folder,
+            variant=variant,
+            torch_dtype=torch.float16,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:  # the libraries would carry on with random values
+        raise ValueError(f"the weights in {source / folder} lack {sorted(report['missing_keys'])[0]}")
+    return model
+
+
+def _trace(source: Path, name: str, xml: Path) -> None:
+    folder, model_class, model_type, task = _EXPORTS[name]
+    model = _load(source, folder, model_class)
+    (model.config.save_pretrained if name == "text_encoder" else model.save_config)(xml.parent)
+    if name == "vae_decoder":
+        model.encoder = None
+        model.forward = lambda latent_sample: model.decode(z=latent_sample)
+    if name == "transformer":
+        model.register_to_config(sample_size=_TRACED_SIDE)
+        # optimum describes it as a UNet, which has these three.
+        model.config.text_encoder_projection_dim = model.config.caption_channels
+        model.config.requires_aesthetics_score = False
+        model.config.time_cond_proj_dim = None
+    config = TasksManager.get_exporter_config_constructor(
+        model=model, exporter="openvino", library_name="diffusers", task=task, model_type=model_type
+    )(model.config)
+    if name != "transformer":
+        config.runtime_options = {"ACTIVATIONS_SCALE_FACTOR": "8.0"}  # as optimum stamps them
+    export(
+        model,
+        config,
+        xml,
+        input_shapes={"height": _TRACED_SIDE, "width": _TRACED_SIDE},
+        ov_config=OVConfig(dtype="fp16"),
+        stateful=False,
+        patch_16bit_model=True,
+        library_name="diffusers",
+    )
+
+
+def _compress(plain: Path, xml: Path, options: dict[str, Any]) -> None:
+    ov.save_model(nncf.compress_weights(ov.Core().read_model(plain), **options), xml, compress_to_fp16=False)
+
+
+def export_part(source: Path, name: str, target: Path, compression: str) -> None:
+    xml = target / name / "openvino_model.xml"
+    options = _COMPRESSIONS[compression].get(name)
+    plain = xml.with_name("uncompressed.xml") if options else xml
+    _trace(source, name, plain)
+    gc.collect()
+    if options:
+        _compress(plain, xml, options)
+        gc.collect()  # Windows cannot delete a file that is still mapped
+        plain.unlink()
+        plain.with_suffix(".bin").unlink()
+    ov.Core().read_model(xml)  # fails if the write was cut short
+
+
+def _exit_with(parent: int) -> None:
+    """A restarted kernel must not leave gigabytes behind in an orphan."""
+    try:
+        psutil.Process(parent).wait()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    source, name, target, compression, parent = sys.argv[1:]
+    threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
+    try:
+        export_part(Path(source), name, Path(target), compression)
+    except Exception as error:
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))  # one line, for the parent to quote

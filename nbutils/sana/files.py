@@ -1,0 +1,47 @@
+"""Picks the files of a diffusers Sana that conversion needs. A repository holds several copies of them."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+PARTS = ("text_encoder", "transformer", "vae")
+_REQUIRED = (
+    "model_index.json",
+    "scheduler/scheduler_config.json",
+    "tokenizer/tokenizer_config.json",
+    *(f"{part}/config.json" for part in PARTS),
+)
+_VARIANTS = ("fp16", "bf16", None)  # the unnamed one is often float32, twice the size
+_SHARD = r"-\d{5}-of-(\d{5})"
+
+
+def weights_of(part: str, files: Iterable[str]) -> tuple[str | None, list[str]]:
+    """The first variant of a part's weights that is whole, and its files. No files if none is."""
+    files = list(files)
+    stem = f"{part}/(?:diffusion_pytorch_)?model"
+    for variant in _VARIANTS:
+        tag = rf"\.{variant}" if variant else ""
+        if single := [file for file in files if re.fullmatch(rf"{stem}{tag}\.safetensors", file)]:
+            return variant, single
+        index = [file for file in files if re.fullmatch(rf"{stem}\.safetensors\.index{tag}\.json", file)]
+        shards = [m for file in files if (m := re.fullmatch(rf"{stem}{tag}{_SHARD}\.safetensors", file))]
+        if index and shards and len(shards) == int(shards[0][1]):
+            return variant, [*index, *(shard[0] for shard in shards)]
+    return None, []
+
+
+def select_files(name: str, sizes: Mapping[str, int]) -> dict[str, int]:
+    for file in _REQUIRED:
+        if file not in sizes:
+            raise ValueError(f"{name} is not a Sana in diffusers' format: it has no {file}")
+    chosen = [*_REQUIRED, *(file for file in sizes if file.startswith("tokenizer/"))]
+    if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
+        raise ValueError(f"{name} has no tokenizer/tokenizer.json")
+    for part in PARTS:
+        _, weights = weights_of(part, sizes)
+        if not weights:
+            raise ValueError(
+                f"{name} has no complete safetensors weights in {part}/: a shard may be missing, "
+                "and pickled .bin files are not read"
+            )
+        chosen += weights
+    return {file: sizes[file] for file in chosen}

@@ -1,0 +1,156 @@
+"""Runs a converted Sana, with the same call for the plain models and for Sprint."""
+
+import inspect
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from nbutils.openvino.runtime import execution_devices
+from nbutils.sana import room
+from nbutils.sana.text_encoder import briefly_loaded
+from PIL.Image import Image
+
+_KEPT_PROMPTS = 8
+_MAX_STEPS = 100
+
+
+def _load_pipeline(folder: Path) -> Any:
+    if not (folder / "transformer" / "openvino_model.xml").is_file():
+        raise FileNotFoundError(f"{folder} holds no converted Sana; pass what nbutils.convert_sana returns")
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # the import chatters about packages that Sana does not use
+    try:
+        from optimum.intel import OVDiffusionPipeline
+    finally:
+        logging.disable(silenced)
+    return OVDiffusionPipeline.from_pretrained(folder, export=False, compile=False, load_in_8bit=False)
+
+
+def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high or value % step:
+        kind = "a whole number" if step == 1 else f"a multiple of {step}"
+        raise ValueError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
+
+
+class Sana:
+    """One optimum-intel pipeline, as `.pipeline`. It runs on the CPU until `configure_pipeline` moves it."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.pipeline = _load_pipeline(self.folder)
+        self.pipeline.set_progress_bar_config(disable=True)
+        self.is_sprint = "Sprint" in type(self.pipeline).__name__
+        self.size: int = self.pipeline.transformer.config.sample_size * self.pipeline.vae_scale_factor
+        self.steps = 2 if self.is_sprint else 20
+        self.devices: dict[str, list[str]] = {}  # where each part last ran
+        self._embeddings: dict[tuple[str, str], dict[str, torch.Tensor]] = {}
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        negative_prompt: str = "",
+        seed: int = 0,
+        width: int | None = None,
+        height: int | None = None,
+        guidance: float = 4.5,
+        steps: int | None = None,
+        on_step: Callable[[int], None] | None = None,
+    ) -> Image:
+        """One picture. `on_step` gets the number of steps done so far."""
+        width = self.size if width is None else width
+        height = self.size if height is None else height
+        steps = self.steps if steps is None else steps
+        self._check(prompt, negative_prompt, seed, width, height, guidance, steps)
+        arguments: dict[str, Any] = dict(self._embed(prompt, negative_prompt))
+        if not self.is_sprint:
+            arguments["negative_prompt"] = None
+        elif steps != 2:
+            arguments["intermediate_timesteps"] = None  # its default only suits two steps
+
+        def report(_pipeline: Any, step: int, _time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if on_step:
+                on_step(step + 1)
+            return tensors
+
+        batch = 2 if guidance > 1 and not self.is_sprint else 1  # guidance also runs the negative prompt
+        self._fix_shapes(batch, height, width, tokens=arguments["prompt_embeds"].shape[1])
+        pixels = self.pipeline(
+            **arguments,
+            width=width,
+            height=height,
+            guidance_scale=guidance,
+            num_inference_steps=steps,
+            generator=torch.Generator().manual_seed(int(seed)),
+            use_resolution_binning=False,
+            callback_on_step_end=report,
+            output_type="np",
+        ).images
+        for name in ("transformer", "vae_decoder"):
+            self._note_devices(name)
+        return self.pipeline.numpy_to_pil(torch.from_numpy(pixels).nan_to_num().numpy())[0]
+
+    def _check(
+        self, prompt: str, negative: str, seed: int, width: int, height: int, guidance: float, steps: int
+    ) -> None:
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise ValueError(f"the prompt must be text that describes a picture, not {prompt!r}")
+        if negative and (self.is_sprint or guidance <= 1):
+            raise ValueError("a negative prompt needs guidance above 1, and a model other than Sprint")
+        if not (math.isfinite(guidance) and guidance >= 0):
+            raise ValueError(f"guidance must be zero or more, not {guidance!r}")
+        for name, side in (("width", width), ("height", height)):
+            _check_whole_number(name, side, 32, min(4 * self.size, 4096), step=32)
+        room.check_for_picture(self.pipeline.vae_decoder.config, width, height)
+        _check_whole_number("steps", steps, 1, _MAX_STEPS)
+        _check_whole_number("seed", seed, 0, 2**32 - 1)
+
+    def _embed(self, prompt: str, negative: str) -> dict[str, torch.Tensor]:
+        """Kept across devices and settings: the text encoder is by far the largest part."""
+        if (prompt, negative) not in self._embeddings:
+            call = inspect.signature(self.pipeline.auto_model_class.__call__)
+            with briefly_loaded(self.pipeline.text_encoder):
+                tensors = self.pipeline.encode_prompt(
+                    prompt,
+                    complex_human_instruction=call.parameters["complex_human_instruction"].default,
+                    **({} if self.is_sprint else {"negative_prompt": negative}),
+                )
+                self._note_devices("text_encoder")
+            if not all(tensor.isfinite().all() for tensor in tensors):
+                raise FloatingPointError(
+                    f"the text encoder returned NaN or infinity on {self.devices['text_encoder'][0]}; "
+                    "give it a larger ACTIVATIONS_SCALE_FACTOR, or nbutils.FLOAT32"
+                )
+            names = ["prompt_embeds", "prompt_attention_mask"]
+            names += [] if self.is_sprint else [f"negative_{name}" for name in names]
+            recent = list(self._embeddings.items())[1 - _KEPT_PROMPTS :]
+            self._embeddings = dict([*recent, ((prompt, negative), dict(zip(names, tensors, strict=True)))])
+        return self._embeddings[prompt, negative]
+
+    def _note_devices(self, name: str) -> None:
+        part = getattr(self.pipeline, name)
+        self.devices[name] = execution_devices(part.request)
+
+    def _fix_shapes(self, batch: int, height: int, width: int, tokens: int) -> None:
+        """A GPU compiles fixed shapes faster. optimum's reshape() doubles the batch, which breaks Sprint."""
+        config, shrink = self.pipeline.transformer.config, self.pipeline.vae_scale_factor
+        latent = [config.in_channels, height // shrink, width // shrink]
+        shapes = {
+            "latent_sample": [1, *latent],
+            "hidden_states": [batch, *latent],
+            "encoder_hidden_states": [batch, tokens, config.caption_channels],
+            "encoder_attention_mask": [batch, tokens],
+            "timestep": [batch],
+            "guidance": [batch],
+        }
+        for part in (self.pipeline.transformer, self.pipeline.vae_decoder):
+            wanted = {port.any_name: shapes[port.any_name] for port in part.model.inputs}
+            if any(
+                port.partial_shape.is_dynamic or list(port.shape) != wanted[port.any_name]
+                for port in part.model.inputs
+            ):
+                part.model.reshape(wanted)
+                part.clear_requests()

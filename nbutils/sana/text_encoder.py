@@ -1,0 +1,43 @@
+"""Keeps Gemma, three quarters of Sana's weights, out of memory except while it reads a prompt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from nbutils.openvino.devices import resolve_device
+from nbutils.openvino.models import load_model
+from openvino.op.util import Variable, VariableInfo
+
+
+def _keep_weights_in_float16(model: ov.Model) -> None:
+    """Adds a counter that nothing reads.
+
+    Computing in float32, the CPU plugin widens every weight to float32, unless it takes the
+    model for a language model: one with attention and a state. This saves Gemma 4 GB.
+    """
+    info = VariableInfo()
+    info.variable_id, info.data_shape, info.data_type = "calls", ov.PartialShape([1]), ov.Type.f32
+    counter, one = Variable(info), np.ones(1, np.float32)
+    model.add_sinks([ops.assign(ops.add(ops.read_value(ops.constant(one), counter), one), counter)])
+    model.add_variables([counter])
+
+
+@contextmanager
+def briefly_loaded(part: Any) -> Iterator[None]:
+    """Unloads the other parts, and lends this one a model that is dropped afterwards.
+
+    The pipeline's own is a mapped file, which costs nothing as long as it stays unread.
+    """
+    idle = part.model
+    part.model = load_model(part.model_save_dir / "openvino_model.xml")
+    part.parent_pipeline.clear_requests()
+    try:
+        if resolve_device(part._device)[0] == "CPU":
+            _keep_weights_in_float16(part.model)
+        yield
+    finally:
+        part.model = idle
+        part.clear_requests()

@@ -1,0 +1,110 @@
+"""The Sana demo: a form, a progress bar and a picture."""
+
+import io
+import itertools
+import json
+import re
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets as widgets
+from PIL.PngImagePlugin import PngInfo
+
+if TYPE_CHECKING:
+    from nbutils.sana.generate import Sana
+
+STYLES = {
+    "none": "{}",
+    "photograph": "{}, photograph, natural light, sharp focus",
+    "film still": "{}, film still, soft light, fine detail",
+    "watercolour": "{}, watercolour painting on paper",
+    "pencil sketch": "{}, pencil sketch, fine lines",
+    "anime": "{}, anime art, bold lines",
+    "pixel art": "{}, pixel art, flat background",
+}
+
+
+class SanaDemo(widgets.VBox):
+    """`fields` holds the form's widgets. Jupyter hides errors in handlers, so `message` shows them."""
+
+    def __init__(self, sana: "Sana", prompt: str, folder: Path) -> None:
+        self._sana, self._folder, self._drawn_prompt = sana, folder, ""
+        self.fields: dict[str, Any] = {
+            "prompt": widgets.Textarea(prompt),
+            **({} if sana.is_sprint else {"negative_prompt": widgets.Text()}),
+            "style": widgets.Dropdown(options=list(STYLES)),
+            "seed": widgets.IntText(0),
+            "width": widgets.IntText(sana.size, step=32),
+            "height": widgets.IntText(sana.size, step=32),
+            "guidance": widgets.FloatSlider(4.5, min=1, max=10, step=0.1, readout_format=".1f"),
+            "steps": widgets.IntSlider(sana.steps, min=1, max=8 if sana.is_sprint else 50),
+        }
+        self.progress = widgets.IntProgress()
+        for name, widget in {**self.fields, "progress": self.progress}.items():
+            widget.description = name.replace("_", " ")
+            widget.style.description_width = "9em"
+            widget.layout.width = "32em"
+        self.generate_button = widgets.Button(description="Generate", button_style="primary")
+        self.save_button = widgets.Button(description="Save as PNG", disabled=True)
+        self.generate_button.on_click(self._generate)
+        self.save_button.on_click(self._save)
+        self.message = widgets.HTML()
+        self.picture = widgets.Image(
+            format="png",
+            layout={"display": "none", "width": "24em", "object_fit": "contain", "margin": "0 1em"},
+        )
+        buttons = widgets.HBox(
+            [self.generate_button, self.save_button], layout={"justify_content": "flex-end"}
+        )
+        form = widgets.VBox([*self.fields.values(), self.progress, buttons])
+        super().__init__([widgets.HBox([form, self.picture], layout={"flex_flow": "row wrap"}), self.message])
+
+    def __repr__(self) -> str:
+        return "(The demo is drawn when this notebook runs in Jupyter.)"
+
+    def _generate(self, _button: widgets.Button) -> None:
+        request = {name: widget.value for name, widget in self.fields.items()}
+        style = STYLES[request.pop("style")]
+        if request["prompt"].strip():
+            request["prompt"] = style.format(request["prompt"].strip())
+        self.progress.max, self.progress.value = request["steps"], 0
+        self.generate_button.disabled = True
+        self.message.value = "Generating. A new size is compiled first."
+        try:
+            picture = self._sana.generate(
+                **request, on_step=lambda done: setattr(self.progress, "value", done)
+            )
+        except (Exception, KeyboardInterrupt) as error:
+            self.message.value = f"<b>Not generated:</b> {escape(str(error) or 'interrupted')}"
+            return
+        finally:
+            self.generate_button.disabled = False
+        notes, png = PngInfo(), io.BytesIO()
+        notes.add_text("parameters", json.dumps(request))
+        picture.save(png, format="png", pnginfo=notes)
+        self.picture.value, self.picture.layout.display = png.getvalue(), None
+        self._drawn_prompt, self.save_button.disabled = request["prompt"], False
+        self.message.value = f"Generated on {escape(', '.join(self._sana.devices['transformer']))}."
+
+    def _save(self, _button: widgets.Button) -> None:
+        stem = re.sub(r"\W+", "-", self._drawn_prompt)[:40].strip("-") or "picture"
+        paths = (self._folder / f"{stem}-{number}.png" for number in itertools.count(1))
+        try:
+            path = next(path for path in paths if not path.exists())
+            self._folder.mkdir(parents=True, exist_ok=True)
+            unfinished = path.with_suffix(".partial")
+            try:
+                unfinished.write_bytes(self.picture.value)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+        except OSError as error:
+            self.message.value = f"<b>Not saved:</b> {escape(str(error))}"
+        else:
+            self.message.value = f"Saved as {escape(str(path))}."
+
+
+def sana_demo(sana: "Sana", prompt: str = "", *, folder: str | Path = "pictures") -> SanaDemo:
+    """A form that generates with `sana` as it is configured, and saves pictures in `folder`."""
+    return SanaDemo(sana, prompt, Path(folder))

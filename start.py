@@ -1,0 +1,62 @@
+"""Sets up .venv, then opens the notebooks, tests them or refreshes their outputs.
+
+    python start.py                        open JupyterLab
+    python start.py test                   ruff, mypy, the tests and every notebook
+    python start.py refresh [NOTEBOOK...]  run notebooks and store their outputs
+
+Standard library only. Old Pythons must be able to parse this file, to be told that they are too old.
+"""
+
+import argparse
+import platform
+import sys
+
+NEWEST_PYTHON = (3, 14)
+
+
+def unsupported(current_env):
+    # type: (bool) -> str
+    oldest = (3, 10) if current_env else (3, 11)  # the package needs less than the pinned libraries do
+    if not oldest <= sys.version_info[:2] <= NEWEST_PYTHON:
+        found = platform.python_version()
+        return "This needs Python {}.{} to {}.{}, not {}: get one from python.org.".format(
+            *(oldest + NEWEST_PYTHON + (found,))
+        )
+    if current_env:
+        return ""
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        return "PyTorch has no build for Intel Macs; on Apple silicon, use an arm64 Python."
+    if sys.maxsize < 2**32:
+        return "This needs a 64-bit Python: get one from python.org."
+    return ""
+
+
+def main():
+    # type: () -> int
+    parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
+    parser.add_argument("command", nargs="?", choices=("lab", "test", "refresh"), default="lab")
+    parser.add_argument(
+        "notebooks", nargs="*", metavar="NOTEBOOK", help="for refresh: a path, or the start of a name"
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--torch", choices=("cpu", "cuda", "xpu"), help="PyTorch's build; it is remembered")
+    where.add_argument(
+        "--current-env", action="store_true", help="use this Python's packages; install nothing"
+    )
+    problem = unsupported("--current-env" in sys.argv)
+    if problem:
+        parser.exit(2, problem + "\n")
+    arguments = parser.parse_intermixed_args()
+
+    from tools import commands
+
+    try:
+        return commands.run(arguments.command, arguments.notebooks, arguments.torch, arguments.current_env)
+    except (ValueError, OSError) as error:
+        parser.exit(2, "start.py: " + str(error) + "\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "Interrupted. Run the same command again to carry on.\n")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,54 @@
+import os
+
+import nbutils
+import pytest
+
+_KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """The developer's own picks and cache stay out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("NBUTILS_") and name not in _KEPT]:
+            patch.delenv(name)
+        cache = os.environ.get("NBUTILS_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+        patch.setenv("NBUTILS_CACHE_DIR", str(cache))
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBUTILS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def mini_folder(isolated_environment):
+    return nbutils.convert_sana("mini")
+
+
+@pytest.fixture(scope="session")
+def sprint_folder(isolated_environment):
+    return nbutils.convert_sana("mini-sprint")
+
+
+@pytest.fixture
+def mini(mini_folder):
+    return nbutils.Sana(mini_folder)
+
+
+def _fail_if_skipped(report):
+    if report.skipped and os.environ.get("NBUTILS_FAIL_ON_SKIP"):
+        report.outcome, report.longrepr = "failed", f"a skip counts as a failure here: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))

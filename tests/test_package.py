@@ -1,0 +1,78 @@
+import nbutils
+import pytest
+from nbutils import diagnosis
+
+from tests.helpers import python
+
+FRAMEWORKS = ("numpy", "openvino", "torch", "ipywidgets", "optimum")
+
+
+def loaded_by(code):
+    result = python(
+        "-c", f"import sys, nbutils; {code}; print(*(m for m in {FRAMEWORKS} if m in sys.modules))"
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_frameworks_load_only_when_needed():
+    assert loaded_by("nbutils.device_config('AUTO', {}); nbutils.resolve_device('GPU', ['GPU'])") == []
+    assert "torch" not in loaded_by("nbutils.compare_to_cpu, nbutils.configure_pipeline")
+    assert "openvino" not in loaded_by("nbutils.device_selector('torch')")
+
+
+def test_every_public_name_loads():
+    assert all(getattr(nbutils, name) is not None for name in nbutils.__all__)
+
+
+def test_telemetry_is_off():
+    code = (
+        "import os; os.environ.pop('OPENVINO_TELEMETRY_OPTOUT'); import nbutils, openvino_telemetry;"
+        "print(openvino_telemetry.Telemetry.opted_out_by_env())"
+    )
+    assert python("-c", code).stdout.strip() == "True"
+
+
+@pytest.mark.parametrize(
+    ("missing", "code", "extra"),
+    [
+        ("openvino", "compile_model", "openvino"),
+        ("openvino", "resolve_device('AUTO')", "openvino"),
+        ("torch", "device_selector('torch')", "torch"),
+        ("ipywidgets", "option", "ui"),
+        ("huggingface_hub", "find_sana", "sana"),
+    ],
+)
+def test_a_missing_extra_names_itself(missing, code, extra):
+    result = python("-c", f"import sys, nbutils; sys.modules['{missing}'] = None; nbutils.{code}")
+    assert f'pip install ".[{extra}]"' in result.stderr.splitlines()[-1]
+
+
+def test_devices_command():
+    result = python("-m", "nbutils", "devices")
+    assert result.returncode == 0
+    assert f"AUTO picks {nbutils.resolve_device('AUTO')[0]}." in result.stdout
+    assert f"auto picks {nbutils.torch_device()}." in result.stdout
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["device"], ["cache", "wipe"], ["cache", "clear", "no-such-entry"]]
+)
+def test_a_mistake_gets_one_line(arguments):
+    result = python("-m", "nbutils", *arguments)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+
+
+def test_why_a_gpu_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(diagnosis.ctypes.util, "find_library", lambda name: None)
+    reasons = " ".join(diagnosis.why_no_openvino_gpu("linux", tmp_path))
+    assert all(cause in reasons for cause in ("no /dev/dri", "libOpenCL", "intel-opencl-icd"))
+    for file in ("dev/dri/renderD128", "etc/OpenCL/vendors/intel.icd"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    assert diagnosis.why_no_openvino_gpu("linux", tmp_path) == [
+        "libOpenCL is missing: install ocl-icd-libopencl1."
+    ]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "CUDA_VISIBLE_DEVICES" in diagnosis.why_no_torch_gpu("cuda", "linux")[-1]
+    assert "--torch xpu" in " ".join(diagnosis.why_no_torch_gpu("cpu", "win32"))

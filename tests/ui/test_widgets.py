@@ -1,0 +1,81 @@
+import ipywidgets
+import pytest
+from nbutils import Device, device_selector, option
+from nbutils.openvino import devices
+from nbutils.ui import widgets
+
+
+@pytest.fixture(autouse=True)
+def fresh_picks(monkeypatch):
+    monkeypatch.setattr(widgets, "_picks", {})
+
+
+@pytest.fixture
+def laptop(monkeypatch):
+    present = [Device("CPU", product="Core"), Device("GPU", product="Arc")]
+    monkeypatch.setattr(devices, "present_devices", lambda: present)
+
+
+@pytest.mark.parametrize(
+    ("default", "choices", "kind", "text", "parsed"),
+    [
+        (True, None, ipywidgets.Checkbox, "Off", False),
+        (1, None, ipywidgets.IntText, " 0 ", 0),
+        (1.0, None, ipywidgets.FloatText, "2e-3", 0.002),
+        ("a", None, ipywidgets.Text, "b c", "b c"),
+        (8, [4, 8], ipywidgets.Dropdown, "4", 4),
+        (8, [None, 8], ipywidgets.Dropdown, "none", None),
+        ("none", ["none", "int8"], ipywidgets.Dropdown, "INT8", "int8"),
+    ],
+)
+def test_default_then_pick_then_variable(monkeypatch, default, choices, kind, text, parsed):
+    widget = option("my option", default, choices)
+    assert (type(widget), widget.value) == (kind, default)
+    monkeypatch.setenv("NBUTILS_MY_OPTION", text)
+    assert option("my option", default, choices).value == parsed
+    monkeypatch.setenv("NBUTILS_MY_OPTION", "")
+    assert option("my option", default, choices).value == default
+    widget.value = parsed
+    assert option("my option", default, choices).value == parsed
+
+
+def test_a_pick_that_no_longer_fits_gives_way_to_the_default():
+    option("size", 1, [1, 2]).value = 2
+    assert option("size", 3, [1, 3]).value == 3
+    assert option("size", "large").value == "large"
+
+
+@pytest.mark.parametrize(("default", "choices"), [(True, None), (1, None), (1.0, None), ("a", ["a", "b"])])
+def test_a_bad_variable_is_named(monkeypatch, default, choices):
+    monkeypatch.setenv("NBUTILS_X", "nan")
+    with pytest.raises(ValueError, match="NBUTILS_X='nan': expected"):
+        option("x", default, choices)
+
+
+def test_allow_other(monkeypatch):
+    monkeypatch.setenv("NBUTILS_X", "my/model")
+    assert option("x", "a", ["a"], allow_other=True).value == "my/model"
+
+
+def test_bad_defaults():
+    with pytest.raises(ValueError, match="not among its choices"):
+        option("x", "c", ["a", "b"])
+    with pytest.raises(TypeError, match="must be a bool"):
+        option("x", None)
+    with pytest.raises(ValueError, match="runtime"):
+        device_selector("jax")
+
+
+@pytest.mark.usefixtures("laptop")
+def test_device_selector(monkeypatch):
+    selector = device_selector()
+    assert [label for label, _ in selector.options] == ["AUTO (prefers GPU, Arc)", "CPU (Core)", "GPU (Arc)"]
+    assert selector.value == "AUTO"
+    selector.value = "GPU"
+    assert device_selector(default="CPU").value == "GPU"
+    assert device_selector(name="second", default="cpu").value == "CPU"
+    monkeypatch.setenv("NBUTILS_DEVICE", "auto: -gpu")
+    assert device_selector().value == "AUTO:-GPU"
+    monkeypatch.setenv("NBUTILS_DEVICE", "NPU")
+    with pytest.raises(ValueError, match=r"NBUTILS_DEVICE='NPU'.*available devices: CPU, GPU"):
+        device_selector()

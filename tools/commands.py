@@ -1,0 +1,100 @@
+"""The commands of start.py. Standard library only."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tools.install import ROOT, Environment
+
+NOTEBOOKS = ROOT / "notebooks"
+_NEEDS = {
+    "lab": ("jupyterlab", "lazy_loader"),
+    "test": ("ruff", "mypy", "pytest", "nbval"),
+    "refresh": ("nbclient",),
+}
+
+
+def find_notebooks(names: list[str] | None = None) -> list[Path]:
+    """Every notebook, or those that the names pick: `02`, `02_sana_on_gpu` or a path."""
+    everything = sorted(path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+    chosen = []
+    for name in names or []:
+        is_path = name.endswith(".ipynb") and Path(name).is_file()
+        found = [Path(name).resolve()] if is_path else [p for p in everything if p.name.startswith(name)]
+        if not found:
+            raise ValueError(
+                f"no notebook matches {name!r}; there are {', '.join(p.stem for p in everything)}"
+            )
+        chosen += found
+    return chosen or everything
+
+
+def lab_command(python: Path) -> list[str]:
+    return [
+        *(str(python), "-m", "jupyterlab", "--ip=127.0.0.1", f"--notebook-dir={NOTEBOOKS}"),
+        # Left on, these two call Jupyter's and PyPI's servers.
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+        *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+    ]
+
+
+def variables(python: Path) -> dict[str, str]:
+    return {
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
+        **os.environ,
+        "PATH": os.pathsep.join(filter(None, [str(python.parent), os.environ.get("PATH")])),
+        # With --current-env, nbutils is not installed.
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "JUPYTER_PREFER_ENV_PATH": "1",  # or a user-wide kernel named python3 would win
+    }
+
+
+def _call(command: list[str], python: Path) -> int:
+    with subprocess.Popen(command, cwd=ROOT, env=variables(python)) as process:
+        while True:
+            try:
+                return process.wait()
+            except KeyboardInterrupt:  # the child got it too; Jupyter asks before it stops
+                continue
+
+
+def _test(python: Path) -> int:
+    checks = {
+        "ruff": ["ruff", "check"],
+        "formatting": ["ruff", "format", "--check"],
+        "mypy": ["mypy"],
+        "tests and notebooks": ["pytest", "--ignore=tests/software_gpu"],
+        "software GPU": ["tools.software_gpu", str(python), "-m", "pytest", "tests/software_gpu"],
+    }
+    failed = []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the two pytest runs share their conversions
+        for name, arguments in checks.items():
+            print(f"\n== {name}", flush=True)
+            if _call([str(python), "-m", *arguments], python):
+                failed.append(name)
+    print(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")
+    return 1 if failed else 0
+
+
+def run(command: str, names: list[str], torch: str | None, current_env: bool) -> int:
+    if names and command != "refresh":
+        raise ValueError(f"only refresh takes notebooks, so {names[0]!r} was not expected")
+    notebooks = find_notebooks(names)
+    if current_env:
+        python = Path(sys.executable)
+        if missing := [name for name in _NEEDS[command] if not importlib.util.find_spec(name)]:
+            raise ValueError(
+                f"--current-env installs nothing, and this needs: pip install {' '.join(missing)}"
+            )
+    else:
+        python = Environment().set_up(torch, for_tests=command != "lab")
+    if command == "test":
+        return _test(python)
+    if command == "refresh":
+        return _call([str(python), "-m", "tools.refresh", *map(str, notebooks)], python)
+    return _call(lab_command(python), python)

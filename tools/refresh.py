@@ -1,0 +1,51 @@
+"""Runs notebooks and stores their outputs. A notebook that fails is left as it was."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+from tools import software_gpu
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    client = NotebookClient(
+        notebook, kernel_name="python3", record_timing=False, store_widget_state=False, coalesce_streams=True
+    )
+    client.execute(cwd=str(path.parent))
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            # A stored widget is a dead reference, so notebooks print their picks instead.
+            cell.outputs = [output for output in cell.outputs if _WIDGET not in output.get("data", {})]
+    unfinished = path.with_suffix(".partial")
+    nbformat.write(notebook, unfinished)
+    unfinished.replace(path)
+
+
+def main(paths: list[Path]) -> int:
+    # Stored outputs show the failure and the fix, so they need a GPU: the software one if it is there.
+    print(software_gpu.why_unavailable() or "Running on the software GPU.", flush=True)
+    os.environ.update(software_gpu.environment())
+    os.environ.setdefault("NBUTILS_MODEL", "mini")
+    failed = False
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("NBUTILS_CACHE_DIR", cache)
+        for path in paths:
+            print(f"Refreshing {path.name}", flush=True)
+            try:
+                refresh(path)
+            except (CellExecutionError, DeadKernelError) as error:
+                print(f"{error}\n{path.name} failed, and was left as it was.", file=sys.stderr)
+                failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main([Path(argument) for argument in sys.argv[1:]]))

@@ -18,7 +18,8 @@ class Usage:
     private: int = 0
 
     def __str__(self) -> str:
-        return f"{self.seconds:6.1f} s {self.resident / 1e9:5.1f} GB resident {self.private / 1e9:5.1f} GB private"
+        resident, private = self.resident / 1e9, self.private / 1e9
+        return f"{self.seconds:6.1f} s {resident:5.1f} GB resident {private:5.1f} GB private"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Writes a Sana-Sprint 0.6B with the real shapes and random weights: `python benchmarks/random_sana.py FOLDER`.
+"""Writes a Sana-Sprint 0.6B with random weights: `python benchmarks/random_sana.py FOLDER`.
 
 Its pictures are noise. Its time and memory are those of the real model.
 """

@@ -44,7 +44,7 @@ def why_no_openvino_gpu(system: str = sys.platform, root: Path = Path("/")) -> l
     nodes = sorted(root.glob("dev/dri/renderD*"))
     if not nodes and not (root / "dev/dxg").exists():  # WSL reaches the GPU through dxg
         reasons.append(
-            "There is no /dev/dri/renderD*: no GPU, no kernel driver, or a container without --device /dev/dri."
+            "There is no /dev/dri/renderD*: no GPU, no kernel driver, or a container that lacks /dev/dri."
         )
     elif nodes and not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
         reasons.append(

@@ -26,7 +26,7 @@ def merge_per_device(*layers: PerDevice | None) -> dict[str, dict[str, Any]]:
         for name, settings in (layer or {}).items():
             if not isinstance(settings, Mapping):
                 raise ValueError(
-                    f"per_device maps each device to its settings, as in {{'GPU': {{{name!r}: {settings!r}}}}}"
+                    f"per_device maps each device to its settings: {{'GPU': {{{name!r}: {settings!r}}}}}"
                 )
             parsed = parse_checked(name)
             if parsed.mode:

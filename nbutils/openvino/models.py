@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import openvino as ov
 from nbutils.openvino.devices import core
 
-ModelSource = ov.Model | str | os.PathLike[str]
+ModelSource: TypeAlias = ov.Model | str | os.PathLike[str]
 Sample = dict[str, np.ndarray]
 Inputs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

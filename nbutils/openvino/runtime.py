@@ -42,10 +42,15 @@ def compile_model(
 def _compile_on_first_that_works(
     model: ov.Model, candidates: list[str], config: Settings
 ) -> tuple[ov.CompiledModel, str]:
-    """Also returns why the first failed. AUTO's own fallback hides that, and can switch devices in mid-run."""
-    config = {"ENABLE_RUNTIME_FALLBACK": False, **config}
+    """Also returns why the first one failed.
+
+    AUTO gets one device at a time: given several, it hides the cause, and can switch in mid-run.
+    """
+    shared = str(config.get("PERFORMANCE_HINT")).endswith("CUMULATIVE_THROUGHPUT")  # asks for all at once
     try:
-        return core().compile_model(model, f"AUTO:{','.join(candidates)}", config), ""
+        return core().compile_model(
+            model, f"AUTO:{','.join(candidates if shared else candidates[:1])}", config
+        ), ""
     except RuntimeError as error:
         if len(candidates) == 1:
             raise

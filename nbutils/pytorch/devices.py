@@ -28,7 +28,7 @@ def present_devices() -> dict[str, str]:
 
 
 def _processor_name() -> str:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases lack it
+    capabilities: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases lack it
     return capabilities.get("cpu_name") or platform.processor() or platform.machine()
 
 

@@ -114,7 +114,7 @@ def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str)
 def _from_hub(name: str) -> SanaSource:
     factors, note = _factors_of(name)
     try:
-        info = hub.model_info(name, files_metadata=True, timeout=_HUB_TIMEOUT)
+        info = hub.HfApi().model_info(name, files_metadata=True, timeout=_HUB_TIMEOUT)
     except Exception as error:  # refusals, offline mode and network faults share no base class
         status = getattr(getattr(error, "response", None), "status_code", None)
         reason = (

@@ -56,7 +56,7 @@ def convert_sana(
 def _convert(source: SanaSource, compression: str, check_room: bool, target: Path) -> None:
     if not source.files:
         raise FileNotFoundError(
-            f"{source.name} is cached only with other options or library versions, and the hub is out of reach"
+            f"{source.name} is cached with other options or versions only, and the hub is out of reach"
         )
     # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
     folder = source.folder or _download(source, [file for file in source.files if file.endswith(".json")])

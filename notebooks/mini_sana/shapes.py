@@ -86,8 +86,8 @@ def draw(colour: str, shape: str, x: float, y: float, radius: float) -> Image.Im
 
 
 def random_picture(colour: str, shape: str, rng: random.Random) -> np.ndarray:
-    x, y = (SIZE / 2 + rng.uniform(-3, 3) for _ in range(2))
-    return np.asarray(draw(colour, shape, x, y, radius=rng.uniform(18, 23)))
+    x, y = (SIZE / 2 + rng.uniform(-1.5, 1.5) for _ in range(2))
+    return np.asarray(draw(colour, shape, x, y, radius=rng.uniform(19, 22)))
 
 
 def random_prompt(colour: str, shape: str, rng: random.Random) -> str:

@@ -17,7 +17,8 @@ def test_a_setting_reaches_one_part_before_and_after_compiling(mini):
         configure_pipeline(pipeline, "cpu", threads(count))
         mini.generate(PROMPT, steps=1)
         assert pipeline.transformer.request.get_property("INFERENCE_NUM_THREADS") == count
-    assert pipeline.vae_decoder.ov_config == pipeline.ov_config == {}
+    assert pipeline.vae_decoder.ov_config == pipeline.ov_config
+    assert "INFERENCE_NUM_THREADS" not in pipeline.ov_config
 
 
 def test_only_the_changed_part_is_compiled_again(mini):
@@ -26,12 +27,12 @@ def test_only_the_changed_part_is_compiled_again(mini):
     configure_pipeline(mini.pipeline, "CPU", {})
     assert mini.pipeline.vae_decoder.request is decoder
     assert mini.pipeline.transformer.request is None
-    assert mini.pipeline.transformer.ov_config == {}
+    assert mini.pipeline.transformer.ov_config == mini.pipeline.ov_config
 
 
 def test_settings_follow_the_pipelines_own_change_of_device(mini):
     configure_pipeline(mini.pipeline, "AUTO", threads(1)).to("CPU").compile()
-    assert mini.pipeline.transformer.ov_config == {"INFERENCE_NUM_THREADS": 1}
+    assert mini.pipeline.transformer.ov_config == mini.pipeline.ov_config | {"INFERENCE_NUM_THREADS": 1}
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,12 @@ from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config
 from .openvino.devices import Device as Device
 from .openvino.devices import resolve_device as resolve_device
+from .openvino.hub import export_model as export_model
+from .openvino.overflow import find_overflow as find_overflow
 from .openvino.pipelines import configure_pipeline as configure_pipeline
 from .openvino.pipelines import record_inputs as record_inputs
+from .openvino.repair import RepairError as RepairError
+from .openvino.repair import repair_overflow as repair_overflow
 from .openvino.runtime import FallbackWarning as FallbackWarning
 from .openvino.runtime import compile_model as compile_model
 from .openvino.strings import normalize_device as normalize_device
@@ -15,6 +19,7 @@ from .sana.catalog import SANA_MODELS as SANA_MODELS
 from .sana.catalog import find_sana as find_sana
 from .sana.convert import convert_sana as convert_sana
 from .sana.generate import Sana as Sana
+from .sana.guard import OverflowWarning as OverflowWarning
 from .ui.demo import sana_demo as sana_demo
 from .ui.pictures import psnr as psnr
 from .ui.pictures import show_pictures as show_pictures

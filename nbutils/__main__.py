@@ -1,12 +1,15 @@
 """The command line: argument parsing only."""
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from nbutils import cache
 from nbutils.diagnosis import describe_machine
+from nbutils.extras import naming_missing_extra
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,12 +27,42 @@ def _cache(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check(arguments: argparse.Namespace) -> int:
+    with naming_missing_extra("nbutils check"):
+        from nbutils.openvino.check import check
+    outcome = check(
+        arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
+    )
+    print(json.dumps(outcome.as_json(), indent=2, allow_nan=False) if arguments.json else outcome)
+    return 0 if outcome.ok else 1
+
+
 def _parser() -> _Parser:
     parser = _Parser(prog="nbutils", description="Tools from Accelerator Notebooks.")
     commands = parser.add_subparsers(required=True, title="commands")
 
     devices = commands.add_parser("devices", help="show versions, devices and why a GPU may be missing")
     devices.set_defaults(run=_devices)
+
+    check = commands.add_parser(
+        "check",
+        help="find and repair float16 overflow in a model",
+        epilog="Exit status: 0 MODEL is healthy, 1 it overflows or differs from the CPU, 2 a mistake.",
+    )
+    check.add_argument("model", type=Path, metavar="MODEL", help="an .xml or .onnx file")
+    check.add_argument(
+        "--inputs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE.npz",
+        help="one sample's arrays, by input name; repeat it for more samples",
+    )
+    check.add_argument("--device", help="also hold this device against the CPU in float32")
+    check.add_argument("--tolerance", type=float, default=0.05, help="relative error allowed (default 0.05)")
+    check.add_argument("--repair", type=Path, metavar="OUT.xml", help="write a repaired model")
+    check.add_argument("--json", action="store_true", help="print the result as JSON")
+    check.set_defaults(run=_check)
 
     stored = commands.add_parser("cache", help="list or clear converted models")
     stored.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
@@ -43,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         return 130

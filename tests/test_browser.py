@@ -14,7 +14,9 @@ from playwright.sync_api import expect, sync_playwright
 from tools import commands
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(not BROWSER, reason="this needs Chromium on PATH: sudo apt-get install chromium")
+pytestmark = pytest.mark.skipif(
+    not BROWSER, reason="this needs Chromium on PATH: sudo apt-get install chromium"
+)
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from nbutils.openvino.models import (
     load_inputs,
     load_model,
     port_name,
-    run_sample,
+    require_finite,
+    run_samples,
 )
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
@@ -75,7 +76,7 @@ def _run(
 ) -> tuple[list[list[np.ndarray]], list[str]]:
     """Lets go of the compiled model on return, so that only one is ever in memory."""
     compiled = compile_model(model, device, per_device)
-    return [run_sample(compiled, sample) for sample in samples], execution_devices(compiled)
+    return run_samples(compiled, samples), execution_devices(compiled)
 
 
 def compare_to_cpu(
@@ -97,10 +98,7 @@ def compare_to_cpu(
     expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32})
     errors: dict[str, float] = {}
     for got, wanted in zip(actual, expected, strict=True):
+        require_finite(model, wanted)
         for name, output, reference in zip(names, got, wanted, strict=True):
-            if np.isnan(reference).any() or np.isposinf(reference).any():
-                raise ValueError(
-                    f"output {name!r} is not finite even on the CPU in float32; check the inputs"
-                )
             errors[name] = max(errors.get(name, 0.0), relative_error(output, reference))
     return Comparison(normalize_device(device), devices, errors, tolerance)

@@ -41,7 +41,10 @@ def last_line(error: Exception) -> str:
 
 
 def port_name(port: ov.Output) -> str:
-    return port.any_name if port.names else port.node.friendly_name
+    if port.names:
+        return port.any_name
+    is_result = port.node.get_type_name() == "Result"  # its own name is a serial number
+    return (port.node.input_value(0) if is_result else port).node.friendly_name
 
 
 def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
@@ -56,10 +59,14 @@ def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
             raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
         return [_checked_sample(model, sample) for sample in samples]
     except ValueError as error:
-        expected = ", ".join(
-            f"{port_name(port)}: {port.element_type.to_string()}{port.partial_shape}" for port in model.inputs
-        )
-        raise ValueError(f"{error}; the model expects {expected}") from None
+        raise ValueError(f"{error}; {expected_inputs(model)}") from None
+
+
+def expected_inputs(model: ov.Model) -> str:
+    ports = (
+        f"{port_name(port)}: {port.element_type.to_string()}{port.partial_shape}" for port in model.inputs
+    )
+    return f"the model expects {', '.join(ports)}"
 
 
 def _checked_sample(model: ov.Model, sample: Mapping[str, Any]) -> Sample:
@@ -92,16 +99,32 @@ def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
     return array
 
 
-def run_sample(compiled: ov.CompiledModel, sample: Sample) -> list[np.ndarray]:
-    """Uses a new request, so that a stateful model starts from its initial state."""
-    try:
-        results = compiled.create_infer_request().infer(list(sample.values()))
-    except RuntimeError as error:
-        raise RuntimeError(f"the model cannot run on these inputs: {last_line(error)}") from error
-    return [_as_numbers(results[port], port.element_type) for port in compiled.outputs]
+def run_samples(
+    compiled: ov.CompiledModel, samples: list[Sample], keep_state: bool = False
+) -> list[list[np.ndarray]]:
+    """Each sample's outputs. A stateful model starts afresh for each, unless `keep_state`."""
+    request, outputs = compiled.create_infer_request(), []
+    for sample in samples:
+        if not keep_state:
+            for state in request.query_state():
+                state.reset()
+        try:
+            results = request.infer(list(sample.values()))
+        except RuntimeError as error:
+            raise ValueError(f"the model cannot run on these inputs: {last_line(error)}") from error
+        outputs.append([as_numbers(results[i], port.element_type) for i, port in enumerate(compiled.outputs)])
+    return outputs
 
 
-def _as_numbers(array: np.ndarray, element_type: ov.Type) -> np.ndarray:
+def require_finite(model: ov.Model, reference: list[np.ndarray]) -> None:
+    for port, values in zip(model.outputs, reference, strict=True):
+        if np.isnan(values).any() or np.isposinf(values).any():
+            raise ValueError(
+                f"output {port_name(port)!r} is not finite even on the CPU in float32; check the inputs"
+            )
+
+
+def as_numbers(array: np.ndarray, element_type: ov.Type) -> np.ndarray:
     if element_type != ov.Type.bf16:
         return array
     # numpy has no bfloat16, so OpenVINO hands over its bits labelled as float16.

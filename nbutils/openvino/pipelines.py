@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from nbutils.cache import compiled_dir
-from nbutils.openvino.config import PerDevice, device_config, merge_per_device
+from nbutils.openvino.config import FLOAT32, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample
 from nbutils.openvino.runtime import compile_model
@@ -38,6 +38,8 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
         if name not in parts:
             raise ValueError(f"the pipeline has no part {name!r}; its parts are {', '.join(parts)}")
     settings = {name: merge_per_device(per_part.get(name)) for name in parts}
+    if any(getattr(vars(part).get("compile"), "records", False) for part in parts.values()):
+        raise RuntimeError("configure the pipeline before record_inputs, not inside its block")
     if pipeline._device != normalize_device(device):
         pipeline.to(normalize_device(device))
     for name, part in parts.items():
@@ -83,26 +85,52 @@ class _Recorder:
 
 @contextmanager
 def record_inputs(pipeline: Any) -> Iterator[dict[str, list[Sample]]]:
-    """Yields a dict that fills with the inputs of every call to each part, by the part's name."""
+    """Yields a dict that fills with the inputs of every call to each part, by the part's name.
+
+    Configure the pipeline before the block, not inside it.
+    """
     parts = _parts(pipeline)
     recorded: dict[str, list[Sample]] = {}
-    overridden = {name: vars(part).get("compile") for name, part in parts.items()}
 
     def compile_and_record(name: str, compile_part: Any) -> None:
         compile_part()  # a part calls this before each run
         if not isinstance(parts[name].request, _Recorder):
             parts[name].request = _Recorder(parts[name].request, recorded.setdefault(name, []))
 
-    hooks = {name: partial(compile_and_record, name, part.compile) for name, part in parts.items()}
-    for name, part in parts.items():
-        part.compile = hooks[name]
+    with _keeping_compile_hooks(parts):
+        for name, part in parts.items():
+            part.compile = partial(compile_and_record, name, part.compile)
+            part.compile.records = True
+        try:
+            yield recorded
+        finally:
+            for part in parts.values():
+                if isinstance(part.request, _Recorder):
+                    part.request = part.request.request
+
+
+@contextmanager
+def on_cpu_in_float32(pipeline: Any) -> Iterator[None]:
+    """Afterwards the pipeline has its own device and settings again."""
+    parts, device = _parts(pipeline), pipeline._device
+    configs = {name: part.ov_config for name, part in parts.items()}
+    with _keeping_compile_hooks(parts):
+        try:
+            configure_pipeline(pipeline, "CPU", {name: {"CPU": FLOAT32} for name in parts})
+            yield
+        finally:
+            pipeline.to(device)
+            for name, part in parts.items():
+                part.ov_config = configs[name]
+
+
+@contextmanager
+def _keeping_compile_hooks(parts: Mapping[str, Any]) -> Iterator[None]:
+    hooks = {name: vars(part).get("compile") for name, part in parts.items()}
     try:
-        yield recorded
+        yield
     finally:
         for name, part in parts.items():
-            if isinstance(part.request, _Recorder):
-                part.request = part.request.request
-            if part.compile is hooks[name]:
-                del part.compile
-                if overridden[name]:
-                    part.compile = overridden[name]
+            vars(part).pop("compile", None)
+            if hooks[name]:
+                part.compile = hooks[name]

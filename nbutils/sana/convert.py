@@ -1,33 +1,25 @@
 """Downloads and converts a Sana once, after checking that the machine has room for it."""
 
-import errno
 import json
 import os
-import re
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterable
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import huggingface_hub as hub
 from nbutils.cache import cached
+from nbutils.exporting import PassingBar, library_versions, run_exporter
 from nbutils.report import gigabytes
 from nbutils.sana import room
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
 from safetensors import SafetensorError, safe_open
-from tqdm.auto import tqdm
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
-_LIBRARIES = ("openvino", "optimum-intel", "nncf", "diffusers", "transformers", "torch")
 _RECIPE = 1  # raise it when export.py writes something else
 _LARGE = 1e9
-# OpenVINO reports a failed write as an iostream error, with no errno.
-_FULL_DISK = re.compile("No space left|not enough space|quota exceeded|iostream", re.IGNORECASE)
 
 
 def convert_sana(
@@ -47,7 +39,7 @@ def convert_sana(
         "revision": source.revision,
         "compression": compression,
         "recipe": _RECIPE,
-        "libraries": {library: version(library) for library in _LIBRARIES},
+        "libraries": library_versions("diffusers"),
     }
     label = f"{Path(source.name).name}-{compression}"
     return cached(label, key, partial(_convert, source, compression, check_room))
@@ -70,25 +62,18 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     folder = source.folder or _download(source, list(source.files))
     _check_weights(source, folder)
     _copy_small_files(folder, source.files, target)
-    with _PassingBar(("text_encoder", "transformer", "vae_decoder"), unit="part") as parts:
+    with PassingBar(("text_encoder", "transformer", "vae_decoder"), unit="part") as parts:
         for part in parts:
             parts.set_description(f"Converting {part}")
-            _export(folder, part, target, compression)
+            run_exporter(part, "nbutils.sana.export", folder, part, target, compression, str(os.getpid()))
 
 
 def _download(source: SanaSource, files: list[str]) -> Path:
     return Path(
         hub.snapshot_download(
-            source.name, revision=source.revision, allow_patterns=files, tqdm_class=_PassingBar
+            source.name, revision=source.revision, allow_patterns=files, tqdm_class=PassingBar
         )
     )
-
-
-class _PassingBar(tqdm):
-    """Leaves nothing in a notebook's output once it is done."""
-
-    def __init__(self, *args: object, name: str = "", **kwargs: object) -> None:
-        super().__init__(*args, **{**kwargs, "leave": False})
 
 
 def _check_configs(source: SanaSource, folder: Path) -> None:
@@ -120,22 +105,3 @@ def _copy_small_files(folder: Path, files: Iterable[str], target: Path) -> None:
         if file.partition("/")[0] not in PARTS:
             (target / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder / file, target / file)
-
-
-def _export(folder: Path, part: str, target: Path, compression: str) -> None:
-    result = subprocess.run(
-        [sys.executable, "-m", "nbutils.sana.export", folder, part, target, compression, str(os.getpid())],
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env={**os.environ, "PYTHONUTF8": "1"},
-    )
-    if result.returncode < 0:
-        raise RuntimeError(
-            f"the export of {part} was killed by signal {-result.returncode}; running out of memory does that"
-        )
-    if result.returncode:
-        cause = result.stderr.strip().rpartition("\n")[2]
-        if _FULL_DISK.search(cause):
-            raise OSError(errno.ENOSPC, cause)
-        raise RuntimeError(f"the export of {part} failed: {cause}")

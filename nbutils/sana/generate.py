@@ -3,13 +3,18 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from nbutils.openvino.models import Sample
 from nbutils.openvino.runtime import execution_devices
 from nbutils.sana import room
+from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
 from nbutils.sana.text_encoder import briefly_loaded
 from PIL.Image import Image
 
@@ -46,6 +51,7 @@ class Sana:
         self.size: int = self.pipeline.transformer.config.sample_size * self.pipeline.vae_scale_factor
         self.steps = 2 if self.is_sprint else 20
         self.devices: dict[str, list[str]] = {}  # where each part last ran
+        self._guard = Guard(self.pipeline, self.size**2)
         self._embeddings: dict[tuple[str, str], dict[str, torch.Tensor]] = {}
 
     def generate(
@@ -65,33 +71,68 @@ class Sana:
         height = self.size if height is None else height
         steps = self.steps if steps is None else steps
         self._check(prompt, negative_prompt, seed, width, height, guidance, steps)
-        arguments: dict[str, Any] = dict(self._embed(prompt, negative_prompt))
+        embeddings = self._embed(prompt, negative_prompt)
+        draw = partial(self._draw, embeddings, int(seed), width, height, guidance)
+        self._guard.check_size(width * height, partial(draw, min(steps, SCANNED_STEPS), None))
+        return draw(steps, on_step)
+
+    def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
+        """Repairs the transformer and the decoder, from what `record_inputs` recorded on the CPU.
+
+        Returns the reason for each part that cannot be repaired; such a part is left as it was.
+        From now on, `generate` renews the repair before a GPU draws a larger picture.
+        """
+        return self._guard.repair(recorded)
+
+    def restore(self) -> None:
+        """Undoes `repair`."""
+        self._guard.restore()
+
+    def _draw(
+        self,
+        embeddings: Mapping[str, torch.Tensor],
+        seed: int,
+        width: int,
+        height: int,
+        guidance: float,
+        steps: int,
+        on_step: Callable[[int], None] | None,
+    ) -> Image:
+        arguments: dict[str, Any] = dict(embeddings)
         if not self.is_sprint:
             arguments["negative_prompt"] = None
         elif steps != 2:
             arguments["intermediate_timesteps"] = None  # its default only suits two steps
+        finite: list[bool] = []
 
-        def report(_pipeline: Any, step: int, _time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        def after_step(_pipeline: Any, step: int, _time: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            finite.append(bool(tensors["latents"].isfinite().all()))  # the decoder would hide NaN
             if on_step:
                 on_step(step + 1)
             return tensors
 
         batch = 2 if guidance > 1 and not self.is_sprint else 1  # guidance also runs the negative prompt
-        self._fix_shapes(batch, height, width, tokens=arguments["prompt_embeds"].shape[1])
+        self._fix_shapes(batch, height, width, tokens=embeddings["prompt_embeds"].shape[1])
         pixels = self.pipeline(
             **arguments,
             width=width,
             height=height,
             guidance_scale=guidance,
             num_inference_steps=steps,
-            generator=torch.Generator().manual_seed(int(seed)),
+            generator=torch.Generator().manual_seed(seed),
             use_resolution_binning=False,
-            callback_on_step_end=report,
+            callback_on_step_end=after_step,
             output_type="np",
         ).images
-        for name in ("transformer", "vae_decoder"):
+        for name in DRAWING_PARTS:
             self._note_devices(name)
-        return self.pipeline.numpy_to_pil(torch.from_numpy(pixels).nan_to_num().numpy())[0]
+        if not all(finite) or np.isnan(pixels).any():
+            part = "vae_decoder" if all(finite) else "transformer"
+            message = (
+                f"the {part} returned NaN or infinity on {self.devices[part][0]}, so the picture is spoilt"
+            )
+            warnings.warn(message, OverflowWarning, stacklevel=3)
+        return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
 
     def _check(
         self, prompt: str, negative: str, seed: int, width: int, height: int, guidance: float, steps: int

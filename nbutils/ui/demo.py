@@ -4,6 +4,8 @@ import io
 import itertools
 import json
 import re
+import warnings
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,11 +72,13 @@ class SanaDemo(widgets.VBox):
             request["prompt"] = style.format(request["prompt"].strip())
         self.progress.max, self.progress.value = request["steps"], 0
         self.generate_button.disabled = True
-        self.message.value = "Generating. A new size is compiled first."
+        self.message.value = (
+            "Generating. A new size is compiled first, and a larger one is scanned for overflow."
+        )
         try:
-            picture = self._sana.generate(
-                **request, on_step=lambda done: setattr(self.progress, "value", done)
-            )
+            with warnings.catch_warnings(record=True) as caught:  # a handler's warnings go to a hidden log
+                warnings.simplefilter("always", RuntimeWarning)
+                picture = self._sana.generate(**request, on_step=partial(setattr, self.progress, "value"))
         except (Exception, KeyboardInterrupt) as error:
             self.message.value = f"<b>Not generated:</b> {escape(str(error) or 'interrupted')}"
             return
@@ -85,7 +89,9 @@ class SanaDemo(widgets.VBox):
         picture.save(png, format="png", pnginfo=notes)
         self.picture.value, self.picture.layout.display = png.getvalue(), None
         self._drawn_prompt, self.save_button.disabled = request["prompt"], False
-        self.message.value = f"Generated on {escape(', '.join(self._sana.devices['transformer']))}."
+        problems = [escape(str(item.message)) for item in caught if issubclass(item.category, RuntimeWarning)]
+        where = escape(", ".join(self._sana.devices["transformer"]))
+        self.message.value = "<br><b>Warning:</b> ".join([f"Generated on {where}.", *dict.fromkeys(problems)])
 
     def _save(self, _button: widgets.Button) -> None:
         stem = re.sub(r"\W+", "-", self._drawn_prompt)[:40].strip("-") or "picture"

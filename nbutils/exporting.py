@@ -1,0 +1,46 @@
+"""What every export shares: a process of its own, a progress bar, and the libraries in its cache key."""
+
+import errno
+import os
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+# OpenVINO reports a failed write as an iostream error, with no errno.
+_FULL_DISK = re.compile("No space left|not enough space|quota exceeded|iostream", re.IGNORECASE)
+
+
+class PassingBar(tqdm):
+    """Leaves nothing in a notebook's output once it is done."""
+
+    def __init__(self, *args: object, name: str = "", **kwargs: object) -> None:  # the hub client passes name
+        super().__init__(*args, **{**kwargs, "leave": False})
+
+
+def library_versions(*more: str) -> dict[str, str]:
+    return {
+        name: version(name) for name in ("openvino", "optimum-intel", "nncf", "transformers", "torch", *more)
+    }
+
+
+def run_exporter(what: str, module: str, *arguments: str | Path) -> None:
+    result = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env={**os.environ, "PYTHONUTF8": "1"},
+    )
+    if result.returncode < 0:
+        raise RuntimeError(
+            f"the export of {what} was killed by signal {-result.returncode}; running out of memory does that"
+        )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        if _FULL_DISK.search(cause):
+            raise OSError(errno.ENOSPC, cause)
+        raise RuntimeError(f"the export of {what} failed: {cause}")

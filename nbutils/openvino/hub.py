@@ -1,0 +1,28 @@
+"""Converts a transformers model from the hub with optimum-intel, once."""
+
+from pathlib import Path
+
+import huggingface_hub as hub
+from nbutils.cache import cached
+from nbutils.exporting import PassingBar, library_versions, run_exporter
+
+
+def export_model(hub_id: str, task: str) -> Path:
+    """The cached folder of an uncompressed export. `task` is optimum's, such as `"feature-extraction"`."""
+    files = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+    source = Path(
+        hub.snapshot_download(hub_id, allow_patterns=files, ignore_patterns="*/*", tqdm_class=PassingBar)
+    )
+    if not any(source.glob("*.safetensors")):
+        raise ValueError(f"{hub_id} has no safetensors weights, and pickled ones are not read")
+
+    def build(target: Path) -> None:
+        # Without a weight format, optimum quantizes a model of a billion parameters to int8.
+        options = ["--task", task, "--weight-format", "fp32", "--disable-convert-tokenizer"]
+        with PassingBar(total=1, desc=f"Converting {hub_id}"):
+            run_exporter(
+                hub_id, "optimum.commands.optimum_cli", "export", "openvino", "-m", source, *options, target
+            )
+
+    key = {"source": hub_id, "revision": source.name, "task": task, "libraries": library_versions()}
+    return cached(Path(hub_id).name, key, build)

@@ -1,0 +1,61 @@
+"""Repairs a model that overflows float16, and checks the repair before handing it over."""
+
+import openvino as ov
+from nbutils.openvino.compare import relative_error
+from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model, port_name
+from nbutils.openvino.overflow import STAMP, OverflowReport, report_of
+from nbutils.openvino.probes import scan
+from nbutils.openvino.rescale import CannotRescaleError, rescale
+
+_SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
+
+
+class RepairError(ValueError):
+    """Rescaling cannot keep this model within float16. The message names the node and what to do instead."""
+
+
+def _refusal(cause: object, before: OverflowReport) -> RepairError:
+    factor = (
+        f"try ACTIVATIONS_SCALE_FACTOR={before.scale_factor} or more on the GPU, or " if before.hot else ""
+    )
+    return RepairError(f"cannot repair this model: {cause}; {factor}run it with INFERENCE_PRECISION_HINT=f32")
+
+
+def _remove_stamp(model: ov.Model) -> None:
+    if model.has_rt_info(STAMP):
+        section, factor = STAMP
+        others = {
+            name: value for name, value in model.get_rt_info(section).astype(dict).items() if name != factor
+        }
+        del model.get_rt_info()[section]
+        for name, value in others.items():
+            model.set_rt_info(value, [section, name])
+
+
+def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = False) -> ov.Model:
+    """A new model with the same function, whose tensors stay within an eighth of float16's range.
+
+    Give it a few inputs that differ. A model that already has that headroom comes back as an
+    unchanged copy. Raises `RepairError` rather than return a model that overflows on `inputs`.
+    """
+    model = load_model(model)
+    samples = load_inputs(model, inputs)
+    original = scan(model, samples, keep_state)
+    before = report_of(original)
+    try:
+        changed = rescale(original)
+    except CannotRescaleError as error:
+        raise _refusal(error, before) from None
+    if not changed and not before.hot:
+        return model.clone()
+
+    repaired = scan(original.model, samples, keep_state)
+    if culprit := report_of(repaired).culprit:
+        cause = f"{culprit.operation} {culprit.name!r} reaches {culprit.peak:,.0f}, and cannot be scaled"
+        raise _refusal(cause, before)
+    for results, expected in zip(repaired.outputs, original.outputs, strict=True):
+        for port, result, reference in zip(model.outputs, results, expected, strict=True):
+            if (change := relative_error(result, reference)) > _SAME_FUNCTION:
+                raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}", before)
+    _remove_stamp(repaired.model)
+    return repaired.model

@@ -1,0 +1,80 @@
+"""Keeps a Sana repaired, and scans a larger picture before a GPU draws it: peaks grow with the size."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbutils.openvino.config import merge_per_device, settings_for
+from nbutils.openvino.devices import resolve_device
+from nbutils.openvino.graph import FLOAT16_MAX
+from nbutils.openvino.models import Sample, load_model
+from nbutils.openvino.overflow import OverflowReport, find_overflow
+from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs
+from nbutils.openvino.repair import RepairError, repair_overflow
+
+DRAWING_PARTS = ("transformer", "vae_decoder")
+SCANNED_STEPS = 4
+
+
+class OverflowWarning(RuntimeWarning):
+    """A picture is, or is likely to be, spoilt by float16 overflow."""
+
+
+def _spread(samples: list[Sample]) -> list[Sample]:
+    """The first, the last and a few between: at full size, each costs a step on the CPU."""
+    picks = {round(i * (len(samples) - 1) / (SCANNED_STEPS - 1)) for i in range(SCANNED_STEPS)}
+    return [samples[pick] for pick in sorted(picks)]
+
+
+class Guard:
+    def __init__(self, pipeline: Any, native_pixels: int) -> None:
+        self._pipeline, self._native_pixels = pipeline, native_pixels
+        self._repaired_pixels = 0
+        self._reports: dict[int, dict[str, OverflowReport]] = {}  # of unrepaired parts, by size
+
+    def restore(self) -> None:
+        self._pipeline.clear_requests()
+        self._repaired_pixels, self._reports = 0, {}
+        for name in DRAWING_PARTS:
+            part = getattr(self._pipeline, name)
+            part.model = load_model(part.model_save_dir / "openvino_model.xml")
+
+    def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
+        if not all(recorded.get(name) for name in DRAWING_PARTS):
+            raise ValueError("repair needs what nbutils.record_inputs recorded during a whole generation")
+        self.restore()
+        failures = {}
+        for name in DRAWING_PARTS:
+            part = getattr(self._pipeline, name)
+            try:
+                part.model = repair_overflow(part.model, _spread(recorded[name]))
+            except RepairError as error:
+                failures[name] = str(error)
+        latent_pixels = max(sample["latent_sample"][0, 0].size for sample in recorded["vae_decoder"])
+        self._repaired_pixels = latent_pixels * self._pipeline.vae_scale_factor**2
+        return failures
+
+    def check_size(self, pixels: int, rehearse: Callable[[], object]) -> None:
+        """Renews the repair, or warns of a factor that is too small. `rehearse` draws at this size."""
+        best = resolve_device(self._pipeline._device)[0]
+        if best == "CPU":
+            return
+        if pixels > (self._repaired_pixels or self._native_pixels) and pixels not in self._reports:
+            with on_cpu_in_float32(self._pipeline), record_inputs(self._pipeline) as recorded:
+                rehearse()
+            exposed = self.repair(recorded) if self._repaired_pixels else DRAWING_PARTS
+            models = {name: getattr(self._pipeline, name).model for name in exposed}
+            self._reports[pixels] = {name: find_overflow(models[name], recorded[name]) for name in models}
+        for name, report in self._reports.get(pixels, {}).items():
+            config = getattr(self._pipeline, name).ov_config
+            settings = {**config, **settings_for(best, merge_per_device(config.get("DEVICE_PROPERTIES")))}
+            factor = max(1.0, float(settings.get("ACTIVATIONS_SCALE_FACTOR", report.stamped_factor or 1)))
+            if report.peak > factor * FLOAT16_MAX and "32" not in str(
+                settings.get("INFERENCE_PRECISION_HINT")
+            ):
+                warnings.warn(
+                    f"at this size the {name} overflows float16: it needs the repair, or a scale factor "
+                    f"of at least {report.scale_factor}, and has {factor:g}",
+                    OverflowWarning,
+                    stacklevel=3,
+                )

@@ -1,0 +1,45 @@
+"""Plots of reports."""
+
+from typing import TYPE_CHECKING
+
+import matplotlib.pyplot as plt
+from nbutils.openvino.graph import FLOAT16_MAX
+
+if TYPE_CHECKING:
+    from nbutils.openvino.overflow import OverflowReport
+
+_BLUE, _ORANGE = "#0072B2", "#D55E00"  # from Okabe and Ito's palette for colour-blind readers
+
+
+def plot_peaks(report: "OverflowReport") -> None:
+    _, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    within = [tensor for tensor in report.tensors if 0 < tensor.peak <= FLOAT16_MAX]
+    for tensors, colour, marker, label in (
+        (within, _BLUE, ".", "within range"),
+        (report.hot, _ORANGE, "x", "overflows"),
+    ):
+        if tensors:
+            axes.plot(
+                [t.depth for t in tensors], [t.peak for t in tensors], marker, color=colour, label=label
+            )
+    axes.axhline(FLOAT16_MAX, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
+    if culprit := report.culprit:
+        axes.plot(
+            culprit.depth,
+            culprit.peak,
+            "o",
+            color="black",
+            fillstyle="none",
+            markersize=13,
+            label="first culprit",
+        )
+        title = f"Overflow starts in {(culprit.module or culprit.name)[-70:]}"
+    else:
+        title = "Every tensor stays within float16"
+    axes.set(
+        yscale="log", xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor"
+    )
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], 1e-2))
+    axes.set_title(title, parse_math=False)
+    axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    plt.show()

@@ -15,7 +15,7 @@ import nbutils
 import numpy as np
 from memory import Usage, watch_memory
 
-PAIRS = 3
+PAIRS = 7
 TOKENS = 300
 
 
@@ -42,11 +42,17 @@ def main(source: str) -> None:
     folder = nbutils.convert_sana(source) / "transformer"
     runs: dict[str, list[Usage]] = {"plain": [], "scan": []}
     for way in [*runs] * PAIRS:
-        runs[way].append(Usage(**json.loads(subprocess.check_output([sys.executable, __file__, way, folder]))))
+        runs[way].append(
+            Usage(**json.loads(subprocess.check_output([sys.executable, __file__, way, folder])))
+        )
         print(f"{way:5}", runs[way][-1], flush=True)
     for figure in ("seconds", "resident", "private"):
-        ratios = [getattr(scan, figure) / getattr(plain, figure) for plain, scan in zip(*runs.values(), strict=True)]
-        print(f"scan / plain, {figure}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        ratios = [
+            getattr(scan, figure) / getattr(plain, figure) for plain, scan in zip(*runs.values(), strict=True)
+        ]
+        print(
+            f"scan / plain, {figure}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def _find_masks(nodes: list[ov.Node], mask_inputs: set[Key]) -> set[Key]:
     return masks
 
 
-def _only_user(node: ov.Node, *kinds: str) -> ov.Node | None:
+def only_user(node: ov.Node, *kinds: str) -> ov.Node | None:
     users = [use.get_node() for use in node.output(0).get_target_inputs()]
     return users[0] if len(users) == 1 and kind(users[0]) in kinds else None
 
@@ -139,11 +139,11 @@ def _norm_starting_at(node: ov.Node) -> list[ov.Node]:
     """1 / sqrt(mean(x²) + eps), as written out in RMS and layer norms. The GPU computes it in float32."""
     if kind(node) != "Power" or scalar(node.input_value(1)) != 2:
         return []
-    mean = _only_user(node, "ReduceMean")
-    with_eps = mean and _only_user(mean, "Add")
-    root = with_eps and _only_user(with_eps, "Sqrt", "Power")
+    mean = only_user(node, "ReduceMean")
+    with_eps = mean and only_user(mean, "Add")
+    root = with_eps and only_user(with_eps, "Sqrt", "Power")
     if root is None or (kind(root) == "Power" and scalar(root.input_value(1)) not in (0.5, -0.5)):
         return []
-    inverse = _only_user(root, "Divide", "Power")
+    inverse = only_user(root, "Divide", "Power")
     inverts = inverse is not None and any(scalar(tensor) is not None for tensor in inverse.input_values())
     return [node, mean, with_eps, root, *([inverse] if inverts else [])]

@@ -103,7 +103,7 @@ def run_samples(
     compiled: ov.CompiledModel, samples: list[Sample], keep_state: bool = False
 ) -> list[list[np.ndarray]]:
     """Each sample's outputs. A stateful model starts afresh for each, unless `keep_state`."""
-    request, outputs = compiled.create_infer_request(), []
+    request, ports, outputs = compiled.create_infer_request(), compiled.outputs, []
     for sample in samples:
         if not keep_state:
             for state in request.query_state():
@@ -112,7 +112,12 @@ def run_samples(
             results = request.infer(list(sample.values()))
         except RuntimeError as error:
             raise ValueError(f"the model cannot run on these inputs: {last_line(error)}") from error
-        outputs.append([as_numbers(results[i], port.element_type) for i, port in enumerate(compiled.outputs)])
+        outputs.append(
+            [
+                as_numbers(values, port.element_type)
+                for values, port in zip(results.to_tuple(), ports, strict=True)
+            ]
+        )
     return outputs
 
 

@@ -130,7 +130,7 @@ def report_of(result: Scan) -> OverflowReport:
             (depths[tensor.node.friendly_name] + 1 for tensor in node.input_values()), default=0
         )
         for index in range(node.get_output_size()):
-            if (name, index) in result.peaks:
+            if (name, index) in result.peaks and (name, index) not in result.estimated:
                 label = f"{name}:{index}" if node.get_output_size() > 1 else name
                 tensors.append(
                     TensorPeak(label, result.peaks[name, index], kind(node), module_of(name), depths[name])

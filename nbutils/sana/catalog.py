@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub.utils import validate_repo_id
 from nbutils.cache import list_entries
 from nbutils.sana.files import select_files
 
@@ -73,7 +74,7 @@ def find_sana(name: str | Path = "auto") -> SanaSource:
         folder = Path(text).expanduser().resolve()
         return _from_folder(text, folder, *_factors_of(text))
     try:
-        hub.utils.validate_repo_id(text)
+        validate_repo_id(text)
     except ValueError:
         choices = ", ".join(SANA_MODELS)
         raise FileNotFoundError(f"{text!r} is not a folder, a hub id or one of {choices}") from None

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,9 @@ import nbutils
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+import pytest
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "notebooks" / "mini_sana"
@@ -43,3 +47,54 @@ def run_under_nbval(notebook, **variables):
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300", "-x", "-q"]
     result = python("-m", "pytest", *options, notebook, env={"NBUTILS_MODEL": "mini", **variables})
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
+
+
+def run_in_float32(model, inputs):
+    return nbutils.compile_model(model, "CPU", {"CPU": nbutils.FLOAT32})(inputs)[0]
+
+
+def convolution_stack(gain):
+    """Convolution, GroupNorm and SiLU, twice. The norms cancel `gain`, so 1 gives a healthy twin."""
+    rng = np.random.default_rng(0)
+    y = x = ops.parameter([1, 16, 16, 16], np.float32, name="x")
+    for _ in range(2):
+        weight, bias = (
+            np.float32(rng.normal(0, gain / 12, shape)) for shape in ((16, 16, 3, 3), (1, 16, 1, 1))
+        )
+        y = ops.add(ops.convolution(y, weight, [1, 1], [1, 1], [1, 1], [1, 1]), bias)
+        y = ops.swish(ops.group_normalization(y, np.ones(16, np.float32), np.zeros(16, np.float32), 4, 1e-5))
+    return ov.Model([y], [x])
+
+
+def picture_like(seed):
+    return {"x": np.random.default_rng(seed).standard_normal((1, 16, 16, 16), np.float32)}
+
+
+def healthy_mini(folder):
+    """A converted mini Sana without the gain that train.py put into its attention."""
+    source = shutil.copytree(MINI / "sana", folder / "healthy")
+    file = source / "transformer" / "diffusion_pytorch_model.safetensors"
+    weights = {name: w / 64 if ".attn1.norm_" in name else w for name, w in load_file(file).items()}
+    save_file(weights, file, {"format": "pt"})
+    return nbutils.convert_sana(source)
+
+
+def from_hub(load, *arguments):
+    try:
+        return load(*arguments)
+    except OSError as error:
+        pytest.skip(f"this needs the hub once: hf download {arguments[0]} ({type(error).__name__})")
+
+
+def flan_t5(part, sentence):
+    """The encoder or the decoder, and the sentence as the encoder's inputs."""
+    folder = from_hub(nbutils.export_model, "google/flan-t5-small", "text2text-generation-with-past")
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(sentence).ids
+    ids = np.pad(tokens, (0, 32 - len(tokens)))[None]
+    model = ov.Core().read_model(folder / f"openvino_{part}_model.xml")
+    return model, {"input_ids": ids, "attention_mask": np.int64(ids > 0)}
+
+
+def rms_norm(x):
+    mean = ops.reduce_mean(ops.power(x, np.float32(2)), np.array([-1]), keep_dims=True)
+    return ops.multiply(x, ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(1e-6)))))

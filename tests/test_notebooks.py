@@ -15,7 +15,13 @@ def test_runs_with_no_clicks(notebook):
 
 def test_sana_runs_with_other_picks():
     (notebook,) = find_notebooks(["02"])
-    run_under_nbval(notebook, NBUTILS_MODEL="mini-sprint", NBUTILS_COMPRESSION="int4", NBUTILS_DEVICE="cpu")
+    run_under_nbval(
+        notebook,
+        NBUTILS_MODEL="mini-sprint",
+        NBUTILS_COMPRESSION="int4",
+        NBUTILS_FIX="factor",
+        NBUTILS_DEVICE="cpu",
+    )
 
 
 @every_notebook

@@ -51,7 +51,7 @@ def main(source: str) -> None:
             getattr(scan, figure) / getattr(plain, figure) for plain, scan in zip(*runs.values(), strict=True)
         ]
         print(
-            f"scan / plain, {figure}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{figure}, scan/plain: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from nbutils.openvino.probes import NO_SNIPPETS
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
@@ -50,7 +51,7 @@ def run_under_nbval(notebook, **variables):
 
 
 def run_in_float32(model, inputs):
-    return nbutils.compile_model(model, "CPU", {"CPU": nbutils.FLOAT32})(inputs)[0]
+    return nbutils.compile_model(model, "CPU", {"CPU": nbutils.FLOAT32}, NO_SNIPPETS)(inputs)[0]
 
 
 def convolution_stack(gain):

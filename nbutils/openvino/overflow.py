@@ -105,14 +105,16 @@ class OverflowReport:
         return "\n".join([*self._findings(), *([text_table(self._rows())] if self.hot else [])])
 
     def _repr_html_(self) -> str:
-        return f"<p>{'<br>'.join(map(escape, self._findings()))}</p>{html_table(self._rows()) if self.hot else ''}"
+        findings = "<br>".join(map(escape, self._findings()))
+        return f"<p>{findings}</p>{html_table(self._rows()) if self.hot else ''}"
 
 
 def module_of(name: str) -> str:
     """From `__module.encoder.0/aten::linear/MatMul`, or ONNX's `/encoder/0/MatMul`."""
     if traced := re.match(r"__module\.([^/]+)/", name):
         return traced[1]
-    return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""
+    path = name.removesuffix("/WithoutBiases").split("/")  # OpenVINO adds that when it splits a Gemm
+    return ".".join(path[1:-1]) if name.startswith("/") else ""
 
 
 def _stamped_factor(model: ov.Model) -> float | None:

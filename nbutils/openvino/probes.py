@@ -26,6 +26,8 @@ from nbutils.openvino.runtime import compile_model
 _LINEAR = ("MatMul", "Convolution", "GroupConvolution")
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", *_LINEAR)
 _NEVER_GROWING = ("Split", "VariadicSplit", "Relu", "Gelu", "Swish")
+# Probes leave little to fuse, and OpenVINO 2026.4 can crash while it fuses two small linear layers.
+NO_SNIPPETS = {"SNIPPETS_MODE": "DISABLE"}
 _SMALL_BIAS = 32  # float16's last step
 
 
@@ -125,7 +127,7 @@ def _measure(
     for result in own:
         probed.remove_result(result)
     probed.add_results([*probes, *own])
-    results = run_samples(compile_model(probed, "CPU", {"CPU": FLOAT32}), samples, keep_state)
+    results = run_samples(compile_model(probed, "CPU", {"CPU": FLOAT32}, NO_SNIPPETS), samples, keep_state)
     extremes = np.reshape([result[: len(probes)] for result in results], (len(samples), -1, 2))
     peaks = (extremes * [1, -1]).max(axis=(0, 2), initial=0)
     return dict(zip(names, peaks.tolist(), strict=True)), [result[len(probes) :] for result in results]

@@ -42,6 +42,10 @@ def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = Fa
     samples = load_inputs(model, inputs)
     original = scan(model, samples, keep_state)
     before = report_of(original)
+    if (culprit := before.culprit) and culprit.operation == "Parameter":
+        raise RepairError(
+            f"cannot repair this model: input {culprit.name!r} itself reaches {culprit.peak:,.0f}; scale it, or use INFERENCE_PRECISION_HINT=f32"
+        )
     try:
         changed = rescale(original)
     except CannotRescaleError as error:

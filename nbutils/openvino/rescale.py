@@ -192,7 +192,7 @@ class _Rescaler:
         exponent = max(exponents, default=0)
         if kind(node) in _JOINING:
             exponent = self.lifted(key(node.output(0)), exponent)
-        if exponent < 0 and len(ports) > 1:
+        if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.norm_insides:
             exponent = 0
         if kind(node) in _GROWING:
             exponent = max(exponent, self.needed(node))

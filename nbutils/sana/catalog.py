@@ -28,7 +28,7 @@ _PUBLISHED = {
 _DECODER_FACTOR = 2560
 _DEFAULT = next(iter(_PUBLISHED))
 _MINIS = {"mini": "sana", "mini-sprint": "sprint"}
-_MINI_FACTOR = 384  # as for the published plain Sanas; 96 is not enough
+_MINI_FACTOR = 384  # as for the published plain Sanas
 _HUB_TIMEOUT = 10
 
 SANA_MODELS = ("auto", *_PUBLISHED, *_MINIS)

@@ -8,7 +8,10 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import nncf
@@ -77,6 +80,20 @@ def _load(source: Path, folder: str, model_class: Any) -> Any:
     return model
 
 
+def _with_selected_mask(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Builds the same attention bias with `where`, not as (1 - mask) × -10000.
+
+    Given a scale factor, the GPU plugin gets the attention scores behind that product wrong.
+    """
+
+    @wraps(forward)
+    def selecting(*args: Any, encoder_attention_mask: torch.Tensor, **kwargs: Any) -> Any:
+        bias = torch.where(encoder_attention_mask > 0, 0.0, -10000.0).unsqueeze(1)
+        return forward(*args, encoder_attention_mask=bias, **kwargs)
+
+    return selecting
+
+
 def _trace(source: Path, name: str, xml: Path) -> None:
     folder, model_class, model_type, task = _EXPORTS[name]
     model = _load(source, folder, model_class)
@@ -85,6 +102,7 @@ def _trace(source: Path, name: str, xml: Path) -> None:
         model.encoder = None
         model.forward = lambda latent_sample: model.decode(z=latent_sample)
     if name == "transformer":
+        model.forward = MethodType(_with_selected_mask(model_class.forward), model)
         model.register_to_config(sample_size=_TRACED_SIDE)
         # optimum describes it as a UNet, which has these three.
         model.config.text_encoder_projection_dim = model.config.caption_channels

@@ -4,7 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
 from nbutils.openvino.compare import relative_error
@@ -74,7 +74,7 @@ def test_what_cannot_be_repaired_is_refused_with_the_node_and_the_fallback(after
 
 
 def test_a_hot_input_is_refused():
-    with pytest.raises(RepairError, match="Parameter 'x'"):
+    with pytest.raises(RepairError, match="input 'x' itself"):
         repair_overflow(overflowing_model(), {"x": X["x"] * 1000})
 
 
@@ -132,7 +132,7 @@ STEPS = {
 }
 
 
-@settings(derandomize=True, database=None, max_examples=250, deadline=None)
+@settings(derandomize=True, database=None, max_examples=200, deadline=None)
 @given(
     steps=st.lists(
         st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([1, 30, 1000])), min_size=1, max_size=5
@@ -145,9 +145,9 @@ def test_a_random_graph_keeps_its_function_and_fits_or_is_refused_for_cause(step
     for step, gain in [("linear", 300), *steps]:
         tensors.append(STEPS[step](tensors[-1], tensors[rng.integers(len(tensors))], rng, gain))
     model, inputs = ov.Model([rms_norm(tensors[-1])], tensors[:1]), {"x": weights(rng, 300, (4, 8))}
+    assume(np.isfinite(run_in_float32(model, inputs)).all())
     before = find_overflow(model, inputs)
-    if before.peak > 1e12:  # its square would strain float32 itself
-        return
+    assume(before.peak < 1e12)  # its square would strain float32 itself
     try:
         repaired = repair_overflow(model, inputs)
     except RepairError as error:

@@ -1,6 +1,9 @@
 import io
 
 import nbutils
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 import pytest
 from PIL import Image
 
@@ -33,7 +36,7 @@ def test_ruined_without_the_factor_and_right_with_it(mini, reference, device):
     assert mini.devices == ON_GPU | {"text_encoder": ["GPU.0"]}
 
     nbutils.configure_pipeline(mini.pipeline, device, PER_PART)
-    assert nbutils.psnr(mini.generate(PROMPT), reference) > 17
+    assert nbutils.psnr(mini.generate(PROMPT), reference) > 45
     assert mini.devices.items() >= ON_GPU.items()
     assert factor_in_force(mini.pipeline.transformer) == float(FACTOR["ACTIVATIONS_SCALE_FACTOR"])
     assert factor_in_force(mini.pipeline.vae_decoder) == 8  # its stamp
@@ -69,3 +72,18 @@ def test_a_larger_size_in_the_demo_is_repaired_again(sprint_folder):
     demo.generate_button.click()
     assert demo.message.value == "Generated on GPU.0."
     assert nbutils.psnr(Image.open(io.BytesIO(demo.picture.value)), reference) > 35
+
+
+@pytest.mark.parametrize("selected", [True, False])
+def test_a_factor_spoils_attention_unless_the_mask_is_selected(selected):
+    """Why the export rewrites Sana's mask. If the second case fails, the plugin has been mended."""
+    rng, fill = np.random.default_rng(0), np.float32(-10000)
+    inputs = {name: rng.standard_normal((2, 2, 64, 32), np.float32) for name in "qkv"}
+    inputs["mask"] = np.float32(rng.random((2, 1, 1, 64)) < 0.2)
+    *qkv, mask = parameters = [ops.parameter(a.shape, np.float32, name=name) for name, a in inputs.items()]
+    bias = ops.multiply(ops.subtract(np.float32(1), mask), fill)
+    if selected:
+        bias = ops.select(ops.greater(mask, np.float32(0)), np.float32(0), fill)
+    model = ov.Model([ops.scaled_dot_product_attention(*qkv, bias)], parameters)
+    report = nbutils.compare_to_cpu(model, inputs, "GPU", {"GPU": FACTOR})
+    assert (report.devices, report.ok) == (["GPU.0"], selected)

@@ -85,11 +85,13 @@ def _checked_sample(model: ov.Model, sample: Mapping[str, Any]) -> Sample:
 
 def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
     name, wanted = port_name(port), port.element_type
+    if wanted.is_dynamic():
+        raise ValueError(f"input {name!r} has no element type; give ov.convert_model an example_input")
     if hasattr(value, "detach"):  # a torch tensor, perhaps in a type that numpy lacks
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
     array = np.asarray(value.data if isinstance(value, ov.Tensor) else value)
-    if array.dtype.kind not in ("fiub" if wanted.is_real() or wanted.is_dynamic() else "iub"):
+    if array.dtype.kind not in ("fiub" if wanted.is_real() else "iub"):
         raise ValueError(f"input {name!r} has dtype {array.dtype}")
     if not port.partial_shape.compatible(ov.PartialShape(list(array.shape))):
         raise ValueError(f"input {name!r} has shape {list(array.shape)}")

@@ -1,6 +1,6 @@
 """Per-part settings for optimum-intel's diffusion pipelines, and a record of what each part is fed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -38,8 +38,6 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
         if name not in parts:
             raise ValueError(f"the pipeline has no part {name!r}; its parts are {', '.join(parts)}")
     settings = {name: merge_per_device(per_part.get(name)) for name in parts}
-    if any(getattr(vars(part).get("compile"), "records", False) for part in parts.values()):
-        raise RuntimeError("configure the pipeline before record_inputs, not inside its block")
     if pipeline._device != normalize_device(device):
         pipeline.to(normalize_device(device))
     for name, part in parts.items():
@@ -69,68 +67,59 @@ def _compile_part(part: Any, per_device: PerDevice) -> None:
         part.request = compile_model(part.model, part._device, per_device, _base_config(part))
 
 
-class _Recorder:
-    """Stands where a part keeps its compiled model."""
+def _recording(part: Any, samples: list[Sample]) -> Callable[..., Any]:
+    """A `forward` that notes what reaches the compiled model, under the model's own input names."""
+    forward = part.forward
 
-    def __init__(self, request: Any, samples: list[Sample]) -> None:
-        self.request, self.samples = request, samples
+    def record_and_forward(*args: Any, **kwargs: Any) -> Any:
+        part.compile()
+        request = part.request
 
-    def __call__(self, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        self.samples.append({name: np.asarray(value).copy() for name, value in inputs.items()})
-        return self.request(inputs, *args, **kwargs)
+        def record_and_run(inputs: Mapping[str, Any], **options: Any) -> Any:
+            samples.append({name: np.asarray(value).copy() for name, value in inputs.items()})
+            return request(inputs, **options)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.request, name)
+        part.request = record_and_run
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            part.request = request
+
+    return record_and_forward
+
+
+@contextmanager
+def _restoring(parts: Mapping[str, Any], *attributes: str) -> Iterator[None]:
+    before = [(vars(part), name, vars(part).get(name)) for part in parts.values() for name in attributes]
+    try:
+        yield
+    finally:
+        for own, name, value in before:
+            own.pop(name, None)
+            if value is not None:
+                own[name] = value
 
 
 @contextmanager
 def record_inputs(pipeline: Any) -> Iterator[dict[str, list[Sample]]]:
-    """Yields a dict that fills with the inputs of every call to each part, by the part's name.
-
-    Configure the pipeline before the block, not inside it.
-    """
+    """Yields a dict that holds, after the block, the inputs of every call to each part that ran."""
     parts = _parts(pipeline)
-    recorded: dict[str, list[Sample]] = {}
-
-    def compile_and_record(name: str, compile_part: Any) -> None:
-        compile_part()  # a part calls this before each run
-        if not isinstance(parts[name].request, _Recorder):
-            parts[name].request = _Recorder(parts[name].request, recorded.setdefault(name, []))
-
-    with _keeping_compile_hooks(parts):
+    recorded: dict[str, list[Sample]] = {name: [] for name in parts}
+    with _restoring(parts, "forward"):
         for name, part in parts.items():
-            part.compile = partial(compile_and_record, name, part.compile)
-            part.compile.records = True
-        try:
-            yield recorded
-        finally:
-            for part in parts.values():
-                if isinstance(part.request, _Recorder):
-                    part.request = part.request.request
+            part.forward = _recording(part, recorded[name])
+        yield recorded
+    for name in [name for name in recorded if not recorded[name]]:
+        del recorded[name]
 
 
 @contextmanager
 def on_cpu_in_float32(pipeline: Any) -> Iterator[None]:
     """Afterwards the pipeline has its own device and settings again."""
     parts, device = _parts(pipeline), pipeline._device
-    configs = {name: part.ov_config for name, part in parts.items()}
-    with _keeping_compile_hooks(parts):
+    with _restoring(parts, "compile", "ov_config"):
         try:
             configure_pipeline(pipeline, "CPU", {name: {"CPU": FLOAT32} for name in parts})
             yield
         finally:
             pipeline.to(device)
-            for name, part in parts.items():
-                part.ov_config = configs[name]
-
-
-@contextmanager
-def _keeping_compile_hooks(parts: Mapping[str, Any]) -> Iterator[None]:
-    hooks = {name: vars(part).get("compile") for name, part in parts.items()}
-    try:
-        yield
-    finally:
-        for name, part in parts.items():
-            vars(part).pop("compile", None)
-            if hooks[name]:
-                part.compile = hooks[name]

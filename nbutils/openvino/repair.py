@@ -44,7 +44,8 @@ def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = Fa
     before = report_of(original)
     if (culprit := before.culprit) and culprit.operation == "Parameter":
         raise RepairError(
-            f"cannot repair this model: input {culprit.name!r} itself reaches {culprit.peak:,.0f}; scale it, or use INFERENCE_PRECISION_HINT=f32"
+            f"cannot repair this model: input {culprit.name!r} itself reaches {culprit.peak:,.0f}; "
+            "scale it down, or run the model with INFERENCE_PRECISION_HINT=f32"
         )
     try:
         changed = rescale(original)

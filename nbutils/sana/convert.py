@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
-_RECIPE = 2  # raise it when export.py writes something else
+_RECIPE = 3  # raise it when export.py writes something else
 _LARGE = 1e9
 
 

@@ -8,17 +8,17 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import nncf
+import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import psutil
 import torch
 from diffusers import AutoencoderDC, SanaTransformer2DModel
+from nbutils.openvino.graph import kind, scalar
 from nbutils.sana.files import weights_of
 from optimum.exporters.openvino import export
 from optimum.exporters.tasks import TasksManager
@@ -80,20 +80,6 @@ def _load(source: Path, folder: str, model_class: Any) -> Any:
     return model
 
 
-def _with_selected_mask(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Builds the same attention bias with `where`, not as (1 - mask) × -10000.
-
-    Given a scale factor, the GPU plugin gets the attention scores behind that product wrong.
-    """
-
-    @wraps(forward)
-    def selecting(*args: Any, encoder_attention_mask: torch.Tensor, **kwargs: Any) -> Any:
-        bias = torch.where(encoder_attention_mask > 0, 0.0, -10000.0).unsqueeze(1)
-        return forward(*args, encoder_attention_mask=bias, **kwargs)
-
-    return selecting
-
-
 def _trace(source: Path, name: str, xml: Path) -> None:
     folder, model_class, model_type, task = _EXPORTS[name]
     model = _load(source, folder, model_class)
@@ -102,7 +88,6 @@ def _trace(source: Path, name: str, xml: Path) -> None:
         model.encoder = None
         model.forward = lambda latent_sample: model.decode(z=latent_sample)
     if name == "transformer":
-        model.forward = MethodType(_with_selected_mask(model_class.forward), model)
         model.register_to_config(sample_size=_TRACED_SIDE)
         # optimum describes it as a UNet, which has these three.
         model.config.text_encoder_projection_dim = model.config.caption_channels
@@ -125,21 +110,35 @@ def _trace(source: Path, name: str, xml: Path) -> None:
     )
 
 
-def _compress(plain: Path, xml: Path, options: dict[str, Any]) -> None:
-    ov.save_model(nncf.compress_weights(ov.Core().read_model(plain), **options), xml, compress_to_fp16=False)
+def _select_the_mask(model: ov.Model) -> None:
+    """Builds the same attention bias with a Select, not as (1 - mask) × -10000.
+
+    Given a scale factor, the GPU plugin gets the attention scores behind that product wrong.
+    """
+    for node in model.get_ops():
+        if kind(node) == "Multiply" and scalar(node.input_value(1)) == -10000:
+            masked = ops.not_equal(node.input_value(0), np.float32(0))
+            node.output(0).replace(ops.select(masked, np.float32(-10000), np.float32(0)).output(0))
+
+
+def _rework(traced: Path, xml: Path, name: str, options: dict[str, Any] | None) -> None:
+    model = ov.Core().read_model(traced)
+    if name == "transformer":
+        _select_the_mask(model)
+    ov.save_model(nncf.compress_weights(model, **options) if options else model, xml, compress_to_fp16=False)
 
 
 def export_part(source: Path, name: str, target: Path, compression: str) -> None:
     xml = target / name / "openvino_model.xml"
     options = _COMPRESSIONS[compression].get(name)
-    plain = xml.with_name("uncompressed.xml") if options else xml
-    _trace(source, name, plain)
+    traced = xml.with_name("traced.xml") if options or name == "transformer" else xml
+    _trace(source, name, traced)
     gc.collect()
-    if options:
-        _compress(plain, xml, options)
+    if traced != xml:
+        _rework(traced, xml, name, options)
         gc.collect()  # Windows cannot delete a file that is still mapped
-        plain.unlink()
-        plain.with_suffix(".bin").unlink()
+        traced.unlink()
+        traced.with_suffix(".bin").unlink()
     ov.Core().read_model(xml)  # fails if the write was cut short
 
 

@@ -44,8 +44,10 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
         + max(_COPIES_OF_LARGEST_PART * max(parts), sum(parts[1:]) + _decoder_memory(vae, side**2)),
     )
 
-    # A part's compressed copy is written beside the plain one.
-    needs = [(cache, "NBUTILS_CACHE_DIR", sum(parts) + (compression != "none") * max(parts) / 2)]
+    # A part that is compressed or reworked is on the disk twice for a while.
+    needs = [
+        (cache, "NBUTILS_CACHE_DIR", sum(parts) + max(parts[1], (compression != "none") * max(parts) / 2))
+    ]
     if source.folder is None:
         missing = sum(size for file, size in source.files.items() if not (folder / file).exists())
         needs.append((Path(hub.constants.HF_HUB_CACHE), "HF_HOME", missing))

@@ -108,7 +108,9 @@ def test_what_is_not_seen_is_said():
                 x = torch.tanh(x * 1000.0)
             return x
 
-    report = find_overflow(ov.convert_model(torch.jit.script(Branching()), input=[1, 8]), {0: X["x"]})
+    report = find_overflow(
+        ov.convert_model(torch.jit.script(Branching()), input=([1, 8], ov.Type.f32)), {0: X["x"]}
+    )
     assert report.unseen == {"If": 1}
     assert "insides of 1 If" in str(report)
 

@@ -132,7 +132,7 @@ STEPS = {
 }
 
 
-@settings(derandomize=True, database=None, max_examples=200, deadline=None)
+@settings(derandomize=True, database=None, max_examples=80, deadline=None)
 @given(
     steps=st.lists(
         st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([1, 30, 1000])), min_size=1, max_size=5

@@ -47,7 +47,7 @@ def test_room_is_checked_before_the_weights_are_downloaded(hub, monkeypatch, sca
     if scarce == "memory":
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=5e8, available=5e8))
     else:
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e6))  # one copy fits
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2e6))
     with pytest.raises((MemoryError, OSError), match=f"needs .* {scarce}"):
         convert_sana(SPRINT)
     assert hub.downloaded

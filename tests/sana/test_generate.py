@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -23,7 +24,8 @@ def read_picture(picture):
     x, y = ((found.min() + found.max() + 1) / 2 for found in (columns, rows))
 
     def overlap(shape):
-        ideals = (np.asarray(shapes.draw("black", shape, x, y, r))[..., 0] < 128 for r in range(15, 27))
+        places = itertools.product((y - 4, y - 2, y), range(16, 25))  # a blunt tip lowers the box's centre
+        ideals = (np.asarray(shapes.draw("black", shape, x, *place))[..., 0] < 128 for place in places)
         return max((ideal & ink).sum() / (ideal | ink).sum() for ideal in ideals)
 
     shape = max(shapes.SHAPES, key=overlap)

@@ -29,7 +29,9 @@ def lab_url(tmp_path, monkeypatch):
     command = [*commands.lab_command(python), "--no-browser", "--expose-app-in-browser"]
     with log.open("w") as file, subprocess.Popen(command, stderr=file, env=commands.variables(python)) as lab:
         try:
-            while not (url := re.search(r"http://127\.0\.0\.1:\d+/lab\?token=\w+\s", log.read_text())):
+            while not (
+                url := re.search(r"http://127\.0\.0\.1:\d+/lab/tree/notebooks\?token=\w+\s", log.read_text())
+            ):
                 assert lab.poll() is None, log.read_text()
                 time.sleep(0.2)
             yield url[0].strip()
@@ -43,7 +45,7 @@ def test_run_all_then_generate_and_save(lab_url, tmp_path):
         browser = playwright.chromium.launch(executable_path=BROWSER)
         page = browser.new_page(viewport={"width": 1300, "height": 12000})  # cells out of view are not drawn
         page.set_default_timeout(240_000)
-        page.goto(lab_url.replace("/lab?", "/lab/tree/02_sana_on_gpu.ipynb?"))
+        page.goto(lab_url.replace("?", "/02_sana_on_gpu.ipynb?"))
         page.get_by_text("| Idle").wait_for()
         page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
         expect(page.get_by_label("device", exact=True)).to_contain_text("CPU (", timeout=60_000)

@@ -34,7 +34,9 @@ def find_notebooks(names: list[str] | None = None) -> list[Path]:
 
 def lab_command(python: Path) -> list[str]:
     return [
-        *(str(python), "-m", "jupyterlab", "--ip=127.0.0.1", f"--notebook-dir={NOTEBOOKS}"),
+        *(str(python), "-m", "jupyterlab", "--ip=127.0.0.1"),
+        f"--notebook-dir={NOTEBOOKS.parent}",  # so that the notebooks' links to docs/ open
+        "--LabApp.default_url=/lab/tree/notebooks",
         # Left on, these two call Jupyter's and PyPI's servers.
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",

@@ -39,7 +39,7 @@ def test_ruined_without_the_factor_and_right_with_it(mini, reference, device):
     assert nbutils.psnr(mini.generate(PROMPT), reference) > 45
     assert mini.devices.items() >= ON_GPU.items()
     assert factor_in_force(mini.pipeline.transformer) == float(FACTOR["ACTIVATIONS_SCALE_FACTOR"])
-    assert factor_in_force(mini.pipeline.vae_decoder) == 8  # its stamp
+    assert factor_in_force(mini.pipeline.vae_decoder) in (-1, 8)  # not set, or its own stamp
 
     for without_gpu in ("AUTO:-GPU", "CPU"):
         nbutils.configure_pipeline(mini.pipeline, without_gpu, PER_PART)

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import openvino as ov
 from nbutils.cache import compiled_dir
 from nbutils.openvino.config import FLOAT32, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.models import Sample
+from nbutils.openvino.models import Sample, load_model
 from nbutils.openvino.runtime import compile_model
 from nbutils.openvino.strings import family, normalize_device
 
@@ -47,6 +48,11 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
         part.ov_config = config  # until now, all parts shared one dict
         part.compile = partial(_compile_part, part, settings[name])
     return pipeline
+
+
+def saved_model(part: Any) -> ov.Model:
+    """A fresh copy of the part's model, as it is on disk."""
+    return load_model(part.model_save_dir / "openvino_model.xml")
 
 
 def _base_config(part: Any) -> dict[str, Any]:

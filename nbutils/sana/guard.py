@@ -7,9 +7,9 @@ from typing import Any
 from nbutils.openvino.config import merge_per_device, settings_for
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.graph import FLOAT16_MAX
-from nbutils.openvino.models import Sample, load_model
+from nbutils.openvino.models import Sample
 from nbutils.openvino.overflow import OverflowReport, find_overflow
-from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs
+from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs, saved_model
 from nbutils.openvino.repair import RepairError, repair_overflow
 
 DRAWING_PARTS = ("transformer", "vae_decoder")
@@ -37,7 +37,7 @@ class Guard:
         self._repaired_pixels, self._reports = 0, {}
         for name in DRAWING_PARTS:
             part = getattr(self._pipeline, name)
-            part.model = load_model(part.model_save_dir / "openvino_model.xml")
+            part.model = saved_model(part)
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
         if not all(recorded.get(name) for name in DRAWING_PARTS):

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.models import load_model
+from nbutils.openvino.pipelines import saved_model
 from openvino.op.util import Variable, VariableInfo
 
 
@@ -32,7 +32,7 @@ def briefly_loaded(part: Any) -> Iterator[None]:
     The pipeline's own is a mapped file, which costs nothing as long as it stays unread.
     """
     idle = part.model
-    part.model = load_model(part.model_save_dir / "openvino_model.xml")
+    part.model = saved_model(part)
     part.parent_pipeline.clear_requests()
     try:
         if resolve_device(part._device)[0] == "CPU":

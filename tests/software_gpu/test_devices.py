@@ -5,6 +5,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from nbutils.cache import compiled_dir
 
 from tests.helpers import SCALE, X, Y, overflowing_model
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::nbutils.FallbackWarning")
     ["GPU", "gpu.0", "AUTO", "auto: gpu, cpu", "AUTO:-CPU", "MULTI:GPU", "HETERO:GPU,CPU", "BATCH:GPU(4)"],
 )
 def test_the_setting_reaches_the_gpu_and_is_needed(device):
-    cache = {"CACHE_DIR": str(nbutils.cache_dir() / "nbutils-compiled")}
+    cache = {"CACHE_DIR": str(compiled_dir())}
     without, with_it = (
         nbutils.compare_to_cpu(overflowing_model(), X, device, {"GPU": cache | settings})
         for settings in ({}, SCALE)
@@ -36,9 +37,7 @@ def test_a_numbered_gpu_wins_over_its_family(device):
 
 @pytest.mark.parametrize("device", ["AUTO:-GPU", "AUTO:-GPU.0", "AUTO:CPU,GPU", "AUTO:NPU,GPU", "MULTI:-CPU"])
 def test_resolve_device_agrees_with_openvino(device):
-    config = nbutils.device_config(
-        device, {"GPU": {"CACHE_DIR": str(nbutils.cache_dir() / "nbutils-compiled")}}
-    )
+    config = nbutils.device_config(device, {"GPU": {"CACHE_DIR": str(compiled_dir())}})
     (used,) = ov.Core().compile_model(overflowing_model(), device, config).get_property("EXECUTION_DEVICES")
     assert used.removesuffix(".0") == nbutils.resolve_device(device)[0]
 

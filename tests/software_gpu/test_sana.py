@@ -5,6 +5,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+from nbutils.cache import compiled_dir
 from PIL import Image
 
 from tests.helpers import on_cpu_in_float32
@@ -50,7 +51,7 @@ def test_ruined_without_the_factor_and_right_with_it(mini, reference, device):
 @pytest.mark.parametrize(("device", "ruined"), [("GPU", False), ("AUTO", True)])
 def test_the_substring_recipe_misses_auto(mini, reference, device, ruined):
     mini.generate(PROMPT)  # encodes the prompt on the CPU
-    shared = {"CACHE_DIR": str(nbutils.cache_dir() / "nbutils-compiled")}
+    shared = {"CACHE_DIR": str(compiled_dir())}
     if device == "AUTO":
         shared["ENABLE_STARTUP_FALLBACK"] = False  # go straight to what every later picture looks like
     mini.pipeline.to(device)

@@ -13,5 +13,5 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    with naming_missing_extra(f"nbutils.{name}"):
+    with naming_missing_extra(f"nbutils.{name}", "int8" if name == "convert_checkpoint" else None):
         return _load(name)

@@ -1,5 +1,9 @@
 from .cache import cache_dir as cache_dir
 from .diagnosis import describe_machine as describe_machine
+from .kernels.int8.paddle import weight_dequantize as weight_dequantize
+from .kernels.int8.paddle import weight_quantize as weight_quantize
+from .kernels.int8.paddle import weight_unpack as weight_unpack
+from .kernels.int8.quantized import quantize as quantize
 from .openvino.compare import compare_to_cpu as compare_to_cpu
 from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config

@@ -2,6 +2,10 @@ import os
 
 import nbutils
 import pytest
+import torch
+
+# Triton reads this when it is first imported, which any test module may cause.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 _KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
 

@@ -1,0 +1,1 @@
+"""Kernels: for each, a reference in plain torch and one file per back end."""

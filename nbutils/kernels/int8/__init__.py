@@ -1,0 +1,1 @@
+"""Symmetric int8 and int4 weight quantization."""

@@ -1,0 +1,75 @@
+"""Checks a weight, picks the back end, and checks what comes back."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+from nbutils.extras import naming_missing_extra
+from nbutils.kernels.int8.scheme import Scheme
+
+_MODULES = {"torch": "reference", "numba": "numba_backend", "triton": "triton_backend"}
+
+
+def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
+    if tensor.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, {axes}, but its shape is {list(tensor.shape)}")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError(
+            f"{name} must be dense and hold values, but it is {tensor.layout} on {tensor.device}"
+        )
+    return tensor.detach()
+
+
+def _default_backend(device: torch.device) -> str:
+    if device.type == "cpu" and find_spec("numba"):
+        return "numba"
+    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device) >= (7, 0):
+        return "triton"
+    return "torch"
+
+
+def _load(backend: str, device: torch.device) -> ModuleType:
+    if not isinstance(backend, str) or backend not in _MODULES:
+        raise ValueError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
+    if backend == "numba" and device.type != "cpu":
+        raise ValueError(
+            f"backend 'numba' needs a CPU tensor, not one on {device}; backend=None would choose"
+        )
+    if backend == "triton" and not find_spec("triton"):
+        raise ModuleNotFoundError(
+            "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"
+        )
+    with naming_missing_extra(f"backend {backend!r}", "int8"):
+        module = import_module(f"{__package__}.{_MODULES[backend]}")
+    if backend == "triton" and device.type not in ("cuda", "xpu") and not module.is_interpreted():
+        raise ValueError(
+            f"backend 'triton' needs a GPU tensor, not one on {device}; backend=None would choose, "
+            "and TRITON_INTERPRET=1, set before Triton is imported, runs it slowly on the CPU"
+        )
+    return module
+
+
+def run(
+    weight: torch.Tensor, scheme: Scheme, backend: str | None, *, transposed: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, str]:
+    """The values, the scales and the back end. `transposed` says that the caller knows `weight.T` as `x`."""
+    backend = _default_backend(weight.device) if backend is None else backend
+    module = _load(backend, weight.device)
+    outputs, inputs = weight.shape
+    if weight.numel() == 0:
+        values = weight.new_empty(scheme.stored_rows(outputs), inputs, dtype=torch.int8)
+        dtype = torch.float32 if scheme.float32_scale else weight.dtype
+        return values, weight.new_zeros(outputs, scheme.groups(inputs), dtype=dtype), backend
+
+    values, scale = module.quantize(weight, scheme)
+    if not scale.max().isfinite():
+        n = int(scale.isfinite().all(dim=1).int().argmin())
+        k = int(weight[n].isfinite().int().argmin())
+        where = f"x[{k}, {n}]" if transposed else f"weight[{n}, {k}]"
+        raise ValueError(f"{where} is {weight[n, k].item()}: NaN and infinity cannot be quantized")
+    return values, scale, backend

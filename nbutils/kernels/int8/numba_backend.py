@@ -1,0 +1,98 @@
+"""Hands torch's CPU tensors to the compiled loops, on as many threads as torch uses."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from nbutils.kernels.int8 import numba_loops as loops
+from nbutils.kernels.int8.layouts import arrange
+from nbutils.kernels.int8.numba_intrinsics import CARRIERS
+from nbutils.kernels.int8.scheme import TILE, Scheme
+
+_WORTH_A_THREAD = 2**21  # elements
+_BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
+_STRIP = 4096  # columns at a time: wide, because memory is fast only in long runs
+
+
+def _bits_of(tensor: torch.Tensor) -> np.ndarray:
+    integers = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.int16)
+    return integers.numpy().view(CARRIERS[str(tensor.dtype).removeprefix("torch.")])
+
+
+def _empty(rows: int, columns: int) -> np.ndarray:
+    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
+    memory = np.empty(rows * columns + 63, np.int8)
+    return memory[-memory.ctypes.data % 64 :][: rows * columns].reshape(rows, columns)
+
+
+def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, most: int) -> None:
+    """Calls `work(start, stop)` on ranges of at most about `most` channels, cut at multiples of 16."""
+    outputs = len(weight)
+    threads = max(1, min(torch.get_num_threads(), weight.numel() // _WORTH_A_THREAD, outputs // 16))
+    cuts = [outputs * thread // threads // 16 * 16 for thread in range(threads)] + [outputs]
+    step = -(-most // 16) * 16
+
+    def share(thread: int) -> None:
+        for start in range(cuts[thread], cuts[thread + 1], step):
+            work(start, min(start + step, cuts[thread + 1]))
+
+    # A new pool each time, because a kept one would not survive a fork.
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(share, range(1, threads))
+        share(0)
+        list(others)
+
+
+def _words(out: np.ndarray, bits: int) -> np.ndarray:
+    return out.reshape(-1).view(np.int32 if bits == 8 else np.int16)
+
+
+def _by_rows(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme: Scheme) -> None:
+    source, (outputs, inputs), bits = _bits_of(weight), weight.shape, scheme.bits
+
+    def work(start: int, stop: int) -> None:
+        rows = np.ascontiguousarray(source[start:stop])
+        values = out[start:stop] if scheme.layout == "plain" else np.empty(rows.shape, np.int8)
+        loops.quantize_rows(rows, values, scale[start:stop], scheme.width(inputs), bits, scheme.may_clip)
+        if scheme.layout == "sm80":
+            loops.pack_rows_sm80(values, _words(out[start * bits // 8 : stop * bits // 8], bits))
+        elif scheme.layout == "sm70":
+            _pack_sm70(values, out, start, bits)
+
+    in_one_go = scheme.layout == "plain" and weight.is_contiguous()
+    _in_threads(work, weight, outputs if in_one_go else max(1, _BLOCK // inputs))
+
+
+def _pack_sm70(values: np.ndarray, out: np.ndarray, start: int, bits: int) -> None:
+    words = out.reshape(values.shape[1], -1).view(np.int32)
+    loops.pack_rows_sm70(values, words[:, start * bits // 32 : (start + len(values)) * bits // 32], bits)
+
+
+def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme: Scheme) -> None:
+    x, width, signed = _bits_of(weight.T), scheme.width(weight.shape[1]), scheme.layout != "sm80"
+    order = torch.arange(TILE, device="cpu")
+    if not signed:
+        order = arrange(order.expand(4, TILE), scheme.bits, "sm80")[:TILE]
+    values = _empty(*weight.shape) if scheme.layout == "sm70" else out
+    words = _words(values, 8 if signed else scheme.bits)
+
+    def work(start: int, stop: int) -> None:
+        loops.quantize_columns(
+            x, start, stop - start, words, scale, width, scheme.bits, scheme.may_clip, order.numpy(), signed
+        )
+        if scheme.layout == "sm70":
+            _pack_sm70(values[start:stop], out, start, scheme.bits)
+
+    _in_threads(work, weight, _STRIP)
+
+
+def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    outputs, inputs = weight.shape
+    out = _empty(scheme.stored_rows(outputs), inputs)
+    dtype = torch.float32 if scheme.float32_scale else weight.dtype
+    scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=dtype)
+    whole_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
+    run = _by_columns if whole_tiles and weight.T.is_contiguous() else _by_rows
+    run(weight, out, _bits_of(scale), scheme)
+    return torch.from_numpy(out), scale

@@ -1,0 +1,41 @@
+"""Compiles the Triton kernels for the architecture in argv, with no GPU, and prints how many it compiled."""
+
+import sys
+
+import triton
+from nbutils.kernels.int8.triton_backend import find_scales, round_and_pack
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+# Each dtype, scale dtype, width and layout appears at least once.
+CASES = [
+    ("float32", "float32", 8, "plain"),
+    ("float16", "float32", 8, "plain"),
+    ("bfloat16", "bfloat16", 4, "plain"),
+    ("float16", "float16", 8, "sm70"),
+    ("bfloat16", "bfloat16", 4, "sm70"),
+    ("bfloat16", "bfloat16", 8, "sm80"),
+    ("float16", "float16", 4, "sm80"),
+]
+SIZES = ("outputs", "inputs", "stride_n", "stride_k", "width", "groups")
+
+compiled = 0
+for index, (dtype, scale_dtype, bits, layout) in enumerate(CASES):
+    constants = {"BITS": bits, "DTYPE": dtype, "SCALE_DTYPE": scale_dtype, "LAYOUT": layout}
+    constants |= {"MAY_CLIP": layout != "plain", "BLOCK_N": 8, "BLOCK_K": 64}
+    # At a launch, Triton turns each size that equals 1 into a constant.
+    constants |= dict.fromkeys(SIZES if index % 2 == 0 and index else ["stride_k"], 1)
+    types = {"out": "*i8", "weight": "*i32" if dtype == "float32" else "*i16"}
+    types["scale"] = "*i32" if scale_dtype == "float32" else "*i16"
+    for kernel in (find_scales, round_and_pack):
+        used = {name: constants[name] for name in kernel.arg_names if name in constants}
+        signature = {
+            name: "constexpr" if name in used else types.get(name, "i32") for name in kernel.arg_names
+        }
+        binary = triton.compile(ASTSource(kernel, signature, used), GPUTarget("cuda", int(sys.argv[1]), 32))
+        ptx = binary.asm["ptx"]
+        assert binary.asm["cubin"] and f".target sm_{sys.argv[1]}" in ptx
+        # The interpreter cannot show these two: an approximate quotient, or tiny numbers flushed to zero.
+        assert "div.rn.f32" in ptx and "div.full" not in ptx and ".ftz" not in ptx
+        compiled += 1
+print(compiled)

@@ -1,4 +1,5 @@
 from .cache import cache_dir as cache_dir
+from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .diagnosis import describe_machine as describe_machine
 from .kernels.int8.paddle import weight_dequantize as weight_dequantize
 from .kernels.int8.paddle import weight_quantize as weight_quantize

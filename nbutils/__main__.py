@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,17 @@ def _check(arguments: argparse.Namespace) -> int:
     return 0 if outcome.ok else 1
 
 
+def _int8(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill cleans up as Ctrl-C does
+    with naming_missing_extra("nbutils int8", "int8"):
+        from nbutils.checkpoint.convert import convert_checkpoint
+    report = convert_checkpoint(
+        arguments.source, arguments.target, bits=arguments.bits, group_size=arguments.group_size
+    )
+    print(f"{report}\nWrote {report.target}")
+    return 0
+
+
 def _parser() -> _Parser:
     parser = _Parser(prog="nbutils", description="Tools from Accelerator Notebooks.")
     commands = parser.add_subparsers(required=True, title="commands")
@@ -64,6 +76,18 @@ def _parser() -> _Parser:
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     check.set_defaults(run=_check)
 
+    int8 = commands.add_parser("int8", help="quantize a checkpoint's weights, without loading the model")
+    int8.add_argument("source", metavar="SOURCE", help="a hub id, or a folder of safetensors and config.json")
+    int8.add_argument("target", metavar="TARGET", help="a new folder, for compressed-tensors")
+    int8.add_argument("--bits", type=int, choices=(8, 4), default=8, help="default 8")
+    int8.add_argument(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="inputs per scale (default: a whole channel for 8 bits; 128, 64 or 32 for 4)",
+    )
+    int8.set_defaults(run=_int8)
+
     stored = commands.add_parser("cache", help="list or clear converted models")
     stored.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
     stored.add_argument("match", nargs="?", default="", help="only entries whose name contains this")
@@ -79,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
+        print("nbutils: interrupted; nothing was left half-written", file=sys.stderr)
         return 130
 
 

@@ -41,6 +41,9 @@ def test_telemetry_is_off():
         ("torch", "device_selector('torch')", "torch"),
         ("ipywidgets", "option", "ui"),
         ("huggingface_hub", "find_sana", "sana"),
+        ("huggingface_hub", "convert_checkpoint", "int8"),
+        ("numba", "convert_checkpoint", "int8"),
+        ("torch", "quantize", "torch"),
     ],
 )
 def test_a_missing_extra_names_itself(missing, code, extra):

@@ -1,16 +1,9 @@
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 from tests.helpers import MINI
-
-REVISION = "a" * 40
+from tests.mock_hub import serving
 
 
 @pytest.fixture
@@ -20,42 +13,5 @@ def copy_of_mini(tmp_path):
 
 @pytest.fixture
 def hub(copy_of_mini, tmp_path, monkeypatch, empty_cache):
-    """A hub on loopback that serves `.folder` under any name, until `.status` says otherwise."""
-    state = SimpleNamespace(folder=copy_of_mini, status=200, downloaded=[], cache=tmp_path / "hub")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            files = {
-                p.relative_to(state.folder).as_posix(): p for p in state.folder.rglob("*") if p.is_file()
-            }
-            name = self.path.partition(f"/resolve/{REVISION}/")[2]
-            if name:
-                body = files[name].read_bytes()
-                state.downloaded += [name] * (self.command == "GET")
-            else:
-                siblings = [{"rfilename": name, "size": path.stat().st_size} for name, path in files.items()]
-                body = json.dumps({"id": "a/b", "sha": REVISION, "siblings": siblings}).encode()
-            self.send_response(state.status)
-            self.send_header("X-Repo-Commit", REVISION)
-            self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        constants = huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(state.cache))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(copy_of_mini, tmp_path, monkeypatch) as state:
         yield state
-        server.shutdown()

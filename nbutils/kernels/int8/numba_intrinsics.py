@@ -52,7 +52,7 @@ def _emit_widen(context: Any, builder: Any, carrier: Any, bits: Any) -> Any:
     return builder.fmul(builder.bitcast(moved, floats), floats(2.0**112))
 
 
-def _emit_larger(builder: Any, peak: Any, bits: Any, width: int) -> Any:
+def _emit_larger(builder: Any, width: int, peak: Any, bits: Any) -> Any:
     magnitude = builder.and_(bits, bits.type(2 ** (width - 1) - 1))
     return builder.select(builder.icmp_signed(">", magnitude, peak), magnitude, peak)
 
@@ -81,7 +81,7 @@ def widen(_typing: Any, bits: Any) -> Any:
 
 
 def _to_float16_by_hand(value: Any) -> Any:
-    exponent = max((np.float32(value).view(np.int32) >> 23) - 127, -14)
+    exponent: Any = max((np.float32(value).view(np.int32) >> 23) - 127, -14)
     return np.int16(min(((exponent + 14) << 10) + np.rint(value * 2.0 ** (10 - exponent)), 31 << 10))
 
 
@@ -117,7 +117,7 @@ def is_finite(_typing: Any, magnitude: Any) -> Any:
 @intrinsic
 def larger(_typing: Any, peak: Any, bits: Any) -> Any:
     """The larger magnitude. Without their sign, floats sort as integers, with infinity and NaN last."""
-    return bits(bits, bits), lambda _, builder, __, given: _emit_larger(builder, *given, bits.bitwidth)
+    return bits(bits, bits), lambda _, builder, __, given: _emit_larger(builder, bits.bitwidth, *given)
 
 
 @intrinsic
@@ -143,7 +143,7 @@ def round_and_scan(
             coming = _pointer(context, builder, weight, source, builder.add(first_ahead, offset), LANES)
             for line in range(_AHEAD, _AHEAD + LANES * width // 8, 64):
                 _emit_prefetch(builder, coming, here.type(line))
-            peak = _emit_larger(builder, builder.load(peaks), builder.load(coming, align=1), width)
+            peak = _emit_larger(builder, width, builder.load(peaks), builder.load(coming, align=1))
             builder.store(peak, peaks)
             bits = builder.load(_pointer(context, builder, weight, source, here, LANES), align=1)
             steps = builder.fdiv(_emit_widen(context, builder, weight.dtype, bits), divisors)

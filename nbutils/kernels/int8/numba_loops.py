@@ -19,7 +19,7 @@ from nbutils.kernels.int8.scheme import TILE
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "800f07ae1804"
+INTRINSICS_DIGEST = "541cba76bec5"
 
 # No GIL, so plain threads can share the work: numba's own thread pool may abort under concurrent callers.
 _compiled = njit(cache=True, nogil=True, error_model="numpy")
@@ -140,7 +140,7 @@ def quantize_columns(
         peaks = _column_peaks(x, first, last, start, count)
         for n in range(count):
             divisors[n], clips[n] = _choose_scale(peaks[n], scale, start + n, first // width, top, may_clip)
-        clipped = np.flatnonzero(clips)
+        clipped: Any = np.flatnonzero(clips)
         for k in range(first, last, TILE):
             starts = (k + order) * pitch + start
             for w in range(16):

@@ -1,0 +1,80 @@
+"""`convert_checkpoint`: a safetensors checkpoint to compressed-tensors, a few megabytes at a time."""
+
+import json
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nbutils.checkpoint.plan import Plan, make_plan
+from nbutils.checkpoint.report import ConversionReport, LeftAlone
+from nbutils.checkpoint.source import INDEX, SINGLE, Source, open_source
+from nbutils.checkpoint.stream import convert_shard
+from nbutils.checkpoint.target import building, checked_target
+from nbutils.exporting import PassingBar
+from nbutils.extras import naming_missing_extra
+from nbutils.kernels.int8.scheme import Scheme
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_shards(source: Source, plan: Plan, folder: Path) -> dict[str, float]:
+    errors, weight_map, size, count = {}, {}, 0, len(source.shards)
+    total = sum(tensor.nbytes for tensor in source.tensors)
+    with PassingBar(total=total, desc="Quantizing", unit="B", unit_scale=True) as bar:
+        for number, (path, tensors) in enumerate(source.shards.items(), start=1):
+            name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
+            errors.update(convert_shard(path, tensors, folder / name, plan, bar.update))
+            for output in (output for tensor in tensors for output in plan.outputs(tensor)):
+                weight_map[output.name], size = name, size + output.nbytes
+    if count > 1:
+        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    return errors
+
+
+def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
+    added = {"quantization_config": plan.quantization_config} if plan.quantization_config else {}
+    _write_json(folder / "config.json", {**source.config, **added})
+    for path in source.companions:
+        copy = folder / path.relative_to(source.folder)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _layer_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
+
+
+def convert_checkpoint(
+    source: str | Path, target: str | Path, *, bits: int = 8, group_size: int | None = None
+) -> ConversionReport:
+    """Quantizes the linear layers of a hub id or a folder into the new folder `target`.
+
+    Without `group_size`, int8 has a scale per channel, and int4 groups of 128, 64 or 32, whichever fits.
+    """
+    scheme, folder = Scheme(bits, group_size), checked_target(target)
+    found = open_source(source)
+    start = time.perf_counter()
+    if folder.is_relative_to(found.folder):
+        raise ValueError(f"the target {target} is inside the source {source}; choose a folder outside it")
+    with naming_missing_extra("Converting this architecture", "int8"):
+        plan = make_plan(found, scheme)
+    size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
+    with building(folder, size + sum(path.stat().st_size for path in found.companions)) as partial:
+        errors = _write_shards(found, plan, partial)
+        _write_companions(found, plan, partial)
+    kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
+    return ConversionReport(
+        target=folder,
+        bits=plan.scheme.bits,
+        group_size=plan.scheme.group_size,
+        source_bytes=sum(tensor.nbytes for tensor in found.tensors),
+        target_bytes=size,
+        errors={name: errors[name] for name in sorted(errors, key=_layer_order)},
+        left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
+        seconds=time.perf_counter() - start,
+    )

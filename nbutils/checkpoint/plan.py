@@ -1,0 +1,91 @@
+"""Decides what becomes of each tensor, and says so in compressed-tensors' terms."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbutils.checkpoint.outline import Outline, outline
+from nbutils.checkpoint.source import Source
+from nbutils.checkpoint.tensor_files import Tensor
+from nbutils.kernels.int8.scheme import Scheme
+
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    scheme: Scheme
+    packed: bool  # into int32 words; otherwise `weight` itself becomes int8
+    left_alone: Mapping[str, str]  # reasons by tensor name
+    quantization_config: Mapping[str, Any] | None  # None when every tensor is left alone
+
+    def outputs(self, tensor: Tensor) -> list[Tensor]:
+        """What is stored in its place: the values first, and then their scale."""
+        if tensor.name in self.left_alone:
+            return [tensor]
+        (rows, inputs), name = tensor.shape, tensor.name
+        groups, words = self.scheme.groups(inputs), -(-inputs * self.scheme.bits // 32)
+        scale = Tensor(f"{name}_scale", tensor.dtype, (rows, groups), tensor.nbytes // inputs * groups)
+        if not self.packed:
+            return [Tensor(name, "I8", tensor.shape, rows * inputs), scale]
+        values = Tensor(f"{name}_packed", "I32", (rows, words), 4 * rows * words)
+        return [values, scale, Tensor(f"{name}_shape", "I64", (2,), 16)]
+
+
+def _int4_group(layers: list[Tensor]) -> int:
+    """The largest usual size that leaves no more behind than a smaller one would."""
+    return max((128, 64, 32), key=lambda size: sum(t.nbytes for t in layers if t.shape[1] % size == 0))
+
+
+def _why_not(layer: Tensor, group_size: int | None) -> str | None:
+    if layer.dtype not in FLOATS or not layer.nbytes:
+        return "empty, or not float32, float16 or bfloat16"
+    if group_size and layer.shape[1] % group_size:
+        return f"{layer.shape[1]} inputs: compressed-tensors needs a multiple of group_size {group_size}"
+    return None
+
+
+def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme, packed: bool) -> dict[str, Any]:
+    # Targets are names, not the class Linear, so that a new head on the same base is not taken for quantized.
+    def pattern(module: str) -> str:
+        return rf"re:({re.escape(model.prefix)}\.)?{re.escape(module)}$"
+
+    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
+    others = {*model.other_linear, *model.linear.values()} - chosen
+    caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
+    weights = {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+        "dynamic": False,
+    }
+    stored_as = "pack-quantized" if packed else "int-quantized"
+    return {
+        "quant_method": "compressed-tensors",
+        "format": stored_as,
+        "quantization_status": "compressed",
+        # Otherwise the weights return at the first forward() only, which an encoder's generate() bypasses.
+        "run_compressed": False,
+        "config_groups": {"group_0": {"targets": targets, "weights": weights, "format": stored_as}},
+        "ignore": ["lm_head", *map(pattern, caught)],
+    }
+
+
+def make_plan(source: Source, asked: Scheme) -> Plan:
+    model = outline(source.config, source.tensors)
+    layers = [tensor for tensor in source.tensors if tensor.name in model.linear]
+    scheme = Scheme(4, _int4_group(layers)) if asked == Scheme(4) else asked
+    unfit = {layer.name: reason for layer in layers if (reason := _why_not(layer, scheme.group_size))}
+    if layers and len(unfit) == len(layers):
+        raise ValueError(f"no layer can be quantized as asked: {layers[0].name} has {unfit[layers[0].name]}")
+    if scheme.bits == 4 and not model.packable:
+        raise ValueError(
+            f"transformers cannot load a {source.config['model_type']} model from packed weights, so int4 "
+            "would take as much room as int8; use 8 bits"
+        )
+    chosen = {module for key, module in model.linear.items() if key not in unfit}
+    config = _quantization_config(model, chosen, scheme, model.packable) if chosen else None
+    return Plan(scheme, model.packable, {**model.left_alone, **unfit}, config)

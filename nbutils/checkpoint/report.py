@@ -1,0 +1,80 @@
+"""What a conversion did."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+from nbutils.report import Rows, html_table, text_table
+
+_WHERE_IT_SAVES = (
+    "In transformers this saves only disk: loading needs compressed-tensors, and restores the floats.",
+    "It saves memory too in a runtime that keeps the integers, such as vLLM. For OpenVINO, which also does, "
+    "convert the original with `optimum-cli export openvino --weight-format int8`.",
+)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    name: str
+    reason: str
+    nbytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class ConversionReport:
+    """`errors` holds each quantized tensor's relative error in the L2 norm. The sizes count tensors only."""
+
+    target: Path
+    bits: int
+    group_size: int | None
+    source_bytes: int
+    target_bytes: int
+    errors: Mapping[str, float]
+    left_alone: tuple[LeftAlone, ...]
+    seconds: float
+
+    def _summary(self) -> list[str]:
+        before, after = _size(self.source_bytes), _size(self.target_bytes)
+        if not self.errors:
+            return [f"Nothing was quantized, so nothing is saved: {self.target.name} is a copy, of {after}."]
+        grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        worst = max(self.errors, key=self.errors.__getitem__)
+        return [
+            f"Quantized {len(self.errors)} layers to int{self.bits} {grouping}, on the CPU in "
+            f"{self.seconds:.1f} s. The weights went from {before} to {after} "
+            f"({self.target_bytes / self.source_bytes:.0%}).",
+            f"Relative error: median {statistics.median(self.errors.values()):.2%}, "
+            f"worst {self.errors[worst]:.2%} in {worst}.",
+            *_WHERE_IT_SAVES,
+        ]
+
+    def _error_rows(self) -> Rows:
+        return [("Layer", "Relative error"), *((name, f"{error:.2%}") for name, error in self.errors.items())]
+
+    def _left_alone_rows(self) -> Rows:
+        by_reason: dict[str, list[LeftAlone]] = {}
+        for tensor in sorted(self.left_alone, key=lambda tensor: -tensor.nbytes):
+            by_reason.setdefault(tensor.reason, []).append(tensor)
+        rows = [("Left alone", "Size", "Why")]
+        for reason, (first, *others) in by_reason.items():
+            names = f"{first.name} and {len(others)} more" if others else first.name
+            rows.append((names, _size(sum(tensor.nbytes for tensor in (first, *others))), reason))
+        return rows
+
+    def __repr__(self) -> str:
+        return "\n".join([text_table(self._left_alone_rows()), "", *self._summary()])
+
+    def __str__(self) -> str:
+        """The long table comes first, so that the summary stays on the screen."""
+        return f"{text_table(self._error_rows())}\n\n{self!r}" if self.errors else repr(self)
+
+    def _repr_html_(self) -> str:
+        summary = "".join(f"<p>{escape(line)}</p>" for line in self._summary())
+        layers = f"<details><summary>Error per layer</summary>{html_table(self._error_rows())}</details>"
+        return summary + html_table(self._left_alone_rows()) + (layers if self.errors else "")

@@ -1,0 +1,180 @@
+"""Finds a checkpoint in a folder or on the hub, and checks that it is whole and not yet quantized."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from nbutils.checkpoint.tensor_files import Tensor, read_header
+from nbutils.exporting import PassingBar
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_COMPANIONS = (
+    *(f"*.{suffix}" for suffix in ("json", "txt", "model", "jinja", "md", "py", "spm", "codes", "tiktoken")),
+    *("tokenizer*", "vocab*", "LICEN[CS]E*", "NOTICE*"),
+)
+_SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")  # the second are sentence-transformers' modules
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
+_QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Path
+    config: Mapping[str, Any]
+    shards: Mapping[Path, Sequence[Tensor]]
+    companions: Sequence[Path]  # the tokenizer and the like
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensors in self.shards.values() for tensor in tensors]
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _says_quantized(config: Mapping[str, Any]) -> bool:
+    if any(config.get(key) for key in ("quantization_config", "compression_config", "quantization")):
+        return True
+    return any(_says_quantized(value) for value in config.values() if isinstance(value, dict))
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").is_file():
+        hints = {
+            "adapter_config.json": "; it is an adapter, so merge it into its model first",
+            "model_index.json": "; it is a diffusers pipeline, and only transformers models are converted",
+        }
+        hint = next((hint for file, hint in hints.items() if (folder / file).exists()), "")
+        raise FileNotFoundError(f"{name} has no config.json to say which tensors are linear layers{hint}")
+    config = _read_object(folder / "config.json")
+    if _says_quantized(config):
+        raise ValueError(f"{name} is already quantized, says its config.json; convert the original")
+    return config
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    """Shard names by tensor name. Empty where transformers would not read an index."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return {}
+    listed = _read_object(folder / INDEX).get("weight_map")
+    if not listed or not isinstance(listed, dict):
+        raise ValueError(f"{folder / INDEX} has no weight_map")
+    for shard in listed.values():
+        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:]+\.safetensors", shard):
+            raise ValueError(f"{folder / INDEX} lists {shard!r}, which is not a safetensors file beside it")
+    return listed
+
+
+def _no_safetensors(name: str, pickles: Sequence[str]) -> ValueError:
+    if not pickles:
+        return ValueError(f"{name} has no safetensors weights")
+    return ValueError(
+        f"{name} has only pickled weights ({pickles[0]}), which can run code and are never read; if you "
+        "trust them, load the model with transformers, whose save_pretrained writes safetensors"
+    )
+
+
+def _shard_names(name: str, folder: Path, weight_map: Mapping[str, str]) -> list[str]:
+    if weight_map or (folder / SINGLE).exists():
+        return sorted(set(weight_map.values())) or [SINGLE]
+    found = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
+    if not found:
+        raise _no_safetensors(name, [path.name for pattern in _PICKLES for path in folder.glob(pattern)])
+    if numbered := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.safetensors", found[0]):
+        stem, count = numbered.groups()
+        return [f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
+    if len(found) > 1:
+        raise ValueError(f"{name} has {', '.join(found)}, and no {INDEX} to say which make up the model")
+    return found
+
+
+def _read_shards(name: str, folder: Path) -> dict[Path, list[Tensor]]:
+    weight_map = _weight_map(folder)
+    paths = [folder / shard for shard in _shard_names(name, folder, weight_map)]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise FileNotFoundError(f"{name} is missing {len(missing)} of its shards, first {missing[0]}")
+    shards = {path: read_header(path) for path in paths}
+    tensors = [tensor for tensors in shards.values() for tensor in tensors]
+    counts = Counter(tensor.name for tensor in tensors)
+    if not counts:
+        raise ValueError(f"{name} holds no tensors")
+    for key, shard in weight_map.items():
+        if key not in counts:
+            raise ValueError(f"{folder / INDEX} puts {key} in {shard}, but it is missing from every shard")
+    for tensor in tensors:
+        if counts[tensor.name] > 1:
+            raise ValueError(f"{name} has {tensor.name} in more than one shard")
+        narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
+        if narrow or _QUANTIZED_KEY.search(tensor.name):
+            raise ValueError(f"{name} is already quantized ({tensor.name}); convert the original")
+    return shards
+
+
+def _companions(folder: Path) -> list[Path]:
+    beside = [path for path in folder.iterdir() if any(fnmatch(path.name, kind) for kind in _COMPANIONS)]
+    below = [path for subfolder in _SUBFOLDERS for path in folder.glob(f"{subfolder}/*")]
+    unwanted = (".*", "*.index.json", *_PICKLES)
+    return sorted(
+        path
+        for path in beside + below
+        if path.is_file() and path != folder / "config.json"
+        if not any(fnmatch(path.name, kind) for kind in unwanted)
+    )
+
+
+def _download(
+    name: str, patterns: Sequence[str], ignored: Sequence[str], revision: str | None = None
+) -> Path:
+    try:
+        folder = hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=list(ignored),
+            tqdm_class=PassingBar,
+        )
+    except Exception as error:  # refusals, offline mode and network faults share no base class
+        if getattr(error, "errno", None):  # the disk's fault, not the hub's
+            raise
+        cause = error if hasattr(error, "response") else error.__cause__
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        reason = f"answered {status}" if status else f"is out of reach ({type(error).__name__})"
+        hint = "; check the name, and for a gated model run `hf auth login`" if status else ""
+        raise FileNotFoundError(f"{name} is not a folder, and the hub {reason}{hint}") from None
+    return Path(folder)
+
+
+def _from_hub(name: str) -> Path:
+    folder = _download(name, _COMPANIONS, ["*/*", *_PICKLES])
+    _read_config(name, folder)  # refuses before gigabytes are fetched
+    wanted = [*(set(_weight_map(folder).values()) or [SINGLE]), *(f"{sub}/*" for sub in _SUBFOLDERS)]
+    _download(name, wanted, _PICKLES, folder.name)
+    if not any(folder.glob("*.safetensors")):
+        raise ValueError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
+    return folder
+
+
+def open_source(source: str | Path) -> Source:
+    name = str(source)
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise NotADirectoryError(f"{name} is a file; give the folder that holds it and config.json")
+    if not name.strip() or not folder.is_dir():
+        if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise FileNotFoundError(f"{name!r} is not a folder or a hub id")
+        folder = _from_hub(name)
+    folder = folder.resolve()
+    return Source(folder, _read_config(name, folder), _read_shards(name, folder), _companions(folder))

@@ -1,0 +1,64 @@
+"""The output folder, which appears whole or not at all."""
+
+import errno
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from nbutils.report import gigabytes
+
+
+def _nearest_existing(target: Path) -> Path:
+    return next(parent for parent in target.parents if parent.exists())
+
+
+def checked_target(target: str | Path) -> Path:
+    path = Path(target).expanduser()
+    if os.path.lexists(path) or path.resolve().exists():
+        raise FileExistsError(f"{path} already exists, and is never overwritten; choose a new folder")
+    path = path.resolve()
+    parent = _nearest_existing(path)
+    if not parent.is_dir():
+        raise NotADirectoryError(f"{target} cannot be made, because {parent} is a file")
+    if not os.access(parent, os.W_OK):
+        raise PermissionError(f"{target} cannot be made, because you may not write in {parent}")
+    return path
+
+
+def _no_space(target: Path, nbytes: int) -> OSError:
+    free = shutil.disk_usage(_nearest_existing(target)).free
+    return OSError(
+        errno.ENOSPC,
+        f"no space left on the disk for {target}, which needs {gigabytes(nbytes)} ({gigabytes(free)} free); "
+        "nothing was written",
+    )
+
+
+@contextmanager
+def building(target: Path, nbytes: int) -> Iterator[Path]:
+    """A hidden folder on the same disk, which becomes `target` if all goes well."""
+    parent, prefix = _nearest_existing(target), f".{target.name[:50]}.nbutils-partial-"
+    for leftover in parent.glob(f"{glob.escape(prefix)}*"):  # of a process that was killed outright
+        owner = leftover.name.removeprefix(prefix).partition("-")[0]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(leftover, ignore_errors=True)
+    if shutil.disk_usage(parent).free < nbytes:
+        raise _no_space(target, nbytes)
+    partial = parent / f"{prefix}{os.getpid()}-{os.urandom(4).hex()}"
+    try:
+        partial.mkdir()
+        yield partial
+        for path in filter(Path.is_file, partial.rglob("*")):
+            with path.open("rb+") as file:  # after a power cut, a file of the right size can hold zeros
+                os.fsync(file.fileno())
+        checked_target(target).parent.mkdir(parents=True, exist_ok=True)
+        partial.rename(target)
+    except BaseException as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise _no_space(target, nbytes) from error
+        raise

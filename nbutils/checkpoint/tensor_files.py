@@ -1,0 +1,77 @@
+"""safetensors files, a block at a time. The library reads and writes only whole tensors."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import safetensors
+
+_BLOCK = 2**21  # bytes: small enough to stay in the cache between the steps of a conversion
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    nbytes: int
+    start: int = 0  # in the file that it is read from
+
+
+def read_header(path: Path) -> list[Tensor]:
+    """The file's tensors in stored order, once the library has checked the header against the file."""
+    with path.open("rb") as file:
+        beginning = file.read(64)
+        if beginning.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+        try:
+            with safetensors.safe_open(path, "numpy"):
+                pass
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+        length = int.from_bytes(beginning[:8], "little")
+        file.seek(8)
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        tensors.append(Tensor(name, entry["dtype"], tuple(entry["shape"]), stop - start, 8 + length + start))
+    return sorted(tensors, key=lambda tensor: tensor.start)
+
+
+def read_blocks(file: BinaryIO, tensor: Tensor, unit: int = 1) -> Iterator[np.ndarray]:
+    """The tensor's bytes, in multiples of `unit`. Each block overwrites the one before."""
+    buffer = np.empty(max(1, min(_BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
+    file.seek(tensor.start)
+    for done in range(0, tensor.nbytes, len(buffer)):
+        block = buffer[: tensor.nbytes - done]
+        if file.readinto(block.data) != len(block):  # type: ignore[attr-defined]
+            raise ValueError(f"{file.name} was truncated while it was being read")
+        yield block
+
+
+class Writer:
+    """Writes the header at once, and then each tensor's blocks as they come."""
+
+    def __init__(self, file: BinaryIO, tensors: Sequence[Tensor]) -> None:
+        header: dict[str, Mapping[str, object]] = {"__metadata__": {"format": "pt"}}
+        starts, end = {}, 0
+        # The widest types go first, so that every tensor is aligned.
+        for tensor in sorted(tensors, key=lambda t: -(t.nbytes // max(1, math.prod(t.shape)))):
+            starts[tensor.name], end = end, end + tensor.nbytes
+            offsets = [starts[tensor.name], end]
+            header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        file.write(len(text).to_bytes(8, "little") + text)
+        self._file, self._next = file, {name: 8 + len(text) + start for name, start in starts.items()}
+
+    def append(self, name: str, block: np.ndarray) -> None:
+        self._file.seek(self._next[name])
+        self._file.write(block.data)
+        self._next[name] += block.nbytes

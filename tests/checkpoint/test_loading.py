@@ -1,0 +1,185 @@
+"""The proof is always the same: stock transformers loads the output, and it is the model that we meant."""
+
+import dataclasses
+import json
+
+import nbutils
+import pytest
+import torch
+import transformers as tf
+from nbutils.checkpoint import outline, plan, skeleton
+from nbutils.checkpoint.source import open_source
+
+from tests.checkpoint.models import DECODER, edit_json, edit_tensors, saved
+from tests.helpers import from_hub, python
+
+IDS = torch.arange(3, 19)[None]
+
+
+def outputs(model):
+    if model.main_input_name == "pixel_values":
+        return model(torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)))[0]
+    return model(IDS, **({"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}))[0]
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def load_and_check(original, report):
+    """Each weight is either untouched or exactly what `quantize` makes of it."""
+    loaded, info = type(original).from_pretrained(report.target, output_loading_info=True)
+    assert not any(info.values())
+    state, errors = loaded.state_dict(), []
+    for name, weight in original.state_dict().items():
+        if not torch.equal(state[name], weight):
+            expected = nbutils.quantize(weight, bits=report.bits, group_size=report.group_size)
+            assert torch.equal(state[name], expected.dequantize()), name
+            errors.append(relative_error(expected.dequantize(torch.float64), weight))
+    assert sorted(report.errors.values()) == pytest.approx(sorted(errors))
+    assert relative_error(outputs(loaded), outputs(original)) < (0.04 if report.bits == 8 else 0.3)
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantized", "left", "why"),
+    [
+        ("llama", 14, "model.embed_tokens.weight", "embedding"),
+        ("untied llama", 14, "lm_head.weight", "output head"),
+        ("odd llama", 14, "model.norm.weight", "norm"),
+        ("gpt2", 0, "transformer.h.0.attn.c_proj.weight", "Conv1D"),
+        ("t5", 32, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", "embedding"),
+        ("bert", 12, "cls.predictions.transform.dense.weight", "output head"),
+        ("vit", 12, "vit.embeddings.patch_embeddings.projection.weight", "not a linear layer"),
+        ("mixtral", 8, "model.layers.0.block_sparse_moe.experts.0.w1.weight", "merges"),
+        ("llava", 28, "language_model.lm_head.weight", "output head"),
+    ],
+)
+def test_architectures(kind, quantized, left, why, tmp_path, target):
+    original = saved(kind, tmp_path / "source")
+    report = nbutils.convert_checkpoint(tmp_path / "source", target)
+    load_and_check(original, report)
+    assert len(report.errors) == quantized
+    assert why in {tensor.name: tensor.reason for tensor in report.left_alone}[left]
+    assert ("Nothing was quantized" in str(report)) == (quantized == 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("bits", "asked", "group_size", "quantized"),
+    [(8, None, None, 14), (8, 16, 16, 14), (4, None, 32, 14), (4, 64, 64, 12)],
+)
+def test_bits_groups_and_shards(dtype, bits, asked, group_size, quantized, tmp_path, target):
+    original = saved("llama", tmp_path / "source", dtype, max_shard_size="30KB")
+    report = nbutils.convert_checkpoint(tmp_path / "source", target, bits=bits, group_size=asked)
+    load_and_check(original, report)
+    assert (report.group_size, len(report.errors)) == (group_size, quantized)
+    index = json.loads((target / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == report.target_bytes < report.source_bytes * 0.7
+
+
+def test_blocks_leave_no_seam(tmp_path, target, monkeypatch):
+    monkeypatch.setattr("nbutils.checkpoint.tensor_files._BLOCK", 1000)
+    original = saved("odd llama", tmp_path / "source")
+    load_and_check(original, nbutils.convert_checkpoint(tmp_path / "source", target))
+
+
+def test_old_key_names_and_other_heads(tmp_path, target):
+    """The first BERTs were saved with gamma and beta, and base models have no prefix."""
+    source = tmp_path / "source"
+    original = saved("bert", source)
+
+    def old_name(name):
+        return (
+            name.removeprefix("bert.").replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+        )
+
+    edit_tensors(source, lambda tensors: {old_name(name): tensor for name, tensor in tensors.items()})
+    loaded = load_and_check(original, nbutils.convert_checkpoint(source, target))
+    assert torch.equal(outputs(tf.AutoModel.from_pretrained(target)), outputs(loaded.bert))
+    classifier, info = tf.BertForSequenceClassification.from_pretrained(target, output_loading_info=True)
+    assert "classifier.weight" in info["missing_keys"]  # a new head, not one that awaits packed weights
+    assert torch.equal(outputs(classifier.bert), outputs(loaded.bert))
+
+
+def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):
+    name = "model.layers.1.mlp.up_proj.weight"
+    edit_tensors(llama, lambda tensors: tensors.update({name: tensors[name].double()}))
+    report = nbutils.convert_checkpoint(llama, target)
+    load_and_check(tf.AutoModelForCausalLM.from_pretrained(llama), report)
+    assert len(report.errors) == 13
+
+
+@pytest.mark.parametrize("kind", ["t5", "vit"])
+def test_models_that_cannot_load_packed_weights(kind, tmp_path, target, monkeypatch):
+    source = tmp_path / "source"
+    original = saved(kind, source)
+    with pytest.raises(ValueError, match=f"{kind} model from packed weights.*use 8 bits"):
+        nbutils.convert_checkpoint(source, target, bits=4)
+    monkeypatch.setattr(skeleton, "_loads_without_weights", lambda *_: True)
+    nbutils.convert_checkpoint(source, target)
+    with pytest.raises(AttributeError, match="weight"):
+        type(original).from_pretrained(target)
+
+
+def test_an_encoder_decoder_generates_straight_after_loading(tmp_path, target):
+    original = saved("t5", tmp_path / "source")
+    loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    assert relative_error(*(model.generate(IDS, **options).logits[0] for model in (loaded, original))) < 0.04
+
+
+def test_conv1d_would_be_garbage(tmp_path, target, monkeypatch):
+    original = saved("gpt2", tmp_path / "source")
+    name = "transformer.h.0.mlp.c_fc.weight"
+
+    def careless(config, tensors):
+        honest = outline.outline(config, tensors)
+        left = {key: reason for key, reason in honest.left_alone.items() if key != name}
+        return dataclasses.replace(honest, linear={name: "h.0.mlp.c_fc"}, left_alone=left)
+
+    monkeypatch.setattr(plan, "outline", careless)
+    loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
+    assert not relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5
+
+
+@pytest.mark.parametrize("kind", outline.LLAMA_LIKE)
+@pytest.mark.parametrize("auto", [tf.AutoModel, tf.AutoModelForCausalLM], ids=["base", "head"])
+def test_names_alone_agree_with_transformers(kind, auto, tmp_path):
+    auto.from_config(tf.AutoConfig.for_model(kind, **DECODER)).save_pretrained(tmp_path)
+    source = open_source(tmp_path)
+    quick, asked = (
+        find(source.config, source.tensors) for find in (outline.outline, skeleton.ask_transformers)
+    )
+    assert quick.linear and quick == dataclasses.replace(asked, other_linear=())
+
+
+def test_llama_4_is_refused_because_its_experts_would_be_lost(tmp_path, target):
+    config = tf.Llama4TextConfig(**DECODER, intermediate_size_mlp=64, num_local_experts=2)
+    tf.Llama4ForCausalLM(config).save_pretrained(tmp_path / "source")
+    with pytest.raises(ValueError, match="replaces Llama4TextExperts"):
+        nbutils.convert_checkpoint(tmp_path / "source", target)
+
+
+def test_a_config_with_no_architecture(tmp_path, target):
+    original = saved("bert", tmp_path / "source")
+    edit_json(tmp_path / "source" / "config.json", architectures=None)
+    report = nbutils.convert_checkpoint(tmp_path / "source", target)
+    load_and_check(original, report)
+    assert len(report.errors) == 12
+
+
+def test_a_real_t5_answers_as_before_without_nbutils(target):
+    from_hub(nbutils.convert_checkpoint, "google/flan-t5-small", target)
+    code = f"""if True:
+        import sys
+        sys.modules["nbutils"] = None
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+        for name in ("google/flan-t5-small", {str(target)!r}):
+            tokenizer = AutoTokenizer.from_pretrained(name)
+            model = AutoModelForSeq2SeqLM.from_pretrained(name)
+            question = tokenizer("Translate to German: The house is old.", return_tensors="pt")
+            print(tokenizer.decode(model.generate(**question, max_new_tokens=10)[0]))
+    """
+    before, after = python("-c", code).stdout.splitlines()
+    assert before == after and "Haus" in after

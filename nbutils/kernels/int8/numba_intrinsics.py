@@ -16,7 +16,7 @@ CARRIERS = {"float32": np.uint32, "bfloat16": np.uint16, "float16": np.int16}
 LANES = 32
 
 _FLOAT, _BYTE, _SHORT, _WORD = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
-_AHEAD = 8192  # bytes: far enough to hide memory's latency
+_AHEAD = 16384  # bytes: far enough to hide memory's latency
 
 
 def _as(element: Any, like: Any) -> Any:

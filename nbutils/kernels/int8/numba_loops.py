@@ -19,7 +19,7 @@ from nbutils.kernels.int8.scheme import TILE
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "541cba76bec5"
+INTRINSICS_DIGEST = "3be127e3990f"
 
 # No GIL, so plain threads can share the work: numba's own thread pool may abort under concurrent callers.
 _compiled = njit(cache=True, nogil=True, error_model="numpy")

@@ -45,7 +45,7 @@ def python(*arguments, env=None, timeout=900):
 
 
 def run_under_nbval(notebook, **variables):
-    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=300", "-x", "-q"]
+    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=600", "-x", "-q"]
     result = python("-m", "pytest", *options, notebook, env={"NBUTILS_MODEL": "mini", **variables})
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
-from nbutils.checkpoint.source import INDEX, SINGLE, Source, open_source
+from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
 from nbutils.checkpoint.target import building, checked_target
 from nbutils.exporting import PassingBar
@@ -38,7 +38,8 @@ def _write_shards(source: Source, plan: Plan, folder: Path) -> dict[str, float]:
 
 def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
     added = {"quantization_config": plan.quantization_config} if plan.quantization_config else {}
-    _write_json(folder / "config.json", {**source.config, **added})
+    kept = {key: value for key, value in source.config.items() if key != WEIGHTS_KEY}
+    _write_json(folder / "config.json", kept | added)
     for path in source.companions:
         copy = folder / path.relative_to(source.folder)
         copy.parent.mkdir(exist_ok=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbutils.checkpoint.tensor_files import Tensor
@@ -30,6 +30,7 @@ class Outline:
     left_alone: Mapping[str, str]  # reasons by tensor name
     other_linear: Sequence[str] = ()  # modules that must stay as they are
     packable: bool = True  # whether the model can be loaded while its layers have no `weight`
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the model's own name, by tensor name
 
 
 def _by_names(tensors: Sequence[Tensor]) -> Outline:
@@ -47,8 +48,8 @@ def _by_names(tensors: Sequence[Tensor]) -> Outline:
 
 
 def outline(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
-    if config.get("model_type") in LLAMA_LIKE:
-        return _by_names(tensors)
+    if config.get("model_type") in LLAMA_LIKE and (named := _by_names(tensors)).linear:
+        return named
     from nbutils.checkpoint.skeleton import ask_transformers
 
     return ask_transformers(config, tensors)

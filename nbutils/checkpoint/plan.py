@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbutils.checkpoint.outline import Outline, outline
@@ -18,13 +18,15 @@ class Plan:
     scheme: Scheme
     packed: bool  # into int32 words; otherwise `weight` itself becomes int8
     left_alone: Mapping[str, str]  # reasons by tensor name
+    renamed: Mapping[str, str]
     quantization_config: Mapping[str, Any] | None  # None when every tensor is left alone
 
     def outputs(self, tensor: Tensor) -> list[Tensor]:
         """What is stored in its place: the values first, and then their scale."""
+        name = self.renamed.get(tensor.name, tensor.name)
         if tensor.name in self.left_alone:
-            return [tensor]
-        (rows, inputs), name = tensor.shape, tensor.name
+            return [replace(tensor, name=name)]
+        rows, inputs = tensor.shape
         groups, words = self.scheme.groups(inputs), -(-inputs * self.scheme.bits // 32)
         scale = Tensor(f"{name}_scale", tensor.dtype, (rows, groups), tensor.nbytes // inputs * groups)
         if not self.packed:
@@ -88,4 +90,6 @@ def make_plan(source: Source, asked: Scheme) -> Plan:
         )
     chosen = {module for key, module in model.linear.items() if key not in unfit}
     config = _quantization_config(model, chosen, scheme, model.packable) if chosen else None
-    return Plan(scheme, model.packable, {**model.left_alone, **unfit}, config)
+    return Plan(
+        scheme, model.packable, {**model.left_alone, **unfit}, model.renamed if chosen else {}, config
+    )

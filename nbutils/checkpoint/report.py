@@ -10,8 +10,8 @@ from nbutils.report import Rows, html_table, text_table
 
 _WHERE_IT_SAVES = (
     "In transformers this saves only disk: loading needs compressed-tensors, and restores the floats.",
-    "It saves memory too in a runtime that keeps the integers, such as vLLM. For OpenVINO, which also does, "
-    "convert the original with `optimum-cli export openvino --weight-format int8`.",
+    "Saving memory takes a runtime that keeps the integers. vLLM is meant to, for language models "
+    "(untested); OpenVINO does, after `optimum-cli export openvino --weight-format int8` on the original.",
 )
 
 

@@ -17,6 +17,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
+_PARTS = ("packed", "scale", "shape")
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
 
@@ -45,7 +46,7 @@ def _renamer(model: Any) -> Callable[[str], str | None]:
     rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    state |= {f"{key}_{part}": value for key, value in state.items() for part in ("packed", "scale", "shape")}
+    state |= {f"{key}_{part}": value for key, value in state.items() for part in _PARTS}
 
     def rename(key: str) -> str | None:
         renamed, converted = rename_source_key(key, renamings, converters, prefix, state)
@@ -86,9 +87,8 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
 
 def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
     model = _skeleton(config)
-    if swapped := {type(module).__name__ for module in model.modules()} & {
-        *MODULES_TO_PATCH_FOR_QUANTIZATION
-    }:
+    classes = {type(module).__name__ for module in model.modules()}
+    if swapped := classes.intersection(MODULES_TO_PATCH_FOR_QUANTIZATION):
         raise ValueError(
             f"in a quantized {config['model_type']} model, transformers replaces {min(swapped)} with layers "
             "that this checkpoint has no weights for, so it cannot be converted"
@@ -98,9 +98,18 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
     heads = {module for module in modules.values() if module not in body} | {model.get_output_embeddings()}
     uses, tied = Counter(map(id, state.values())), {*sum(model.all_tied_weights_keys.items(), ())}
 
+    names = {tensor.name: rename(tensor.name) for tensor in tensors}
+    claims = Counter(names.values())
+    # In a quantized model, transformers ignores the caller's dtype for any key that it has to rename.
+    renamed = {
+        key: name
+        for key, name in names.items()
+        if name and name in state and name not in names and claims[name] == 1 and rename(name) == name
+    }
+
     linear, left_alone = {}, {}
     for tensor in tensors:
-        name, reason = rename(tensor.name), None
+        name, stored, reason = names[tensor.name], renamed.get(tensor.name, tensor.name), None
         if len(tensor.shape) < 2:
             reason = VECTOR
         elif name is None:
@@ -111,8 +120,7 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
             owner = name.rpartition(".")[0]
             module = modules[owner]
             reason = _why_not(module, name, module in heads, name in tied or uses[id(state[name])] > 1)
-            parts = ("packed", "scale", "shape")
-            if not reason and any(rename(f"{tensor.name}_{part}") != f"{name}_{part}" for part in parts):
+            if not reason and any(rename(f"{stored}_{part}") != f"{name}_{part}" for part in _PARTS):
                 reason = "transformers renames it by a rule that would miss its scale"
             if not reason:
                 linear[tensor.name] = owner
@@ -127,4 +135,5 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
         left_alone,
         [name.removeprefix(f"{prefix}.") for name in others],
         _loads_without_weights(model, [modules[name] for name in chosen]),
+        renamed,
     )

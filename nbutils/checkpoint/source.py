@@ -14,6 +14,7 @@ from nbutils.checkpoint.tensor_files import Tensor, read_header
 from nbutils.exporting import PassingBar
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for either of those
 _COMPANIONS = (
     *(f"*.{suffix}" for suffix in ("json", "txt", "model", "jinja", "md", "py", "spm", "codes", "tiktoken")),
     *("tokenizer*", "vocab*", "LICEN[CS]E*", "NOTICE*"),
@@ -65,17 +66,21 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
     return config
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
-    """Shard names by tensor name. Empty where transformers would not read an index."""
-    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
-        return {}
-    listed = _read_object(folder / INDEX).get("weight_map")
-    if not listed or not isinstance(listed, dict):
-        raise ValueError(f"{folder / INDEX} has no weight_map")
-    for shard in listed.values():
-        if not isinstance(shard, str) or not re.fullmatch(r"[^/\\:]+\.safetensors", shard):
-            raise ValueError(f"{folder / INDEX} lists {shard!r}, which is not a safetensors file beside it")
-    return listed
+def _listed_shards(folder: Path, config: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """The files that transformers would read, and their names by tensor name if an index lists them."""
+    usual = INDEX if (folder / INDEX).exists() and not (folder / SINGLE).exists() else SINGLE
+    entry = str(config.get(WEIGHTS_KEY) or usual)
+    weight_map: dict[str, str] = {}
+    if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
+        weight_map = _read_object(folder / entry).get("weight_map") or {}
+        if not weight_map or not isinstance(weight_map, dict):
+            raise ValueError(f"{folder / entry} has no weight_map")
+    shards = sorted(set(map(str, weight_map.values()))) or [entry]
+    for shard in shards:
+        if not re.fullmatch(r"[^/\\:]+\.safetensors", shard):
+            lister = folder / (entry if weight_map else "config.json")
+            raise ValueError(f"{lister} lists {shard!r}, which is not a safetensors file beside it")
+    return shards, weight_map
 
 
 def _no_safetensors(name: str, pickles: Sequence[str]) -> ValueError:
@@ -87,9 +92,7 @@ def _no_safetensors(name: str, pickles: Sequence[str]) -> ValueError:
     )
 
 
-def _shard_names(name: str, folder: Path, weight_map: Mapping[str, str]) -> list[str]:
-    if weight_map or (folder / SINGLE).exists():
-        return sorted(set(weight_map.values())) or [SINGLE]
+def _unlisted_shards(name: str, folder: Path) -> list[str]:
     found = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
     if not found:
         raise _no_safetensors(name, [path.name for pattern in _PICKLES for path in folder.glob(pattern)])
@@ -101,9 +104,11 @@ def _shard_names(name: str, folder: Path, weight_map: Mapping[str, str]) -> list
     return found
 
 
-def _read_shards(name: str, folder: Path) -> dict[Path, list[Tensor]]:
-    weight_map = _weight_map(folder)
-    paths = [folder / shard for shard in _shard_names(name, folder, weight_map)]
+def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> dict[Path, list[Tensor]]:
+    files, weight_map = _listed_shards(folder, config)
+    if not weight_map and files == [SINGLE] and not (folder / SINGLE).exists():
+        files = _unlisted_shards(name, folder)
+    paths = [folder / file for file in files]
     if missing := [path.name for path in paths if not path.is_file()]:
         raise FileNotFoundError(f"{name} is missing {len(missing)} of its shards, first {missing[0]}")
     shards = {path: read_header(path) for path in paths}
@@ -113,7 +118,7 @@ def _read_shards(name: str, folder: Path) -> dict[Path, list[Tensor]]:
         raise ValueError(f"{name} holds no tensors")
     for key, shard in weight_map.items():
         if key not in counts:
-            raise ValueError(f"{folder / INDEX} puts {key} in {shard}, but it is missing from every shard")
+            raise ValueError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
     for tensor in tensors:
         if counts[tensor.name] > 1:
             raise ValueError(f"{name} has {tensor.name} in more than one shard")
@@ -124,6 +129,9 @@ def _read_shards(name: str, folder: Path) -> dict[Path, list[Tensor]]:
 
 
 def _companions(folder: Path) -> list[Path]:
+    for module in folder.glob("[0-9]_Dense"):
+        if not (module / SINGLE).exists():
+            raise ValueError(f"{module} has no {SINGLE}, and pickled weights are never read or copied")
     beside = [path for path in folder.iterdir() if any(fnmatch(path.name, kind) for kind in _COMPANIONS)]
     below = [path for subfolder in _SUBFOLDERS for path in folder.glob(f"{subfolder}/*")]
     unwanted = (".*", "*.index.json", *_PICKLES)
@@ -159,8 +167,8 @@ def _download(
 
 def _from_hub(name: str) -> Path:
     folder = _download(name, _COMPANIONS, ["*/*", *_PICKLES])
-    _read_config(name, folder)  # refuses before gigabytes are fetched
-    wanted = [*(set(_weight_map(folder).values()) or [SINGLE]), *(f"{sub}/*" for sub in _SUBFOLDERS)]
+    shards, _ = _listed_shards(folder, _read_config(name, folder))  # refuses before gigabytes are fetched
+    wanted = [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)]
     _download(name, wanted, _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):
         raise ValueError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
@@ -177,4 +185,5 @@ def open_source(source: str | Path) -> Source:
             raise FileNotFoundError(f"{name!r} is not a folder or a hub id")
         folder = _from_hub(name)
     folder = folder.resolve()
-    return Source(folder, _read_config(name, folder), _read_shards(name, folder), _companions(folder))
+    config = _read_config(name, folder)
+    return Source(folder, config, _read_shards(name, folder, config), _companions(folder))

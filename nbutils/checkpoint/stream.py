@@ -69,8 +69,9 @@ def convert_shard(
         writer = Writer(writing, [output for tensor in tensors for output in plan.outputs(tensor)])
         for tensor in tensors:
             if tensor.name in plan.left_alone:
+                (stored,) = plan.outputs(tensor)
                 for block in read_blocks(reading, tensor):
-                    writer.append(tensor.name, block)
+                    writer.append(stored.name, block)
             else:
                 rows = read_blocks(reading, tensor, unit=tensor.nbytes // tensor.shape[0])
                 errors[tensor.name] = _quantize(tensor, rows, writer, plan)

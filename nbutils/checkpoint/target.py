@@ -13,7 +13,10 @@ from nbutils.report import gigabytes
 
 
 def _nearest_existing(target: Path) -> Path:
-    return next(parent for parent in target.parents if parent.exists())
+    for parent in target.parents:
+        if parent.exists():
+            return parent
+    raise FileNotFoundError(f"{target} cannot be made, because there is no drive {target.anchor}")
 
 
 def checked_target(target: str | Path) -> Path:

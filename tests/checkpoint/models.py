@@ -16,6 +16,7 @@ MODELS = {
     "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER, tie_word_embeddings=True)),
     "untied llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER, attention_bias=True)),
     "odd llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER | {"intermediate_size": 37})),
+    "answering llama": lambda: tf.LlamaForQuestionAnswering(tf.LlamaConfig(**DECODER)),
     "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(n_embd=64, n_layer=2, n_head=4, vocab_size=100)),
     "t5": lambda: tf.T5ForConditionalGeneration(tf.T5Config(**T5, decoder_start_token_id=0)),
     "bert": lambda: tf.BertForMaskedLM(tf.BertConfig(**SIZES, vocab_size=100)),

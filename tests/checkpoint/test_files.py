@@ -70,6 +70,9 @@ def test_bad_index(sharded, refuses):
 
 
 def test_pickles_only(llama, refuses):
+    (llama / "2_Dense").mkdir()
+    (llama / "2_Dense" / "pytorch_model.bin").touch()
+    refuses(llama, "2_Dense has no model.safetensors")
     (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
     refuses(llama, r"only pickled weights \(pytorch_model.bin\)")
 

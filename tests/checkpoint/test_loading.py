@@ -47,6 +47,7 @@ def load_and_check(original, report):
         ("llama", 14, "model.embed_tokens.weight", "embedding"),
         ("untied llama", 14, "lm_head.weight", "output head"),
         ("odd llama", 14, "model.norm.weight", "norm"),
+        ("answering llama", 14, "qa_outputs.weight", "output head"),
         ("gpt2", 0, "transformer.h.0.attn.c_proj.weight", "Conv1D"),
         ("t5", 32, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", "embedding"),
         ("bert", 12, "cls.predictions.transform.dense.weight", "output head"),
@@ -100,6 +101,21 @@ def test_old_key_names_and_other_heads(tmp_path, target):
     classifier, info = tf.BertForSequenceClassification.from_pretrained(target, output_loading_info=True)
     assert "classifier.weight" in info["missing_keys"]  # a new head, not one that awaits packed weights
     assert torch.equal(outputs(classifier.bert), outputs(loaded.bert))
+
+
+def test_the_callers_dtype_reaches_renamed_keys(tmp_path, target):
+    original = saved("llava", tmp_path / "source", torch.bfloat16)
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    loaded = type(original).from_pretrained(target, dtype=torch.float32)
+    assert outputs(loaded).dtype == torch.float32
+    assert {p.dtype for p in loaded.parameters() if p.is_floating_point()} == {torch.float32}
+
+
+def test_weights_under_a_name_that_the_config_gives(llama, target):
+    (llama / "model.safetensors").rename(llama / "weights.safetensors")
+    (llama / "model.safetensors").write_text("stale")
+    edit_json(llama / "config.json", transformers_weights="weights.safetensors")
+    load_and_check(tf.AutoModelForCausalLM.from_pretrained(llama), nbutils.convert_checkpoint(llama, target))
 
 
 def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):

@@ -175,6 +175,23 @@ def test_an_explicit_backend_is_obeyed_or_refused():
     assert '".[int8]"' in numba and "backend 'triton' needs" in triton
 
 
+@pytest.mark.parametrize(
+    ("device", "capability", "compiler", "expected"),
+    [
+        ("cuda", (7, 0), "gcc", "triton"),
+        ("cuda", (6, 1), "gcc", "torch"),
+        ("cuda", (9, 0), None, "torch"),
+        ("mps", None, "gcc", "torch"),
+    ],
+)
+def test_the_default_on_pretend_gpus(monkeypatch, device, capability, compiler, expected):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
+    monkeypatch.setattr(dispatch.shutil, "which", lambda name: compiler)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert dispatch._default_backend(torch.device(device)) == expected
+
+
 def test_threads_inside_and_out():
     weights = [
         VIEWS[view](random_matrix(2064, 2112, torch.bfloat16, seed)) for seed, view in enumerate(VIEWS)
@@ -228,6 +245,12 @@ def test_numba_compiles_once_and_needs_no_float16_instruction(tmp_path):
     """
     env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert [python("-c", code, env=env).stdout.strip() for _ in range(2)] == ["0", "1"]
+
+
+def test_numba_runs_with_nowhere_to_cache():
+    code = "import nbutils, torch; print(nbutils.quantize(torch.ones(1, 1)).backend)"
+    env = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    assert python("-c", code, env=env).stdout.strip() == "numba"
 
 
 def test_a_change_to_the_intrinsics_reaches_numbas_cache():

@@ -1,5 +1,7 @@
 """Checks a weight, picks the back end, and checks what comes back."""
 
+import os
+import shutil
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -25,10 +27,16 @@ def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
     return tensor.detach()
 
 
+def _triton_can_launch(device: torch.device) -> bool:
+    # Triton builds its launcher with a C compiler, which slim images lack.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler and find_spec("triton")) and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
 def _default_backend(device: torch.device) -> str:
     if device.type == "cpu" and find_spec("numba"):
         return "numba"
-    if device.type == "cuda" and find_spec("triton") and torch.cuda.get_device_capability(device) >= (7, 0):
+    if device.type == "cuda" and _triton_can_launch(device):
         return "triton"
     return "torch"
 

@@ -1,5 +1,7 @@
 """The compiled CPU loops. They need no torch, so the converter starts without it."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,15 @@ from numba import njit
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
 INTRINSICS_DIGEST = "3be127e3990f"
 
-# No GIL, so plain threads can share the work: numba's own thread pool may abort under concurrent callers.
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
 _inlined = njit(forceinline=True, error_model="numpy")
+
+
+def _compiled(function: Any, **options: Any) -> Any:
+    """No GIL, so plain threads can share the work: numba's own pool may abort under concurrent callers."""
+    compiled = njit(function, nogil=True, error_model="numpy", **options)
+    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
+        compiled.enable_caching()
+    return compiled
 
 
 @_inlined
@@ -125,6 +133,7 @@ def quantize_columns(
 ) -> None:
     """`count` columns of contiguous `[in, out]`, transposed into flat words of four values.
 
+    A column's peak is known only after its last row, so each group of rows is read twice.
     A tile's 64 inputs are stored in `order`: as plain int8 if `signed`, and otherwise for sm80.
     `in` and `width` are multiples of 64, and `count` of 16.
     """
@@ -160,7 +169,7 @@ def quantize_columns(
                 store_transposed(words, n, out, places, 16 * together * (k // TILE))
 
 
-@njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc"})
+@partial(_compiled, fastmath={"reassoc"})
 def squared_sums(weight: Any, values: Any, scale: Any, width: int) -> tuple[float, float]:
     """The sums of the squared errors and of the squared weights."""
     errors = weights = 0.0

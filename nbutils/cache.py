@@ -109,6 +109,13 @@ def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) ->
     return entry
 
 
+def flush_to_disk(folder: Path) -> None:
+    """Call it before a rename: after a power cut, a file of the right size can hold zeros."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
 def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], None]) -> None:
     if entry.exists():
         print("The cached conversion is damaged; converting again.", flush=True)
@@ -121,9 +128,7 @@ def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], No
         partial.mkdir()
         build(partial)
         files = _sizes(partial)
-        for name in files:  # after a power cut, a file of the right size can hold zeros
-            with open(partial / name, "rb+") as file:
-                os.fsync(file.fileno())
+        flush_to_disk(partial)
         (partial / _MANIFEST).write_text(json.dumps({"key": key, "files": files}, indent=1), encoding="utf-8")
         partial.rename(entry)
     finally:

@@ -22,15 +22,15 @@ def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _write_shards(source: Source, plan: Plan, folder: Path) -> dict[str, float]:
-    errors, weight_map, size, count = {}, {}, 0, len(source.shards)
-    total = sum(tensor.nbytes for tensor in source.tensors)
-    with PassingBar(total=total, desc="Quantizing", unit="B", unit_scale=True) as bar:
+def _write_shards(source: Source, plan: Plan, folder: Path, size: int) -> dict[str, float]:
+    errors: dict[str, float] = {}
+    weight_map: dict[str, str] = {}
+    count = len(source.shards)
+    with PassingBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
         for number, (path, tensors) in enumerate(source.shards.items(), start=1):
             name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
             errors.update(convert_shard(path, tensors, folder / name, plan, bar.update))
-            for output in (output for tensor in tensors for output in plan.outputs(tensor)):
-                weight_map[output.name], size = name, size + output.nbytes
+            weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
         _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     return errors
@@ -66,14 +66,14 @@ def convert_checkpoint(
         plan = make_plan(found, scheme)
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
     with building(folder, size + sum(path.stat().st_size for path in found.companions)) as partial:
-        errors = _write_shards(found, plan, partial)
+        errors = _write_shards(found, plan, partial, size)
         _write_companions(found, plan, partial)
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
     return ConversionReport(
         target=folder,
         bits=plan.scheme.bits,
         group_size=plan.scheme.group_size,
-        source_bytes=sum(tensor.nbytes for tensor in found.tensors),
+        source_bytes=found.nbytes,
         target_bytes=size,
         errors={name: errors[name] for name in sorted(errors, key=_layer_order)},
         left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),

@@ -48,7 +48,7 @@ def _why_not(layer: Tensor, group_size: int | None) -> str | None:
     return None
 
 
-def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme, packed: bool) -> dict[str, Any]:
+def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme) -> dict[str, Any]:
     # Targets are names, not the class Linear, so that a new head on the same base is not taken for quantized.
     def pattern(module: str) -> str:
         return rf"re:({re.escape(model.prefix)}\.)?{re.escape(module)}$"
@@ -64,7 +64,7 @@ def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme, packe
         "group_size": scheme.group_size,
         "dynamic": False,
     }
-    stored_as = "pack-quantized" if packed else "int-quantized"
+    stored_as = "pack-quantized" if model.packable else "int-quantized"
     return {
         "quant_method": "compressed-tensors",
         "format": stored_as,
@@ -89,7 +89,7 @@ def make_plan(source: Source, asked: Scheme) -> Plan:
             "would take as much room as int8; use 8 bits"
         )
     chosen = {module for key, module in model.linear.items() if key not in unfit}
-    config = _quantization_config(model, chosen, scheme, model.packable) if chosen else None
+    config = _quantization_config(model, chosen, scheme) if chosen else None
     return Plan(
         scheme, model.packable, {**model.left_alone, **unfit}, model.renamed if chosen else {}, config
     )

@@ -35,6 +35,10 @@ class Source:
     def tensors(self) -> list[Tensor]:
         return [tensor for tensors in self.shards.values() for tensor in tensors]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
 
 def _read_object(path: Path) -> dict[str, Any]:
     try:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+from nbutils.cache import flush_to_disk
 from nbutils.report import gigabytes
 
 
@@ -55,9 +56,7 @@ def building(target: Path, nbytes: int) -> Iterator[Path]:
     try:
         partial.mkdir()
         yield partial
-        for path in filter(Path.is_file, partial.rglob("*")):
-            with path.open("rb+") as file:  # after a power cut, a file of the right size can hold zeros
-                os.fsync(file.fileno())
+        flush_to_disk(partial)
         checked_target(target).parent.mkdir(parents=True, exist_ok=True)
         partial.rename(target)
     except BaseException as error:

@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 from nbutils.extras import naming_missing_extra
+from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.scheme import Scheme
 
 _MODULES = {"torch": "reference", "numba": "numba_backend", "triton": "triton_backend"}
@@ -71,7 +72,7 @@ def run(
     outputs, inputs = weight.shape
     if weight.numel() == 0:
         values = weight.new_empty(scheme.stored_rows(outputs), inputs, dtype=torch.int8)
-        dtype = torch.float32 if scheme.float32_scale else weight.dtype
+        dtype = scale_dtype(weight, scheme)
         return values, weight.new_zeros(outputs, scheme.groups(inputs), dtype=dtype), backend
 
     values, scale = module.quantize(weight, scheme)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from nbutils.kernels.int8 import numba_loops as loops
+from nbutils.kernels.int8.dtypes import as_integers, dtype_name, scale_dtype
 from nbutils.kernels.int8.layouts import arrange
 from nbutils.kernels.int8.numba_intrinsics import CARRIERS
 from nbutils.kernels.int8.scheme import TILE, Scheme
@@ -16,8 +17,7 @@ _STRIP = 4096  # columns at a time: wide, because memory is fast only in long ru
 
 
 def _bits_of(tensor: torch.Tensor) -> np.ndarray:
-    integers = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.int16)
-    return integers.numpy().view(CARRIERS[str(tensor.dtype).removeprefix("torch.")])
+    return as_integers(tensor).numpy().view(CARRIERS[dtype_name(tensor)])
 
 
 def _empty(rows: int, columns: int) -> np.ndarray:
@@ -90,8 +90,7 @@ def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
     out = _empty(scheme.stored_rows(outputs), inputs)
-    dtype = torch.float32 if scheme.float32_scale else weight.dtype
-    scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=dtype)
+    scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=scale_dtype(weight, scheme))
     whole_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
     run = _by_columns if whole_tiles and weight.T.is_contiguous() else _by_rows
     run(weight, out, _bits_of(scale), scheme)

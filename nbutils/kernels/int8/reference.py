@@ -1,6 +1,7 @@
 """The specification, in plain torch. Every other back end returns these bytes."""
 
 import torch
+from nbutils.kernels.int8.dtypes import as_integers, scale_dtype
 from nbutils.kernels.int8.layouts import pack
 from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
 
@@ -12,7 +13,7 @@ def _scale(peak: torch.Tensor, dtype: torch.dtype, scheme: Scheme) -> torch.Tens
     scale = (peak / torch.full_like(peak, scheme.top)).to(dtype)
     # A tiny scale has few digits. Where it rounded down too far, the next number up takes its place.
     too_small = scale == 0 if scheme.may_clip else peak / scale.float() >= scheme.top + 0.5
-    next_up = (scale.view(torch.int32 if dtype == torch.float32 else torch.int16) + 1).view(dtype)
+    next_up = (as_integers(scale) + 1).view(dtype)
     return torch.where(too_small & (peak > 0), next_up, scale)
 
 
@@ -21,7 +22,7 @@ def _quantize_rows(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, 
     width = scheme.width(inputs)
     groups = torch.nn.functional.pad(weight.float(), (0, -inputs % width)).reshape(outputs, -1, width)
 
-    scale = _scale(groups.abs().amax(dim=2), torch.float32 if scheme.float32_scale else weight.dtype, scheme)
+    scale = _scale(groups.abs().amax(dim=2), scale_dtype(weight, scheme), scheme)
     steps = groups / torch.where(scale == 0, 1, scale.float())[..., None]
     rounded = (steps.abs() + ALMOST_HALF).floor().clamp(max=scheme.top).copysign(steps)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from nbutils.kernels.int8.dtypes import as_integers, dtype_name, scale_dtype
 from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
 
 _ALMOST_HALF = tl.constexpr(ALMOST_HALF)
@@ -138,24 +139,21 @@ def is_interpreted() -> bool:
     return not isinstance(find_scales, triton.JITFunction)
 
 
-def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.int16)
-
-
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
     width, groups = scheme.width(inputs), scheme.groups(inputs)
-    scale = weight.new_empty(outputs, groups, dtype=torch.float32 if scheme.float32_scale else weight.dtype)
+    scale = weight.new_empty(outputs, groups, dtype=scale_dtype(weight, scheme))
     out = weight.new_empty(scheme.stored_rows(outputs), inputs, dtype=torch.int8)
 
     # Blocks are long in the direction in which memory is contiguous.
     block_k = min(256 if weight.stride(1) == 1 else 64, max(16, triton.next_power_of_2(width)))
     block_n = 2048 // block_k
-    tensors, sizes = (_bits_of(weight), _bits_of(scale)), (outputs, inputs, *weight.stride(), width, groups)
+    tensors = as_integers(weight), as_integers(scale)
+    sizes = outputs, inputs, *weight.stride(), width, groups
     constants: dict[str, Any] = {
         "BITS": scheme.bits,
-        "DTYPE": str(weight.dtype).removeprefix("torch."),
-        "SCALE_DTYPE": str(scale.dtype).removeprefix("torch."),
+        "DTYPE": dtype_name(weight),
+        "SCALE_DTYPE": dtype_name(scale),
         "BLOCK_N": block_n,
         "BLOCK_K": block_k,
     }

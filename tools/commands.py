@@ -70,16 +70,24 @@ def _test(python: Path) -> int:
         "formatting": ["ruff", "format", "--check"],
         "mypy": ["mypy"],
         "tests and notebooks": ["pytest", "--ignore=tests/software_gpu"],
-        "software GPU": ["tools.software_gpu", str(python), "-m", "pytest", "tests/software_gpu"],
     }
+    on_gpu = [str(python), "-m", "tools.software_gpu", str(python), "-m", "pytest", "tests/software_gpu"]
     failed = []
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+", errors="replace") as log:
         os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the two pytest runs share their conversions
-        for name, arguments in checks.items():
-            print(f"\n== {name}", flush=True)
-            if _call([str(python), "-m", *arguments], python):
-                failed.append(name)
-    print(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other run
+        # The software GPU mostly compiles, on one core, so it runs beside the rest.
+        with subprocess.Popen(on_gpu, cwd=ROOT, env=variables(python), stdout=log, stderr=log) as gpu_run:
+            for name, arguments in checks.items():
+                print(f"\n== {name}", flush=True)
+                if _call([str(python), "-m", *arguments], python):
+                    failed.append(name)
+            print("\n== software GPU", flush=True)
+            if gpu_run.wait():
+                failed.append("software GPU")
+        log.seek(0)
+        print(log.read())
+    print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
     return 1 if failed else 0
 
 

@@ -19,7 +19,11 @@ from .openvino.repair import repair_overflow as repair_overflow
 from .openvino.runtime import FallbackWarning as FallbackWarning
 from .openvino.runtime import compile_model as compile_model
 from .openvino.strings import normalize_device as normalize_device
+from .pytorch.devices import for_inference as for_inference
+from .pytorch.devices import synchronize as synchronize
 from .pytorch.devices import torch_device as torch_device
+from .pytorch.placement.audit import audit_placement as audit_placement
+from .pytorch.swin.patch import patch_swin as patch_swin
 from .sana.catalog import SANA_MODELS as SANA_MODELS
 from .sana.catalog import find_sana as find_sana
 from .sana.convert import convert_sana as convert_sana

@@ -25,3 +25,11 @@ def html_table(rows: Rows) -> str:
 
 def gigabytes(nbytes: float) -> str:
     return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.1f} MB"
+
+
+def byte_size(nbytes: int) -> str:
+    """In the largest unit that it fills."""
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} B"

@@ -1,17 +1,16 @@
-"""Finds PyTorch's devices. The same calls serve every back end."""
+"""Finds PyTorch's devices, and waits for them. The same calls serve every back end."""
 
-import importlib
-import importlib.util
 import platform
 
 import torch
+from nbutils.pytorch import hpu
 
 _ACCELERATORS = ("hpu", "cuda", "xpu", "mps")
 
 
 def _count(kind: str) -> int:
-    if kind == "hpu" and not hasattr(torch, "hpu") and importlib.util.find_spec("habana_frameworks"):
-        importlib.import_module("habana_frameworks.torch.core")  # registers torch.hpu
+    if kind == "hpu":
+        hpu.register()
     backend = getattr(torch, kind, None)
     return backend.device_count() if backend is not None and backend.is_available() else 0
 
@@ -44,3 +43,22 @@ def torch_device(name: str | torch.device = "auto") -> torch.device:
     if not count or (colon and index not in map(str, range(count))):
         raise ValueError(f"torch has no device {name!r}; available devices: {', '.join(present_devices())}")
     return torch.device(text)
+
+
+def synchronize(device: str | torch.device) -> None:
+    """Returns when the device has done all the work that it was given."""
+    device = torch_device(device)
+    if device.type == "hpu":
+        hpu.synchronize()
+    elif device.type == "mps":
+        torch.mps.synchronize()
+    elif device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
+
+
+def for_inference(model: torch.nn.Module, device: str | torch.device) -> tuple[torch.nn.Module, str]:
+    """What to call for a model that is already on `device`, and the name of its execution mode.
+
+    Gaudi gets the graphs that suit `PT_HPU_LAZY_MODE`. Other devices get the model as it is.
+    """
+    return hpu.with_graphs(model) if torch_device(device).type == "hpu" else (model, "eager")

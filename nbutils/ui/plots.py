@@ -1,22 +1,21 @@
-"""Plots of reports."""
+"""The plot of an overflow report."""
 
 from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
 from nbutils.openvino.graph import FLOAT16_MAX
+from nbutils.ui.colours import BLUE, ORANGE
 
 if TYPE_CHECKING:
     from nbutils.openvino.overflow import OverflowReport
-
-_BLUE, _ORANGE = "#0072B2", "#D55E00"  # from Okabe and Ito's palette for colour-blind readers
 
 
 def plot_peaks(report: "OverflowReport") -> None:
     _, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     within = [tensor for tensor in report.tensors if 0 < tensor.peak <= FLOAT16_MAX]
     for tensors, colour, marker, label in (
-        (within, _BLUE, ".", "within range"),
-        (report.hot, _ORANGE, "x", "overflows"),
+        (within, BLUE, ".", "within range"),
+        (report.hot, ORANGE, "x", "overflows"),
     ):
         if tensors:
             axes.plot(

@@ -1,0 +1,1 @@
+"""Keeps the attention masks of transformers' Swin models on the device."""

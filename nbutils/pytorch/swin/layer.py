@@ -1,0 +1,102 @@
+"""One forward pass for every family's layer. It reads the layer and never writes to it."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from nbutils.pytorch.swin.masks import MaskCache, corner_mask, join_windows, shift_mask, split_windows
+from torch.nn.functional import pad
+
+
+@dataclass(frozen=True)
+class Family:
+    normalizes_first: bool  # version 2 normalizes each branch's result instead
+    shrinks_window: bool  # for a feature map that one window covers
+
+
+class PatchedLayer(torch.nn.Module):
+    """Mixed into a layer's own class, which supplies the submodules, `window_size` and `shift_size`."""
+
+    family: Family
+    stock_class: type
+    mask_cache: MaskCache
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        input_dimensions: tuple[int, int],
+        output_attentions: bool | None = False,
+        always_partition: bool | None = False,
+    ) -> tuple[torch.Tensor, ...]:
+        window, shift = self.window_size, self.shift_size
+        if self.family.shrinks_window and not always_partition and min(input_dimensions) <= window:
+            window, shift = int(min(input_dimensions)), 0
+        x = hidden_states
+        if self.family.normalizes_first:
+            attended, weights = self._attend(
+                self.layernorm_before(x), input_dimensions, window, shift, output_attentions
+            )
+            x = x + self.drop_path(attended)
+            x = x + self.output(self.intermediate(self.layernorm_after(x)))
+        else:
+            attended, weights = self._attend(x, input_dimensions, window, shift, output_attentions)
+            x = x + self.drop_path(self.layernorm_before(attended))
+            x = x + self.drop_path(self.layernorm_after(self.output(self.intermediate(x))))
+        return (x, weights) if output_attentions else (x,)
+
+    def _attend(
+        self, x: torch.Tensor, size: tuple[int, int], window: int, shift: int, output_attentions: bool | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        (height, width), (batch, _, channels) = size, x.shape
+        x = x.reshape(batch, height, width, channels)
+        below, right = (window - height % window) % window, (window - width % window) % window
+        if torch.jit.is_tracing() or below or right:  # a traced graph may be given other sizes
+            x = pad(x, (0, 0, 0, right, 0, below))
+        _, rows, columns, _ = x.shape
+        mask = None
+        if shift:
+            x = x.roll((-shift, -shift), (1, 2))
+            mask = self.mask_cache.get(shift_mask, x, rows, columns, window, shift)
+        windows, weights = self._within_windows(split_windows(x, window), window, mask, output_attentions)
+        x = join_windows(windows, rows, columns, window)
+        if shift:
+            x = x.roll((shift, shift), (1, 2))
+        return x[:, :height, :width].reshape(batch, height * width, channels), weights
+
+    def _within_windows(
+        self, windows: torch.Tensor, used: int, mask: torch.Tensor | None, output_attentions: bool | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        full, channels = self.window_size, windows.shape[-1]
+        if used < full:
+            # The position bias is laid out for a full window. In its corner, every offset keeps its bias.
+            windows = pad(windows, (0, 0, 0, full - used, 0, full - used))
+            mask = self.mask_cache.get(corner_mask, windows, used, full)
+        tokens = windows.reshape(-1, full * full, channels)
+        outputs = self.attention(tokens, mask, output_attentions=output_attentions)
+        attended, weights = outputs[0], outputs[1] if output_attentions else None
+        if used == full:
+            return attended, weights
+        if weights is not None:
+            weights = weights.reshape(*weights.shape[:2], full, full, full, full)
+            weights = weights[..., :used, :used, :used, :used].flatten(4).flatten(2, 3)
+        return attended.reshape(-1, full, full, channels)[:, :used, :used], weights
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "PatchedLayer":
+        self.mask_cache.clear()  # after .to(), the masks would hold memory on the old device
+        return super()._apply(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank_layer, (self.stock_class, self.family), self.__getstate__()
+
+
+@cache
+def patched_class(stock_class: type, family: Family) -> type:
+    """It keeps the stock name, by which accelerate and FSDP find the layers that must not be split."""
+    return type(
+        stock_class.__name__, (PatchedLayer, stock_class), {"family": family, "stock_class": stock_class}
+    )
+
+
+def _blank_layer(stock_class: type, family: Family) -> Any:
+    return object.__new__(patched_class(stock_class, family))

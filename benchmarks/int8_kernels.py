@@ -6,27 +6,18 @@ pip install torchao optimum-quanto bitsandbytes. One that is missing is skipped;
 
 import logging
 import os
-import random
 import statistics
-import subprocess
 import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import nbutils
 import numba
-import numpy as np
 import torch
 from nbutils.report import text_table
+from timing import Run, in_turns, ratio, restart_with_huge_pages
 
-ROUNDS = 41
 SHAPE = (4096, 11008)
-# For every contestant. Without huge pages, page faults make the peers several times slower.
-ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-
-Run = Callable[[], object]
 
 
 @numba.njit(nogil=True)
@@ -113,27 +104,6 @@ def contestants(weight: torch.Tensor) -> tuple[dict[str, Run], dict[str, Run]]:
     return ours, peers
 
 
-def seconds(run: Run) -> float:
-    time.sleep(0.03)  # the last contestant's threads spin for a while before they sleep
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-def in_turns(runs: dict[str, Run]) -> dict[str, list[float]]:
-    """The order is shuffled, because each run inherits a cache and a heap from the one before."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for turn in range(ROUNDS + 1):
-        for name in random.Random(turn).sample(list(runs), len(runs)):
-            times[name].append(seconds(runs[name]))
-    return {name: taken[1:] for name, taken in times.items()}  # the first round compiles
-
-
-def ratio(times: list[float], base: list[float]) -> str:
-    low, middle, high = np.percentile(np.divide(times, base), [25, 50, 75])
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
-
-
 def main() -> None:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         ours, peers = contestants(torch.randn(SHAPE).to(dtype))
@@ -146,8 +116,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if not ALLOCATOR.items() <= os.environ.items():  # both are read when a process starts
-        sys.exit(subprocess.call([sys.executable, *sys.argv], env={**os.environ, **ALLOCATOR}))
+    restart_with_huge_pages()
     if len(sys.argv) > 1:
         torch.set_num_threads(int(sys.argv[1]))
         if hasattr(os, "sched_setaffinity"):  # OpenVINO, under NNCF, counts the cores that it may use

@@ -44,6 +44,11 @@ def python(*arguments, env=None, timeout=900):
     )
 
 
+def uses_openvino(notebook):
+    """A notebook that needs torch alone says so in its first cell."""
+    return 'describe_machine(\\"torch\\"' not in notebook.read_text(encoding="utf-8")
+
+
 def run_under_nbval(notebook, **variables):
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=600", "-x", "-q"]
     result = python("-m", "pytest", *options, notebook, env={"NBUTILS_MODEL": "mini", **variables})

@@ -1,16 +1,27 @@
+import os
+
 import nbformat
 import pytest
 
-from tests.helpers import run_under_nbval
+from tests.helpers import ROOT, python, run_under_nbval, uses_openvino
 from tools import refresh
 from tools.commands import find_notebooks
 
 every_notebook = pytest.mark.parametrize("notebook", find_notebooks(), ids=lambda path: path.stem)
+NOT_ON_GAUDI = ("openvino", "optimum", "nncf", "diffusers", "numba", "torchvision", "accelerate")
 
 
 @every_notebook
-def test_runs_with_no_clicks(notebook):
-    run_under_nbval(notebook)
+def test_runs_with_no_clicks(notebook, tmp_path):
+    if uses_openvino(notebook):
+        run_under_nbval(notebook)
+        return
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_GAUDI}))"
+    )
+    variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr
+    run_under_nbval(notebook, **variables)
 
 
 def test_sana_runs_with_other_picks():
@@ -32,7 +43,7 @@ def test_stored_outputs_are_whole_and_clean(notebook):
     assert not [
         output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"
     ]
-    assert "software GPU, a stand-in" in str(outputs)
+    assert ("software GPU, a stand-in" if uses_openvino(notebook) else "PyTorch devices") in str(outputs)
 
 
 def test_refresh_stores_outputs_and_leaves_a_failing_notebook_alone(tmp_path):

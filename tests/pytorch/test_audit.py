@@ -51,6 +51,11 @@ def with_a_default_device(m, x):
         return x + torch.ones(3) + torch.tensor(2.0)
 
 
+def in_bfloat16(m, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return (x / 3) @ x.T
+
+
 # The step, the bytes of each upload, and the bytes of each sync.
 CASES = {
     "clean": (lambda m, x: F.softmax(x + m.buffer, -1) @ x.T, [], []),
@@ -68,6 +73,16 @@ CASES = {
     "out": (lambda m, x: torch.add(x, 1, out=x.new_empty(0)).T, [], []),
     "autocast": (in_full_precision, [], []),
     "default device": (with_a_default_device, [4], []),
+    "conjugate": (
+        lambda m, x: torch.fft.fft(x) * torch.fft.fft(x).conj() + torch.fft.fft(x).conj().imag,
+        [],
+        [],
+    ),
+    "legacy new": (lambda m, x: x.data.new(3).fill_(1) + x.new(x.shape).zero_() + x.new([1, 2, 3]), [12], []),
+    "legacy type": (lambda m, x: x + torch.ones(3).long().type(x.type()).type(torch.float32), [12], []),
+    "legacy constructor": (lambda m, x: torch.Tensor([x.sum()]) + torch.LongTensor([x.argmax()]), [], [4, 8]),
+    "module moved": (lambda m, x: nn.LayerNorm(3).to(x.device)(x), [12, 12], []),
+    "autocast on": (in_bfloat16, [], []),
     "to": (lambda m, x: x + torch.ones(3).to(x.device), [12], []),
     "to a tensor": (lambda m, x: x + torch.ones(3).to(x), [12], []),
     "type_as": (lambda m, x: x + torch.ones(3).type_as(x), [12], []),
@@ -218,6 +233,29 @@ def test_code_that_the_stand_in_cannot_run_is_announced(step):
     report = run(Does(lambda m, x: step(m, x) + torch.ones(3).to(x.device)))
     assert len(report.events) == 1 and "its code for the CPU" in repr(report)
     assert torch.equal(report.output, step(None, X) + 1)
+
+
+def test_code_written_for_cuda_is_counted():
+    def step(m, x):
+        return x + m.plain.pin_memory().cuda() + m.plain.to("cuda") + m.plain.to(x.get_device())
+
+    assert [event.nbytes for event in run(Does(step)).uploads] == [12, 12, 12]
+
+
+def test_hooks_keep_working_and_what_they_keep_is_usable():
+    model, kept = Does(lambda m, x: (m.inner(x), m.features["last"])[1]), []
+    model.inner, model.features = nn.Tanh(), (features := {})
+    model.inner.register_forward_hook(lambda m, args, y: features.update(last=y) or kept.append(y))
+    assert torch.equal(run(model).output, X.tanh()) and features == {}
+    assert np.array_equal(kept[0].numpy(), X.tanh()) and torch.equal(kept[0] + X, X.tanh() + X)
+
+
+def test_one_tensor_given_twice_stays_one():
+    class Same(nn.Module):
+        def forward(self, x, y):
+            return x is y
+
+    assert nbutils.audit_placement(Same(), {"x": X, "y": X}, "cpu").output
 
 
 def llama():

@@ -1,6 +1,6 @@
 """Runs a model twice, and records the second pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -10,9 +10,10 @@ import torch
 from nbutils.pytorch.devices import synchronize, torch_device
 from nbutils.pytorch.placement import stand_in
 from nbutils.pytorch.placement.borrow import Move, borrowed, copied
+from nbutils.pytorch.placement.disguise import as_an_accelerator
 from nbutils.pytorch.placement.recorder import ExplicitCopies, Recorder
 from nbutils.pytorch.placement.report import PlacementReport
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves
 
 
 def _check(model: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
@@ -43,8 +44,28 @@ def _choose_device(model: torch.nn.Module, device: str | torch.device | None) ->
 
 def _own_copy(inputs: Mapping[str, Any], move: Move) -> dict[str, Any]:
     """Each pass gets its own inputs, because a model may write to them, as it does to a key-value cache."""
-    plain = tree_map_only(torch.nn.Parameter, torch.Tensor.detach, dict(inputs))
-    return {name: copied(value, lambda x: move(x.detach().clone())) for name, value in plain.items()}
+    tensors = [leaf for leaf in tree_leaves(dict(inputs)) if isinstance(leaf, torch.Tensor)]
+    # A caller who has placed some inputs means the rest to stay on the host, as sequence lengths must.
+    placed = any(not tensor.is_cpu for tensor in tensors)
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        clone = tensor.detach().clone()
+        return clone if placed and tensor.is_cpu else move(clone)
+
+    memo = {id(tensor): own(tensor) for tensor in tensors}
+    return {name: copied(value, own, memo) for name, value in inputs.items()}
+
+
+def _random_state_restorer(device: torch.device) -> Callable[[], None]:
+    host, backend = torch.get_rng_state(), getattr(torch, device.type, None)
+    state = backend.get_rng_state(device) if backend and device.type != "cpu" else None
+
+    def restore() -> None:
+        torch.set_rng_state(host)
+        if backend and state is not None:
+            backend.set_rng_state(state, device)
+
+    return restore
 
 
 def _record(
@@ -56,20 +77,22 @@ def _record(
         return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
 
     warm_up, measured = _own_copy(inputs, move), _own_copy(inputs, move)
-    recorder, seed = Recorder(model), torch.get_rng_state()
+    recorder, restore_random_state = Recorder(model), _random_state_restorer(device)
     with ExitStack() as stack:  # each mode passes its operations on to those that were entered before it
-        stack.callback(torch.set_rng_state, seed)
+        stack.callback(restore_random_state)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(stand_in.running())
         stack.enter_context(borrowed(model, move))
         if on_stand_in:
-            stack.enter_context(stand_in.kernels())
+            stack.enter_context(stand_in.Kernels())
+            stack.enter_context(stand_in.DataAssignments())
         stack.enter_context(recorder)
         stack.enter_context(ExplicitCopies(recorder))
         if on_stand_in and not cpu_branches:
-            stack.enter_context(stand_in.Naming())
+            stack.enter_context(as_an_accelerator())
         recorder.watch(partial(model, **warm_up))
         synchronize(device)
-        torch.set_rng_state(seed)
+        restore_random_state()
         output = recorder.watch(partial(model, **measured))
         events, operations = list(recorder.events), recorder.operations
         synchronize(device)

@@ -1,10 +1,12 @@
 """Puts a caller's model on a device for a while, and gives it back as it was.
 
 A plain deep copy would double the weights' memory, and would fail on modules that hold a lock or a
-closure. So each module stays itself, and only its attributes are exchanged.
+closure. So each module stays itself, and so does each dict or list that it holds, which a hook may
+refer to. Only their contents are exchanged.
 """
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -28,6 +30,8 @@ class _CopyingTensorsWith(TorchFunctionMode):
 
 def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
     """A deep copy whose tensors went through `move`. What cannot be copied is shared."""
+    if value is None or isinstance(value, int | float | str):
+        return value
     memo = {} if memo is None else memo
     known = len(memo)
     with suppress(Exception), _CopyingTensorsWith(move):
@@ -66,34 +70,44 @@ class _UndoingWrites(TorchDispatchMode):
 
 
 def _substitutes(model: torch.nn.Module, move: Move) -> dict[int, Any]:
-    """What deepcopy should use in place of each module, weight and table of hooks."""
+    """What deepcopy should use in place of each module, weight and buffer."""
     memo: dict[int, Any] = {id(module): module for module in model.modules()}
     for weight in model.parameters():
         memo[id(weight)] = moved = torch.nn.Parameter(move(weight.data), weight.requires_grad)
         vars(moved).update({name: value for name, value in vars(weight).items() if name not in vars(moved)})
     for buffer in model.buffers():  # cloned, because batch norm writes to them without declaring it
         memo[id(buffer)] = move(buffer.detach().clone())
-    for module in model.modules():  # a hook's owner may be as large as a whole trainer
-        memo |= {
-            id(table): copy.copy(table) for name, table in vars(module).items() if name.endswith("_hooks")
-        }
     return memo
+
+
+def _refill(container: dict | list, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 @contextmanager
 def borrowed(model: torch.nn.Module, move: Move) -> Iterator[None]:
     """Moves what `model.to()` would move. Tensors that are plain attributes stay where they are."""
-    originals = [(module, dict(vars(module))) for module in model.modules()]
-    memo = _substitutes(model, move)
+    held = [
+        (name, value)
+        for module in model.modules()
+        for name, value in [("", vars(module)), *vars(module).items()]
+        if type(value) in (dict, OrderedDict, defaultdict, list)
+    ]
+    originals = [(name, container, copy.copy(container)) for name, container in held]
+    memo = _substitutes(model, move) | {id(container): container for _, container in held}
     guard = _UndoingWrites([weight for weight in model.parameters() if weight.layout == torch.strided])
     try:
-        for module, attributes in originals:
-            for name, value in attributes.items():
-                vars(module)[name] = copied(value, lambda tensor: tensor.detach().clone(), memo)
+        for name, container, contents in originals:
+            if not name.endswith("_hooks"):  # a hook's owner may be as large as a whole trainer
+                for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+                    container[key] = copied(value, lambda tensor: tensor.detach().clone(), memo)
         with guard:
             yield
     finally:
         guard.undo()
-        for module, attributes in originals:
-            vars(module).clear()
-            vars(module).update(attributes)
+        for _, container, contents in originals:
+            _refill(container, contents)

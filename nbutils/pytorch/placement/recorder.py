@@ -12,13 +12,12 @@ from typing import Any
 import torch
 import torch.utils._device
 from nbutils.pytorch.placement.report import Event
-from nbutils.pytorch.placement.stand_in import INDEXING
+from nbutils.pytorch.placement.stand_in import HOST, INDEXING
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _aten = torch.ops.aten
-_HOST = torch.device("cpu")
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
 _OURS = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -33,15 +32,16 @@ _READS = {
     "allclose": "allclose",
     "_linalg_check_errors": "linalg",
 }
+_TO_NUMBER = (torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 
 
 def _on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device != _HOST
+    return isinstance(value, torch.Tensor) and value.device != HOST
 
 
 def _on_host(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == _HOST
+    return isinstance(value, torch.Tensor) and value.device == HOST
 
 
 def _size(tensor: torch.Tensor) -> int:
@@ -152,7 +152,7 @@ def _downloaded(data: Any) -> Any:
 
 def _host_index(index: list) -> Any:
     is_flat = index and all(isinstance(item, int) for item in index)
-    return torch.tensor(index, device=_HOST) if is_flat else _downloaded(index)
+    return torch.tensor(index, device=HOST) if is_flat else _downloaded(index)
 
 
 def _from_data(func: Callable, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
@@ -162,10 +162,10 @@ def _from_data(func: Callable, args: Any, kwargs: dict[str, Any]) -> torch.Tenso
     if isinstance(data, torch.Tensor):
         return func(*args, **kwargs)
     options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
-    tensor = func(*map(_downloaded, args), **options | {"device": _HOST})
+    tensor = func(*map(_downloaded, args), **options | {"device": HOST})
     device = kwargs.get("device")
     if device is None:
-        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE or _HOST
+        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE or HOST
     return tensor.to(device).requires_grad_(bool(kwargs.get("requires_grad")))
 
 
@@ -180,6 +180,13 @@ class ExplicitCopies(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FROM_DATA:
             return _from_data(func, args, kwargs)
+        if func is torch.Tensor.new and _on_device(args[0]):
+            made = func(torch.empty(0, dtype=args[0].dtype), *map(_downloaded, args[1:]))
+            has_data = len(args) == 2 and not isinstance(args[1], int | torch.Size)
+            return made.to(args[0].device) if has_data else args[0].new_empty(made.shape)
+        if func in _TO_NUMBER:  # torch.Tensor([x]) reads x with the dispatch modes turned off
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+                return func(*args, **kwargs)
         if func in (torch.Tensor.tolist, torch.Tensor.__repr__) and _on_device(args[0]):
             return func(args[0].cpu(), *args[1:], **kwargs)
         if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):

@@ -2,21 +2,20 @@
 
 Nothing is registered with torch, because a registered back end lasts for the process and takes over
 `torch.accelerator`. Torch's kernels know the stand-in as `cpu:0`, which they tell apart from the host's
-`cpu`. The model's code is shown `privateuseone`, so that it takes the branches meant for an accelerator.
+`cpu`.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("cpu", 0)
-_HOST = torch.device("cpu")
+HOST = torch.device("cpu")
 _aten = torch.ops.aten
 
 INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
@@ -28,6 +27,9 @@ class PlacementError(RuntimeError):
 
 
 class StandInTensor(torch.Tensor):
+    """One that outlives its audit, as in a global cache, acts as the CPU tensor that it wraps."""
+
+    audits_running = 0
     values_on_host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -36,12 +38,17 @@ class StandInTensor(torch.Tensor):
             tensor = torch.Tensor._make_wrapper_subclass(
                 cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
             )
+        torch._C._set_conj(tensor, values.is_conj())
+        torch._C._set_neg(tensor, values.is_neg())
         tensor.values_on_host = values
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(op, args, kwargs or {})
+        if cls.audits_running:
+            return _run(op, args, kwargs or {})
+        args, kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
+        return op(*args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self.cpu())
@@ -53,7 +60,7 @@ class StandInTensor(torch.Tensor):
         return self.cpu().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        if not force:
+        if self.audits_running and not force:
             raise TypeError("numpy cannot read a tensor on an accelerator: call .cpu() first")
         return self.detach().cpu().numpy()
 
@@ -91,7 +98,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _refuse_host_operands(op, tensors, args)
     if kwargs.get("device") is not None:
         on_device = kwargs["device"] == DEVICE
-        kwargs = {**kwargs, "device": _HOST} if on_device else kwargs
+        kwargs = {**kwargs, "device": HOST} if on_device else kwargs
     plain_args, plain_kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     written = {id(unwrap(tensor)): tensor for tensor in tensors} if op._schema.is_mutable else {}
@@ -101,7 +108,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if tensor is None:
             return wrap(values) if on_device else values
         if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as after unsqueeze_
-            tensor.data = wrap(values)
+            with torch._C.DisableTorchFunction():
+                tensor.data = wrap(values)
         return tensor
 
     if op.overloadpacket is _aten._pack_padded_sequence:  # its batch sizes belong on the host
@@ -109,48 +117,29 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map_only(torch.Tensor, place, result)
 
 
-class _Kernels(TorchDispatchMode):
+class Kernels(TorchDispatchMode):
     """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(op, args, kwargs or {})
 
 
-class Naming(TorchFunctionMode):
-    """Translates between the name that the model sees and the one that the kernels use."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shown = torch.device(torch._C._get_privateuse1_backend_name(), 0)
-
-    def _inward(self, value: Any) -> Any:
-        if isinstance(value, torch.device | str):
-            return {self.shown.type: DEVICE, str(self.shown): DEVICE, "cpu:0": _HOST}.get(str(value), value)
-        return value
+class DataAssignments(TorchFunctionMode):
+    """`Module.to` moves a weight by assigning its `data`, which no kernel sees."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], StandInTensor):
-            if func == torch.Tensor.device.__get__:
-                return self.shown
-            if func == torch.Tensor.is_cpu.__get__:
-                return False
-            if func == torch.Tensor.data.__set__:
-                args[0].values_on_host = unwrap(args[1])
-        if func in (torch.device, torch._C._nn._parse_to):  # their answers go back to the model's code
-            return func(*args, **kwargs or {})
-        args = tuple(map(self._inward, args))
-        return func(*args, **{name: tree_map(self._inward, value) for name, value in (kwargs or {}).items()})
+        if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
+            tensor, replacement = args[0], args[1].detach()
+            if isinstance(tensor, torch.nn.Parameter):
+                replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
+            return torch.utils.swap_tensors(tensor, replacement)
+        return func(*args, **kwargs or {})
 
 
 @contextmanager
-def kernels() -> Iterator[None]:
-    name = torch._C._get_privateuse1_backend_name()
-    borrowed = not hasattr(torch, name)
-    if borrowed:  # torch.autocast(x.device.type) asks the device's module for its dtypes
-        setattr(torch, name, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16]))
+def running() -> Iterator[None]:
+    StandInTensor.audits_running += 1
     try:
-        with _Kernels():
-            yield
+        yield
     finally:
-        if borrowed:
-            delattr(torch, name)
+        StandInTensor.audits_running -= 1

@@ -29,38 +29,48 @@ class PatchedLayer(torch.nn.Module):
         output_attentions: bool | None = False,
         always_partition: bool | None = False,
     ) -> tuple[torch.Tensor, ...]:
-        window, shift = self.window_size, self.shift_size
-        if self.family.shrinks_window and not always_partition and min(input_dimensions) <= window:
-            window, shift = int(min(input_dimensions)), 0
-        x = hidden_states
+        x, attend = hidden_states, (input_dimensions, always_partition, output_attentions)
         if self.family.normalizes_first:
-            attended, weights = self._attend(
-                self.layernorm_before(x), input_dimensions, window, shift, output_attentions
-            )
+            attended, weights = self._attend(self.layernorm_before(x), *attend)
             x = x + self.drop_path(attended)
             x = x + self.output(self.intermediate(self.layernorm_after(x)))
         else:
-            attended, weights = self._attend(x, input_dimensions, window, shift, output_attentions)
+            attended, weights = self._attend(x, *attend)
             x = x + self.drop_path(self.layernorm_before(attended))
             x = x + self.drop_path(self.layernorm_after(self.output(self.intermediate(x))))
         return (x, weights) if output_attentions else (x,)
 
+    def _window_and_shift(self, height: Any, width: Any, always_partition: bool | None) -> tuple[Any, Any]:
+        """The shift is None when there is none."""
+        window, shift = self.window_size, self.shift_size or None
+        if not self.family.shrinks_window or always_partition:
+            return window, shift
+        if torch.is_tensor(height):  # a trace: the choice must be in the graph, which may get other sizes
+            side = torch.minimum(height, width)
+            return side.clamp(max=window), shift and shift * (side > window).long()
+        return (window, shift) if min(height, width) > window else (int(min(height, width)), None)
+
     def _attend(
-        self, x: torch.Tensor, size: tuple[int, int], window: int, shift: int, output_attentions: bool | None
+        self,
+        x: torch.Tensor,
+        size: tuple[int, int],
+        always_partition: bool | None,
+        output_attentions: bool | None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         (height, width), (batch, _, channels) = size, x.shape
+        window, shift = self._window_and_shift(height, width, always_partition)
         x = x.reshape(batch, height, width, channels)
         below, right = (window - height % window) % window, (window - width % window) % window
-        if torch.jit.is_tracing() or below or right:  # a traced graph may be given other sizes
+        if torch.jit.is_tracing() or below or right:
             x = pad(x, (0, 0, 0, right, 0, below))
         _, rows, columns, _ = x.shape
         mask = None
-        if shift:
+        if shift is not None:
             x = x.roll((-shift, -shift), (1, 2))
-            mask = self.mask_cache.get(shift_mask, x, rows, columns, window, shift)
+            mask = self.mask_cache.get(shift_mask, x, rows, columns, window, shift, self.window_size)
         windows, weights = self._within_windows(split_windows(x, window), window, mask, output_attentions)
         x = join_windows(windows, rows, columns, window)
-        if shift:
+        if shift is not None:
             x = x.roll((shift, shift), (1, 2))
         return x[:, :height, :width].reshape(batch, height * width, channels), weights
 
@@ -68,14 +78,16 @@ class PatchedLayer(torch.nn.Module):
         self, windows: torch.Tensor, used: int, mask: torch.Tensor | None, output_attentions: bool | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         full, channels = self.window_size, windows.shape[-1]
-        if used < full:
+        is_small = torch.is_tensor(used) or used < full
+        if is_small:
             # The position bias is laid out for a full window. In its corner, every offset keeps its bias.
             windows = pad(windows, (0, 0, 0, full - used, 0, full - used))
-            mask = self.mask_cache.get(corner_mask, windows, used, full)
+            corner = self.mask_cache.get(corner_mask, windows, used, full)
+            mask = corner if mask is None else mask + corner
         tokens = windows.reshape(-1, full * full, channels)
         outputs = self.attention(tokens, mask, output_attentions=output_attentions)
         attended, weights = outputs[0], outputs[1] if output_attentions else None
-        if used == full:
+        if not is_small:
             return attended, weights
         if weights is not None:
             weights = weights.reshape(*weights.shape[:2], full, full, full, full)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 MOST_MASKS = 32
 MOST_BYTES = 256 * 2**20
@@ -26,12 +27,15 @@ def join_windows(windows: torch.Tensor, height: int, width: int, window: int) ->
     return x.transpose(2, 3).reshape(-1, height, width, channels)
 
 
-def shift_mask(like: torch.Tensor, height: int, width: int, window: int, shift: int) -> torch.Tensor:
+def shift_mask(
+    like: torch.Tensor, height: int, width: int, used: int, shift: int, window: int
+) -> torch.Tensor:
     """Keeps apart the tokens that the cyclic shift brought together from opposite edges."""
     wrapped_rows = torch.arange(height, device=like.device) >= height - shift
     wrapped_columns = torch.arange(width, device=like.device) >= width - shift
     regions = 2 * wrapped_rows.to(like.dtype)[:, None] + wrapped_columns.to(like.dtype)
-    regions = split_windows(regions[None, :, :, None], window).reshape(-1, window * window)
+    regions = split_windows(regions[None, :, :, None], used)
+    regions = pad(regions, (0, 0, 0, window - used, 0, window - used)).reshape(-1, window * window)
     apart = regions[:, None, :] != regions[:, :, None]
     return torch.zeros_like(apart, dtype=like.dtype).masked_fill(apart, _APART)
 

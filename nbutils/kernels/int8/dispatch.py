@@ -8,6 +8,7 @@ from types import ModuleType
 
 import torch
 from nbutils.extras import naming_missing_extra
+from nbutils.kernels.dtypes import FLOATS
 from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.scheme import Scheme
 
@@ -17,7 +18,7 @@ _MODULES = {"torch": "reference", "numba": "numba_backend", "triton": "triton_ba
 def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if tensor.dtype not in FLOATS:
         raise ValueError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
     if tensor.ndim != 2:
         raise ValueError(f"{name} must be a matrix, {axes}, but its shape is {list(tensor.shape)}")

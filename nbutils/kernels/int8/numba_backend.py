@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from nbutils.kernels.dtypes import as_integers, dtype_name
 from nbutils.kernels.int8 import numba_loops as loops
-from nbutils.kernels.int8.dtypes import as_integers, dtype_name, scale_dtype
+from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.layouts import arrange
-from nbutils.kernels.int8.numba_intrinsics import CARRIERS
 from nbutils.kernels.int8.scheme import TILE, Scheme
+from nbutils.kernels.numba_common import CARRIERS, aligned_bytes
 
 _WORTH_A_THREAD = 2**21  # elements
 _BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
@@ -18,12 +19,6 @@ _STRIP = 4096  # columns at a time: wide, because memory is fast only in long ru
 
 def _bits_of(tensor: torch.Tensor) -> np.ndarray:
     return as_integers(tensor).numpy().view(CARRIERS[dtype_name(tensor)])
-
-
-def _empty(rows: int, columns: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
-    memory = np.empty(rows * columns + 63, np.int8)
-    return memory[-memory.ctypes.data % 64 :][: rows * columns].reshape(rows, columns)
 
 
 def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, most: int) -> None:
@@ -74,7 +69,7 @@ def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme
     order = torch.arange(TILE, device="cpu")
     if not signed:
         order = arrange(order.expand(4, TILE), scheme.bits, "sm80")[:TILE]
-    values = _empty(*weight.shape) if scheme.layout == "sm70" else out
+    values = aligned_bytes(weight.numel()).reshape(weight.shape) if scheme.layout == "sm70" else out
     words = _words(values, 8 if signed else scheme.bits)
 
     def work(start: int, stop: int) -> None:
@@ -89,7 +84,7 @@ def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme
 
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
-    out = _empty(scheme.stored_rows(outputs), inputs)
+    out = aligned_bytes(scheme.stored_rows(outputs) * inputs).reshape(-1, inputs)
     scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=scale_dtype(weight, scheme))
     whole_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
     run = _by_columns if whole_tiles and weight.T.is_contiguous() else _by_rows

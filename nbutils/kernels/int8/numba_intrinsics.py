@@ -1,27 +1,17 @@
-"""What numba cannot say in Python: 16-bit floats, prefetches and shuffles. All of it is portable LLVM IR.
-
-Floats arrive as their bits, in the integer types of `CARRIERS`.
-"""
+"""What numba cannot say in Python: exact rounding, prefetches and shuffles. All of it is portable LLVM IR."""
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from nbutils.kernels.int8.scheme import TILE
+from nbutils.kernels.numba_common import BYTE, FLOAT, SHORT, WORD, emit_prefetch, emit_widen, in_lanes
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-CARRIERS = {"float32": np.uint32, "bfloat16": np.uint16, "float16": np.int16}
 LANES = 32
 
-_FLOAT, _BYTE, _SHORT, _WORD = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _AHEAD = 16384  # bytes: far enough to hide memory's latency
-
-
-def _as(element: Any, like: Any) -> Any:
-    """`element`, in as many lanes as the value `like` has."""
-    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int) -> Any:
@@ -30,26 +20,7 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, lane
 
 
 def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_WORD, len(order))(order))
-
-
-def _converts_float16(context: Any) -> bool:
-    """Without the instruction, LLVM calls a helper that numba does not link."""
-    triple, _, features = context.codegen().magic_tuple()
-    return "+f16c" in features or triple.startswith(("arm64", "aarch64"))
-
-
-def _emit_widen(context: Any, builder: Any, carrier: Any, bits: Any) -> Any:
-    floats, words = _as(_FLOAT, bits), _as(_WORD, bits)
-    if carrier == types.uint32:
-        return builder.bitcast(bits, floats)
-    if carrier == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(bits, words), words(16)), floats)
-    if _converts_float16(context):
-        return builder.fpext(builder.bitcast(bits, _as(ir.HalfType(), bits)), floats)
-    # The fields go to their float32 places, and a product corrects the exponent's bias.
-    moved = builder.and_(builder.shl(builder.sext(bits, words), words(13)), words(-0x70000001))
-    return builder.fmul(builder.bitcast(moved, floats), floats(2.0**112))
+    return builder.shuffle_vector(first, second, ir.VectorType(WORD, len(order))(order))
 
 
 def _emit_larger(builder: Any, width: int, peak: Any, bits: Any) -> Any:
@@ -58,50 +29,12 @@ def _emit_larger(builder: Any, width: int, peak: Any, bits: Any) -> Any:
 
 
 def _emit_round(builder: Any, steps: Any) -> Any:
-    floats, words = steps.type, _as(_WORD, steps)
+    floats, words = steps.type, in_lanes(WORD, steps)
     # Setting the last bit moves a tie, and nothing else, past the half: so ties go away from zero.
     nudged = builder.bitcast(builder.or_(builder.bitcast(steps, words), words(1)), floats)
     # A float32 of this size has no fraction, so the addition rounds, and leaves the integer in the low bits.
     shifted = builder.bitcast(builder.fadd(nudged, floats(1.5 * 2**23)), words)
     return builder.sub(shifted, words(0x4B400000))
-
-
-def _emit_prefetch(builder: Any, here: Any, bytes_ahead: Any) -> None:
-    """It may point past the array: a prefetch never faults."""
-    pointer = builder.gep(builder.bitcast(here, _BYTE.as_pointer()), [bytes_ahead])
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, _WORD(0), _WORD(2), _WORD(1)])  # read, into L2, data
-
-
-@intrinsic
-def widen(_typing: Any, bits: Any) -> Any:
-    """The float32 that `bits` stand for."""
-    return types.float32(bits), lambda context, builder, _, given: _emit_widen(context, builder, bits, *given)
-
-
-def _to_float16_by_hand(value: Any) -> Any:
-    exponent: Any = max((np.float32(value).view(np.int32) >> 23) - 127, -14)
-    return np.int16(min(((exponent + 14) << 10) + np.rint(value * 2.0 ** (10 - exponent)), 31 << 10))
-
-
-@intrinsic
-def narrow(_typing: Any, value: Any, like: Any) -> Any:
-    """The bits of the nearest number, ties to even, in the type of array `like`. `value` is not negative."""
-
-    def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
-        if like.dtype == types.int16 and not _converts_float16(context):
-            return context.compile_internal(builder, _to_float16_by_hand, like.dtype(value), given[:1])
-        if like.dtype == types.int16:
-            return builder.bitcast(builder.fptrunc(given[0], ir.HalfType()), _SHORT)
-        word = builder.bitcast(given[0], _WORD)
-        if like.dtype == types.uint32:
-            return word
-        odd = builder.and_(builder.lshr(word, _WORD(16)), _WORD(1))
-        rounded = builder.add(word, builder.add(odd, _WORD(0x7FFF)))
-        return builder.trunc(builder.lshr(rounded, _WORD(16)), _SHORT)
-
-    return like.dtype(types.float32, like), emit
 
 
 @intrinsic
@@ -135,19 +68,19 @@ def round_and_scan(
         source, target, first, vectors, first_ahead, by = given
         width = weight.dtype.bitwidth
         peaks = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(width), LANES)(0))
-        lone = builder.insert_element(ir.VectorType(_FLOAT, LANES)(0), by, _WORD(0))
+        lone = builder.insert_element(ir.VectorType(FLOAT, LANES)(0), by, WORD(0))
         divisors = _shuffle(builder, lone, lone, [0] * LANES)
         with cgutils.for_range(builder, vectors) as loop:
             offset = builder.mul(loop.index, loop.index.type(LANES))
             here = builder.add(first, offset)
             coming = _pointer(context, builder, weight, source, builder.add(first_ahead, offset), LANES)
             for line in range(_AHEAD, _AHEAD + LANES * width // 8, 64):
-                _emit_prefetch(builder, coming, here.type(line))
+                emit_prefetch(builder, coming, here.type(line))
             peak = _emit_larger(builder, width, builder.load(peaks), builder.load(coming, align=1))
             builder.store(peak, peaks)
             bits = builder.load(_pointer(context, builder, weight, source, here, LANES), align=1)
-            steps = builder.fdiv(_emit_widen(context, builder, weight.dtype, bits), divisors)
-            levels = builder.trunc(_emit_round(builder, steps), _as(_BYTE, steps))
+            steps = builder.fdiv(emit_widen(context, builder, weight.dtype, bits), divisors)
+            levels = builder.trunc(_emit_round(builder, steps), in_lanes(BYTE, steps))
             builder.store(levels, _pointer(context, builder, values, target, here, LANES), align=1)
         found = builder.load(peaks)
         kind = ir.FunctionType(found.type.element, [found.type])
@@ -167,14 +100,14 @@ def round_four_rows(_typing: Any, x: Any, starts: Any, ahead: Any, divisors: Any
         count = context.make_array(divisors)(context, builder, by).nitems
         with cgutils.for_range_slice(builder, count.type(0), count, count.type(16)) as (n, _):
             divisor = builder.load(_pointer(context, builder, divisors, by, n, 16), align=1)
-            total = _as(_WORD, divisor)(sum(2 ** (bits - 1) << bits * place for place in range(4)))
+            total = in_lanes(WORD, divisor)(sum(2 ** (bits - 1) << bits * place for place in range(4)))
             for place, first in enumerate(cgutils.unpack_tuple(builder, firsts)):
                 here = _pointer(context, builder, x, source, builder.add(first, n), 16)
-                _emit_prefetch(builder, here, bytes_ahead)
-                weights = _emit_widen(context, builder, x.dtype, builder.load(here, align=1))
+                emit_prefetch(builder, here, bytes_ahead)
+                weights = emit_widen(context, builder, x.dtype, builder.load(here, align=1))
                 levels = _emit_round(builder, builder.fdiv(weights, divisor))
                 total = builder.add(total, builder.shl(levels, total.type(bits * place)))
-            word = builder.trunc(total, _as(_SHORT, total)) if bits == 4 else total
+            word = builder.trunc(total, in_lanes(SHORT, total)) if bits == 4 else total
             builder.store(word, _pointer(context, builder, words, target, n, 16), align=1)
 
     return types.void(x, starts, types.intp, divisors, words), emit
@@ -197,11 +130,11 @@ def store_transposed(_typing: Any, words: Any, column: Any, out: Any, places: An
             rows = [_shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
         found = builder.load(_pointer(context, builder, places, table, first, 16), align=1)
         for j, row in enumerate(rows):
-            at = builder.add(builder.extract_element(found, _WORD(j)), shift)
+            at = builder.add(builder.extract_element(found, WORD(j)), shift)
             place = _pointer(context, builder, out, target, at, 16)
             store = builder.store(row, place, align=2 * out.dtype.bitwidth)
             # These stores are scattered: past the cache, they save reading each line first.
-            store.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+            store.set_metadata("nontemporal", builder.module.add_metadata([WORD(1)]))
 
     return types.void(words, types.intp, out, places, types.intp), emit
 

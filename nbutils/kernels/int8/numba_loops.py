@@ -9,19 +9,18 @@ from nbutils.kernels.int8.numba_intrinsics import (
     LANES,
     is_finite,
     larger,
-    narrow,
     round_and_scan,
     round_four_rows,
     round_half_away,
     store_sm80_tile,
     store_transposed,
-    widen,
 )
 from nbutils.kernels.int8.scheme import TILE
+from nbutils.kernels.numba_common import narrow, widen
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "3be127e3990f"
+INTRINSICS_DIGEST = "1ef8136ef909"
 
 _inlined = njit(forceinline=True, error_model="numpy")
 

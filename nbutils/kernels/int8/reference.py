@@ -1,7 +1,8 @@
 """The specification, in plain torch. Every other back end returns these bytes."""
 
 import torch
-from nbutils.kernels.int8.dtypes import as_integers, scale_dtype
+from nbutils.kernels.dtypes import as_integers
+from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.layouts import pack
 from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
 

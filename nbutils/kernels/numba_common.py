@@ -1,0 +1,98 @@
+"""What the numba kernels share: aligned memory, prefetches, and 16-bit floats, which numba lacks.
+
+Floats arrive as their bits, in the integer types of `CARRIERS`. All of it is portable LLVM IR.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+CARRIERS = {"float32": np.uint32, "bfloat16": np.uint16, "float16": np.int16}
+FLOAT, BYTE, SHORT, WORD = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
+    memory = np.empty(count + 63, np.int8)
+    return memory[-memory.ctypes.data % 64 :][:count]
+
+
+def in_lanes(element: Any, like: Any) -> Any:
+    """`element`, in as many lanes as the value `like` has."""
+    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
+
+
+def emit_prefetch(builder: Any, here: Any, bytes_ahead: Any) -> None:
+    """It may point past the array: a prefetch never faults."""
+    pointer = builder.gep(builder.bitcast(here, BYTE.as_pointer()), [bytes_ahead])
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, WORD, WORD, WORD])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, WORD(0), WORD(2), WORD(1)])  # read, into L2, data
+
+
+def _converts_float16(context: Any) -> bool:
+    """Without the instruction, LLVM calls a helper that numba does not link."""
+    triple, _, features = context.codegen().magic_tuple()
+    return "+f16c" in features or triple.startswith(("arm64", "aarch64"))
+
+
+def emit_widen(context: Any, builder: Any, carrier: Any, bits: Any) -> Any:
+    floats, words = in_lanes(FLOAT, bits), in_lanes(WORD, bits)
+    if carrier == types.uint32:
+        return builder.bitcast(bits, floats)
+    if carrier == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(bits, words), words(16)), floats)
+    if _converts_float16(context):
+        return builder.fpext(builder.bitcast(bits, in_lanes(ir.HalfType(), bits)), floats)
+    # The fields go to their float32 places, and a product corrects the exponent's bias.
+    moved = builder.and_(builder.shl(builder.sext(bits, words), words(13)), words(-0x70000001))
+    special = builder.icmp_signed("==", builder.and_(moved, words(31 << 23)), words(31 << 23))
+    moved = builder.select(special, builder.or_(moved, words(255 << 23)), moved)  # infinity and NaN
+    return builder.fmul(builder.bitcast(moved, floats), floats(2.0**112))
+
+
+@intrinsic
+def widen(_typing: Any, bits: Any) -> Any:
+    """The float32 that `bits` stand for."""
+    return types.float32(bits), lambda context, builder, _, given: emit_widen(context, builder, bits, *given)
+
+
+def _emit_float16_by_hand(builder: Any, word: Any) -> Any:
+    words, floats = word.type, in_lanes(FLOAT, word)
+    size = builder.and_(word, words(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(size, words(13)), words(1))
+    normal = builder.lshr(builder.add(size, builder.add(odd, words(0xFFF - (112 << 23)))), words(13))
+    # The last place of 0.5 is float16's smallest step, so the addition does the rounding.
+    tiny = builder.bitcast(builder.fadd(builder.bitcast(size, floats), floats(0.5)), words)
+    bits = builder.sub(tiny, words(0x3F000000))
+    for least, choice in ((113 << 23, normal), (143 << 23, words(0x7C00)), ((255 << 23) + 1, words(0x7E00))):
+        bits = builder.select(builder.icmp_signed(">=", size, words(least)), choice, bits)
+    return builder.or_(bits, builder.and_(builder.lshr(word, words(16)), words(0x8000)))
+
+
+def emit_narrow(context: Any, builder: Any, carrier: Any, value: Any) -> Any:
+    words, shorts = in_lanes(WORD, value), in_lanes(SHORT, value)
+    word = builder.bitcast(value, words)
+    if carrier == types.uint32:
+        return word
+    if carrier == types.uint16:
+        odd = builder.and_(builder.lshr(word, words(16)), words(1))
+        rounded = builder.add(word, builder.add(odd, words(0x7FFF)))
+        return builder.trunc(builder.lshr(rounded, words(16)), shorts)
+    if _converts_float16(context):
+        return builder.bitcast(builder.fptrunc(value, in_lanes(ir.HalfType(), value)), shorts)
+    return builder.trunc(_emit_float16_by_hand(builder, word), shorts)
+
+
+@intrinsic
+def narrow(_typing: Any, value: Any, like: Any) -> Any:
+    """The bits of the nearest number, ties to even, in the type of array `like`."""
+
+    def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
+        return emit_narrow(context, builder, like.dtype, given[0])
+
+    return like.dtype(types.float32, like), emit

@@ -15,24 +15,28 @@ ALLOCATOR = {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetl
 Run = Callable[[], object]
 
 
-def restart_with_huge_pages() -> None:
-    if not ALLOCATOR.items() <= os.environ.items():  # both are read when a process starts
-        sys.exit(subprocess.call([sys.executable, *sys.argv], env={**os.environ, **ALLOCATOR}))
+def restart_with_huge_pages(keep_heap: bool = False) -> None:
+    """With `keep_heap`, glibc never returns memory to the system, so no contestant waits for fresh pages."""
+    wanted = dict(ALLOCATOR)
+    wanted["GLIBC_TUNABLES"] += f":glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**32}" * keep_heap
+    if not wanted.items() <= os.environ.items():  # both are read when a process starts
+        sys.exit(subprocess.call([sys.executable, *sys.argv], env={**os.environ, **wanted}))
 
 
-def seconds(run: Run) -> float:
+def seconds(run: Run, calls: int) -> float:
     time.sleep(0.03)  # the last contestant's threads spin for a while before they sleep
     start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
 
 
-def in_turns(runs: dict[str, Run], rounds: int = 41) -> dict[str, list[float]]:
+def in_turns(runs: dict[str, Run], rounds: int = 41, calls: int = 1) -> dict[str, list[float]]:
     """The order is shuffled, because each run inherits a cache and a heap from the one before."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds + 1):
         for name in random.Random(turn).sample(list(runs), len(runs)):
-            times[name].append(seconds(runs[name]))
+            times[name].append(seconds(runs[name], calls))
     return {name: taken[1:] for name, taken in times.items()}  # the first round compiles
 
 

@@ -1,6 +1,12 @@
 from .cache import cache_dir as cache_dir
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .diagnosis import describe_machine as describe_machine
+from .kernels.group_norm.dispatch import group_norm as group_norm
+from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
+from .kernels.group_norm.layouts import from_blocked as from_blocked
+from .kernels.group_norm.layouts import to_blocked as to_blocked
+from .kernels.group_norm.opencl_device import opencl_device as opencl_device
+from .kernels.group_norm.opencl_timing import time_opencl_group_norm as time_opencl_group_norm
 from .kernels.int8.paddle import weight_dequantize as weight_dequantize
 from .kernels.int8.paddle import weight_quantize as weight_quantize
 from .kernels.int8.paddle import weight_unpack as weight_unpack
@@ -10,6 +16,7 @@ from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config
 from .openvino.devices import Device as Device
 from .openvino.devices import resolve_device as resolve_device
+from .openvino.fusion import fuse_group_norm as fuse_group_norm
 from .openvino.hub import export_model as export_model
 from .openvino.overflow import find_overflow as find_overflow
 from .openvino.pipelines import configure_pipeline as configure_pipeline

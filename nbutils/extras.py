@@ -10,6 +10,7 @@ _LIBRARIES = {
     "ui": ("ipywidgets", "IPython", "matplotlib", "PIL"),
     "sana": ("diffusers", "nncf", "optimum", *_HUB),
     "int8": ("compressed_tensors", "llvmlite", "numba", "numpy", "torch", *_HUB),
+    "group-norm": ("llvmlite", "numba", "numpy", "pyopencl", "torch"),
 }
 
 

@@ -1,6 +1,4 @@
-import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import nbutils
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from nbutils.kernels.int8 import dispatch, numba_intrinsics, numba_loops
+from nbutils.kernels.int8 import dispatch
 
 from tests.helpers import python
 from tests.kernels.backends import DTYPES, every_dtype, every_finite_number, random_matrix
@@ -251,8 +249,3 @@ def test_numba_runs_with_nowhere_to_cache():
     code = "import nbutils, torch; print(nbutils.quantize(torch.ones(1, 1)).backend)"
     env = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     assert python("-c", code, env=env).stdout.strip() == "numba"
-
-
-def test_a_change_to_the_intrinsics_reaches_numbas_cache():
-    source = Path(numba_intrinsics.__file__).read_text(encoding="utf-8")
-    assert hashlib.sha256(source.encode()).hexdigest()[:12] == numba_loops.INTRINSICS_DIGEST

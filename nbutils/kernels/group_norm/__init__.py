@@ -1,0 +1,1 @@
+"""GroupNorm: a reference, then one file per back end."""

@@ -1,0 +1,39 @@
+"""Memory for results.
+
+The C library takes large blocks fresh from the system, which zeroes each page first. That costs as much as
+the GroupNorm itself, so the last large result to be freed is kept for the next call of the same size.
+"""
+
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+import torch
+from nbutils.kernels.numba_common import aligned_bytes
+
+LEAST_KEPT, MOST_KEPT = 2**20, 256 * 2**20  # bytes
+_BEYOND_THE_CACHE = 32 * 2**20
+spare: deque[np.ndarray] = deque(maxlen=1)
+
+
+def _take_spare(nbytes: int) -> np.ndarray | None:
+    with suppress(IndexError):
+        memory = spare.pop()
+        return memory if len(memory) == nbytes else None
+    return None
+
+
+def empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """For a dense `x`. Also says whether the memory is out of the cache; fresh pages are in it."""
+    if x.nbytes < LEAST_KEPT:
+        return torch.empty_like(x), False
+    reused = _take_spare(x.nbytes)
+    memory = aligned_bytes(x.nbytes) if reused is None else reused
+    lent = memory[:]  # torch holds this array until the last view of the result is gone
+    if x.nbytes <= MOST_KEPT:
+        weakref.finalize(lent, spare.append, memory)
+    storage = torch.from_numpy(lent).untyped_storage()
+    return x.new_empty(0).set_(
+        storage, 0, x.shape, x.stride()
+    ), reused is not None and x.nbytes >= _BEYOND_THE_CACHE

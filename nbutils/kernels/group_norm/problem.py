@@ -1,0 +1,71 @@
+"""One checked call of GroupNorm, in the terms that every back end uses."""
+
+import math
+import operator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: int
+    channels: int
+    positions: int  # the product of the spatial sizes
+    groups: int
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    eps: float
+    silu: bool
+
+    def affine(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weight and the bias, dense and in float32."""
+        weight, bias = (
+            torch.full((self.channels,), fill, dtype=torch.float32, device="cpu")
+            if given is None
+            else given.detach().float().contiguous()
+            for given, fill in ((self.weight, 1), (self.bias, 0))
+        )
+        return weight, bias
+
+
+def check_tensor(x: torch.Tensor, name: str = "x") -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+        raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, not {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise ValueError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+
+
+def describe(
+    x: torch.Tensor, shape: tuple[int, ...], groups: Any, weight: Any, bias: Any, eps: Any, activation: Any
+) -> Problem:
+    """`shape` is [batch, channels, ...], however `x` stores it."""
+    if len(shape) < 2:
+        raise ValueError(f"x must be [batch, channels, ...], but its shape is {list(shape)}")
+    if isinstance(groups, bool) or not hasattr(groups, "__index__"):
+        raise TypeError(f"num_groups must be a whole number, not {groups!r}")
+    groups, channels = operator.index(groups), shape[1]
+    if groups < 1 or channels % groups:
+        raise ValueError(
+            f"num_groups must be positive and divide the {channels} channels of x, "
+            f"whose shape is {list(shape)}, but it is {groups}"
+        )
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            check_tensor(tensor, name)
+            if tensor.shape != (channels,):
+                raise ValueError(
+                    f"{name} must have shape [{channels}], one a channel, not {list(tensor.shape)}"
+                )
+            if tensor.device != x.device:
+                raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
+    if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+        raise ValueError(f"eps must be a finite number, zero or more, not {eps!r}")
+    if activation not in (None, "silu"):
+        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
+    positions = math.prod(shape[2:])
+    return Problem(shape[0], channels, positions, groups, weight, bias, float(eps), activation == "silu")

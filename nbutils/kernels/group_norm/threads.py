@@ -1,0 +1,38 @@
+"""Runs one C function on several threads at once."""
+
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import torch
+
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+@cache
+def _torch_team() -> Any:
+    """OpenMP's entry point for a parallel region, in the runtime that torch itself has loaded.
+
+    Torch's threads spin for a while after each operation. Threads of our own would have to be woken, and
+    would then fight those for the cores, which takes longer than a small GroupNorm.
+    """
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return start
+
+
+def run_on_threads(function: int, argument: int, threads: int) -> None:
+    """Both are addresses. The calls share the work out among themselves."""
+    if threads == 1:
+        _FUNCTION(function)(argument)
+    elif team := _torch_team():
+        team(function, argument, torch.get_num_threads(), 0)  # all of them, or OpenMP would resize its pool
+    else:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            pool.map(_FUNCTION(function), [argument] * (threads - 1))
+            _FUNCTION(function)(argument)

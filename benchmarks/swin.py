@@ -36,7 +36,8 @@ def main(device: torch.device) -> None:
             "copy": copy.deepcopy(stock),
         }
         pixels = torch.randn(1, 3, stock.config.image_size, stock.config.image_size, device=device)
-        times = in_turns({name: partial(forward, model, pixels) for name, model in models.items()})
+        rounds = 31 if family == "Swin2SR" else 151  # the difference is small, and Swin2SR is slow
+        times = in_turns({name: partial(forward, model, pixels) for name, model in models.items()}, rounds)
         ratios = [ratio(times[name], times["stock"]) for name in ("patched", "copy")]
         rows.append((family, f"{statistics.median(times['stock']) * 1e3:.0f}", ratios[0], ratios[1]))
     print(text_table(rows))

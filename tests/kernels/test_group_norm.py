@@ -97,14 +97,14 @@ def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dty
 
 def test_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
-        import nbutils, numpy, torch
+        import nbutils, torch
         from nbutils.kernels.group_norm.numba_loops import worker
         bias = torch.arange(2**16).short().view(torch.float16).float()
         bias = torch.cat([bias, bias * (1 + 2**-11), bias * 1.0003]).nan_to_num()
         y = nbutils.group_norm(torch.zeros(1, len(bias), 33, dtype=torch.float16), 1, None, bias)
         assert torch.equal(y, bias.half()[:, None].expand_as(y))
         assert nbutils.group_norm(torch.tensor([[1, torch.inf]]).half(), 1).isnan().all()
-        print(worker(numpy.dtype("int16")).cache_hits)
+        print(worker("float16").cache_hits)
     """
     env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert [python("-c", code, env=env).stdout.strip() for _ in range(2)] == ["0", "1"]

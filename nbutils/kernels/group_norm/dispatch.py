@@ -44,7 +44,7 @@ def _why_only_torch(x: torch.Tensor, problem: Problem) -> str | None:
             return f"needs a plain tensor, not a {type(tensor).__name__}"
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return "cannot run under torch.func"
-        if forward_ad.unpack_dual(tensor).tangent is not None:
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             return "gives no forward-mode gradients"
     return None
 
@@ -74,7 +74,7 @@ def group_norm(
     if obstacle:
         raise ValueError(f"backend {backend!r} {obstacle}; backend=None would use torch")
     module = _load(backend or "numba")
-    dense = x.detach().resolve_neg().contiguous(memory_format=memory_format(x))
+    dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     return module.group_norm(dense, problem) if x.numel() else torch.empty_like(dense)
 
 
@@ -92,5 +92,5 @@ def group_norm_blocked(
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
     if obstacle := _why_only_torch(blocked, problem):
         raise ValueError(f"group_norm_blocked {obstacle}")
-    dense = blocked.detach().resolve_neg().contiguous()
+    dense = blocked.resolve_neg().contiguous()
     return _load("opencl").run(dense, problem, "blocked")[0] if dense.numel() else torch.empty_like(dense)

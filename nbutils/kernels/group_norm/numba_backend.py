@@ -1,10 +1,9 @@
 """Cuts a tensor into pieces for the compiled loops, and runs them on as many threads as torch uses."""
 
-import ctypes
 import math
 import struct
+from array import array
 
-import numpy as np
 import torch
 from nbutils.kernels.dtypes import dtype_name
 from nbutils.kernels.group_norm import outputs
@@ -12,7 +11,6 @@ from nbutils.kernels.group_norm.numba_intrinsics import DEPTH, LANES
 from nbutils.kernels.group_norm.numba_loops import JOB, SCALE, SUM, worker
 from nbutils.kernels.group_norm.problem import Problem
 from nbutils.kernels.group_norm.threads import run_on_threads
-from nbutils.kernels.numba_common import CARRIERS
 
 _WORTH_A_THREAD = 2**15  # elements
 _PIECES_A_THREAD = 8  # enough to even out the threads' shares
@@ -40,14 +38,14 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     pieces = -(-size // piece)
 
     out, uncached = outputs.empty_like(x)
-    sums = torch.empty(problem.batch * problem.groups * pieces * 2, dtype=torch.float64, device="cpu")
-    tensors = (x, out, *problem.affine(), sums)
+    weight, bias = problem.affine()
+    sums = array("d", bytes(16 * problem.batch * problem.groups * pieces))
+    addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
     sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width)
-    work = worker(np.dtype(CARRIERS[dtype_name(x)])).address
+    work = worker(dtype_name(x)).address
     # A span of one piece is scaled at once, while its sums have it in the cache.
     for steps in (SUM | SCALE,) if pieces == 1 else (SUM, SCALE):
         settings = (channels_last, problem.silu, uncached, steps, problem.eps)
-        packed = _COUNTER_AND_JOB.pack(0, *(tensor.data_ptr() for tensor in tensors), *sizes, *settings)
-        job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
-        run_on_threads(work, ctypes.addressof(job), threads)
+        job = array("q", _COUNTER_AND_JOB.pack(0, *addresses, *sizes, *settings))
+        run_on_threads(work, job.buffer_info()[0], threads)
     return out

@@ -24,7 +24,7 @@ from nbutils.kernels.group_norm.numba_intrinsics import (
     scale_vector,
     stream_vector,
 )
-from nbutils.kernels.numba_common import widen
+from nbutils.kernels.numba_common import CARRIERS, widen
 from numba import carray, cfunc, from_dtype, njit, types
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
@@ -189,9 +189,9 @@ def _work(argument: Any) -> None:
 
 
 @cache
-def worker(carrier: np.dtype) -> Any:
-    """`_work` as a C function, for floats whose bits have this type."""
-    signature = types.void(types.CPointer(from_dtype(carrier)))
+def worker(dtype: str) -> Any:
+    """`_work` as a C function, for the float type of this name."""
+    signature = types.void(types.CPointer(from_dtype(np.dtype(CARRIERS[dtype]))))
     with suppress(RuntimeError):  # nowhere to write, as in a read-only container
         return cfunc(signature, cache=True, error_model="numpy")(_work)
     return cfunc(signature, error_model="numpy")(_work)

@@ -15,7 +15,7 @@ _FLOAT4_BYTES = 16
 
 
 def _memory(dense: torch.Tensor) -> np.ndarray:
-    return as_integers(dense.as_strided((dense.numel(),), (1,))).numpy()
+    return as_integers(dense.detach().as_strided((dense.numel(),), (1,))).numpy()
 
 
 def _buffer(nbytes: int) -> cl.Buffer:

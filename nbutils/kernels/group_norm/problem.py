@@ -25,7 +25,7 @@ class Problem:
         weight, bias = (
             torch.full((self.channels,), fill, dtype=torch.float32, device="cpu")
             if given is None
-            else given.detach().float().contiguous()
+            else given.float().contiguous()
             for given, fill in ((self.weight, 1), (self.bias, 0))
         )
         return weight, bias

@@ -9,9 +9,14 @@ from nbutils.extras import naming_missing_extra
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+# These need libraries that several extras hold.
+_EXTRAS = {"convert_checkpoint": "int8"} | dict.fromkeys(
+    ("Experiment", "explore_results", "load_results", "pareto_front", "run_sweep"), "results"
+)
+
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    with naming_missing_extra(f"nbutils.{name}", "int8" if name == "convert_checkpoint" else None):
+    with naming_missing_extra(f"nbutils.{name}", _EXTRAS.get(name)):
         return _load(name)

@@ -8,6 +8,7 @@ _LIBRARIES = {
     "openvino": ("openvino", "numpy"),
     "torch": ("torch",),
     "ui": ("ipywidgets", "IPython", "matplotlib", "PIL"),
+    "results": ("ipywidgets", "matplotlib", "numpy", "pandas"),
     "sana": ("diffusers", "nncf", "optimum", *_HUB),
     "int8": ("compressed_tensors", "llvmlite", "numba", "numpy", "torch", *_HUB),
     "group-norm": ("llvmlite", "numba", "numpy", "pyopencl", "torch"),

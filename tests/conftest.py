@@ -18,6 +18,7 @@ def isolated_environment(tmp_path_factory):
             patch.delenv(name)
         cache = os.environ.get("NBUTILS_TEST_CACHE") or tmp_path_factory.mktemp("cache")
         patch.setenv("NBUTILS_CACHE_DIR", str(cache))
+        patch.setenv("NBUTILS_RESULTS", str(tmp_path_factory.mktemp("results")))
         yield
 
 

@@ -14,6 +14,11 @@ from tools import software_gpu
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
+def _without_widget(data: dict[str, object]) -> bool:
+    """Removes a widget, which stored is a dead reference. Returns whether anything worth keeping is left."""
+    return data.pop(_WIDGET, None) is None or "image/png" in data
+
+
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     client = NotebookClient(
@@ -22,8 +27,7 @@ def refresh(path: Path) -> None:
     client.execute(cwd=str(path.parent))
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            # A stored widget is a dead reference, so notebooks print their picks instead.
-            cell.outputs = [output for output in cell.outputs if _WIDGET not in output.get("data", {})]
+            cell.outputs = [output for output in cell.outputs if _without_widget(output.get("data", {}))]
     unfinished = path.with_suffix(".partial")
     nbformat.write(notebook, unfinished)
     unfinished.replace(path)
@@ -37,6 +41,7 @@ def main(paths: list[Path]) -> int:
     failed = False
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("NBUTILS_CACHE_DIR", cache)
+        os.environ.setdefault("NBUTILS_RESULTS", cache)  # or notebook 07 would resume, and train nothing
         for path in paths:
             print(f"Refreshing {path.name}", flush=True)
             try:

@@ -1,7 +1,6 @@
 """The Sana demo: a form, a progress bar and a picture."""
 
 import io
-import itertools
 import json
 import re
 import warnings
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
+from nbutils.files import write_numbered
 from PIL.PngImagePlugin import PngInfo
 
 if TYPE_CHECKING:
@@ -95,16 +95,8 @@ class SanaDemo(widgets.VBox):
 
     def _save(self, _button: widgets.Button) -> None:
         stem = re.sub(r"\W+", "-", self._drawn_prompt)[:40].strip("-") or "picture"
-        paths = (self._folder / f"{stem}-{number}.png" for number in itertools.count(1))
         try:
-            path = next(path for path in paths if not path.exists())
-            self._folder.mkdir(parents=True, exist_ok=True)
-            unfinished = path.with_suffix(".partial")
-            try:
-                unfinished.write_bytes(self.picture.value)
-                unfinished.replace(path)
-            finally:
-                unfinished.unlink(missing_ok=True)
+            path = write_numbered(self._folder, stem, ".png", self.picture.value)
         except OSError as error:
             self.message.value = f"<b>Not saved:</b> {escape(str(error))}"
         else:

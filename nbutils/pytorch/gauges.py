@@ -1,0 +1,93 @@
+"""What each kind of device can tell about its memory."""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+_STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """One with no `peak` counter has to be sampled. `reserve` says that it includes an allocator's cache."""
+
+    kind: str
+    now: Callable[[], int]
+    peak: Callable[[], int] | None = None
+    reset_peak: Callable[[], object] = lambda: None
+    reserve: bool = False
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+def _status(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB".encode(), _STATUS.read_bytes())[0]) * 1024
+
+
+def _resident() -> Gauge:
+    if os.access(_CLEAR_REFS, os.W_OK) and b"VmHWM" in _STATUS.read_bytes():
+        now, peak = partial(_status, "VmRSS"), partial(_status, "VmHWM")
+        return Gauge("process memory", now, peak, partial(_CLEAR_REFS.write_text, "5"), reserve=True)
+    process = psutil.Process()
+    return Gauge("process memory, sampled", lambda: process.memory_info().rss, reserve=True)
+
+
+def _malloc() -> list[Gauge]:
+    """A block that reuses what an earlier one freed makes nothing more resident, but glibc sees it."""
+    mallinfo = getattr(_libc, "mallinfo2", None)
+    if mallinfo is None:
+        return []
+    mallinfo.restype = _Mallinfo2
+
+    def in_use() -> int:
+        heap = mallinfo()
+        return heap.uordblks + heap.hblkhd
+
+    return [Gauge("process memory", in_use)]
+
+
+def _allocator(device: torch.device, counter: str) -> Gauge:
+    backend = getattr(torch, device.type)
+    arguments = () if device.type == "hpu" else (device,)  # a process holds one Gaudi
+    now, peak, reset = (
+        partial(getattr(backend, name), *arguments)
+        for name in (f"memory_{counter}", f"max_memory_{counter}", "reset_peak_memory_stats")
+    )
+    return Gauge(f"{counter} by torch", now, peak, reset, reserve=counter == "reserved")
+
+
+def in_use(device: torch.device) -> list[Gauge]:
+    """Gauges of what live objects take. Each can only miss memory, so the highest reading counts."""
+    if device.type == "cpu":
+        return [_resident(), *_malloc()]
+    if device.type == "mps":
+        return [Gauge("allocated by torch, sampled", torch.mps.current_allocated_memory)]
+    return [_allocator(device, "allocated")]
+
+
+def emptied_reserve(device: torch.device) -> Gauge:
+    """Gives the allocator's cache back, and returns the gauge of all that it holds. PEFT reports this."""
+    if device.type == "hpu":  # its reserve is the whole card, from the start
+        return _allocator(device, "allocated")
+    if device.type == "cpu":
+        if trim := getattr(_libc, "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
+        return _resident()
+    getattr(torch, device.type).empty_cache()
+    if device.type == "mps":
+        return Gauge("held by Metal, sampled", torch.mps.driver_allocated_memory, reserve=True)
+    return _allocator(device, "reserved")

@@ -1,0 +1,1 @@
+"""Comparison results: running, storing, loading and ranking them."""

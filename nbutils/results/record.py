@@ -1,0 +1,96 @@
+"""Builds the content of a result file, in PEFT's schema."""
+
+import importlib.metadata
+import json
+import os
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timezone
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+from nbutils.pytorch.devices import present_devices
+from nbutils.pytorch.measuring import Measurement
+from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS
+
+_PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch", "transformers")
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, os.PathLike | torch.dtype | torch.device):
+        return str(value)
+    for method in ("tolist", "to_dict"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a result file cannot hold a {type(value).__name__}: use numbers, text, lists and dicts")
+
+
+def plain(value: Any) -> Any:
+    """A copy that strict JSON can hold. NaN and infinity become None."""
+    return json.loads(json.dumps(value, default=_convert), parse_constant=lambda _: None)
+
+
+def hardware(device: torch.device) -> str:
+    products = present_devices()
+    product = products.get(device.type) or products[f"{device.type}:{device.index or 0}"]
+    threads = torch.get_num_threads()
+    return f"{product}, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else product
+
+
+def _versions() -> dict[str, str | None]:
+    versions: dict[str, str | None] = dict.fromkeys(f"{name}-version" for name in _PACKAGES)
+    for name in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[f"{name}-version"] = importlib.metadata.version(name)
+    return versions
+
+
+def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
+    """What stays on disk if the process is killed, as the system does when the host's memory runs out."""
+    system = {
+        name: getattr(platform, name)() for name in ("system", "release", "version", "machine", "processor")
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "run_info": {
+            "created_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "total_time": None,
+            "peft_branch": None,
+            **run_info,
+            "error_msg": "the run has not ended: it is still going, or its process was killed, perhaps for memory",
+        },
+        "train_info": {
+            **dict.fromkeys((*MEMORY, "accelerator_memory_kind", *TOTALS)),
+            "status": "failed",
+            "metrics": [],
+        },
+        "meta_info": {
+            "model_info": {"sha": None, "created_at": None},
+            "dataset_info": {},
+            "package_info": _versions(),
+            "system_info": system | {"accelerator": accelerator},
+            "pytorch_info": None,
+        },
+    }
+
+
+def outcome(returned: Any) -> dict[str, Any]:
+    """The part of `train_info` that a training function's dict, or list of dicts by step, gives."""
+    steps = returned if isinstance(returned, list | tuple) else [returned]
+    if not steps or not all(isinstance(step, Mapping) for step in steps):
+        raise TypeError(f"train must return a dict of metrics or a list of them, not {returned!r:.60}")
+    *earlier, last = plain([dict(step) for step in steps])
+    return {name: last.pop(name, None) for name in TOTALS} | {"metrics": [*earlier, last]}
+
+
+def memory(cost: Measurement, history: list[int]) -> dict[str, Any]:
+    typical = [int(np.mean(history)), int(np.percentile(history, 99))] if history else [None, None]
+    figures = dict(zip(MEMORY, [cost.peak_bytes, *typical], strict=True))
+    return figures | {"accelerator_memory_kind": cost.memory_kind}

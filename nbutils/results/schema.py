@@ -1,0 +1,142 @@
+"""Reads one result file, ours or PEFT's, as one row."""
+
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+MAX_BYTES = 100_000_000
+TEXT = (
+    *("experiment_name", "model_id", "dataset", "peft_type", "status", "error_msg"),
+    *("accelerator", "memory_kind", "created_at", "settings", "path"),
+)
+MEMORY = ("accelerator_memory_max", "accelerator_memory_reserved_avg", "accelerator_memory_reserved_99th")
+TOTALS = ("train_time", "file_size", "num_trainable_params", "num_total_params")
+NUMBERS = ("seed", "learning_rate", "total_time", *TOTALS, *MEMORY)
+
+# PEFT logs these for each stretch of steps, so the last one says nothing about the run.
+_PER_INTERVAL = {"train_time", "eval_time", "elapsed_time", "mem_allocated_avg", "mem_reserved_avg"}
+_PEFT_UNKNOWN_SIZE = 99_999_999
+_NAMES = {dict: "an object", list: "a list", str: "text", float: "a number"}
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def comparable(peft_config: dict[str, Any] | None) -> dict[str, Any]:
+    """Without what differs between equal configs: peft's version, unset fields and the order of a set."""
+    return {
+        key: sorted(value, key=str) if "modules" in key and isinstance(value, list) else value
+        for key, value in (peft_config or {}).items()
+        if key != "peft_version" and value is not None
+    }
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _field(record: dict[str, Any], path: str, kind: type, *, required: bool = False) -> Any:
+    """The value at a dotted path, or None."""
+    parent, _, key = path.rpartition(".")
+    value = ((_field(record, parent, dict) or {}) if parent else record).get(key)
+    if value is None:
+        if required:
+            raise ValueError(f"it has no {path}, so it is not a comparison result")
+        return None
+    if not (_is_number(value) if kind is float else isinstance(value, kind)):
+        raise ValueError(f"{path} should be {_NAMES[kind]}, not {value!r:.40}")
+    return _finite(value) if kind is float else value
+
+
+def _finite(number: float) -> float | None:
+    return number if abs(number) < 1e300 and math.isfinite(number) else None
+
+
+def _metrics(record: dict[str, Any]) -> dict[str, float | None]:
+    """Each metric's last value."""
+    last: dict[str, Any] = {}
+    for index, entry in enumerate(_field(record, "train_info.metrics", list) or []):
+        if not isinstance(entry, dict):
+            raise ValueError(f"train_info.metrics[{index}] should be an object, not {entry!r:.40}")
+        last |= entry
+    metrics: dict[str, float | None] = {}
+    for key, value in last.items():
+        name = re.sub(r"\W+", "_", key.replace("/", " per ")).strip("_")
+        if name not in _PER_INTERVAL and (value is None or _is_number(value)):
+            while not name or name in TEXT or name in NUMBERS or name in metrics:
+                name = f"metric_{name}"
+            metrics[name] = None if value is None else _finite(value)
+    return metrics
+
+
+def _dataset(record: dict[str, Any]) -> str | None:
+    listed = _field(record, "meta_info.dataset_info", dict) or {}
+    names = sorted(listed.keys() - {"sha", "created_at"})
+    return _field(record, "run_info.train_config.dataset_id", str) or ", ".join(names) or None
+
+
+def to_row(record: Any) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise ValueError("it is not a JSON object, so it is not a comparison result")
+    for section in ("run_info", "train_info"):
+        _field(record, section, dict, required=True)
+    version = _field(record, "format_version", float)
+    if version not in (None, FORMAT_VERSION):
+        raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
+
+    def text(path: str) -> str | None:
+        return _field(record, path, str) or None
+
+    def number(path: str) -> float | None:
+        return _field(record, path, float)
+
+    config = _field(record, "run_info.train_config", dict) or {}
+    peft_config = _field(record, "run_info.peft_config", dict)
+    row = {
+        "experiment_name": _field(record, "run_info.experiment_name", str, required=True),
+        "model_id": text("run_info.train_config.model_id"),
+        "dataset": _dataset(record),
+        "peft_type": text("run_info.peft_config.peft_type"),
+        "status": text("train_info.status"),
+        "error_msg": text("run_info.error_msg"),
+        "accelerator": text("meta_info.system_info.accelerator") or text("meta_info.system_info.gpu"),
+        "memory_kind": text("train_info.accelerator_memory_kind") if version else "reserved by torch",
+        "created_at": text("run_info.created_at"),
+        "settings": fingerprint({**config, "seed": None}, comparable(peft_config)),
+        "seed": number("run_info.train_config.seed"),
+        "learning_rate": number("run_info.train_config.optimizer_kwargs.lr"),
+        "total_time": number("run_info.total_time"),
+        **{name: number(f"train_info.{name}") for name in TOTALS},
+    }
+    for name in MEMORY:
+        key = name if name in record["train_info"] else name.replace("accelerator", "cuda")
+        row[name] = number(f"train_info.{key}")
+    if not version and row["file_size"] == _PEFT_UNKNOWN_SIZE:
+        row["file_size"] = None
+    return row | _metrics(record)
+
+
+def read_row(path: Path) -> dict[str, Any]:
+    """Raises ValueError with the cause."""
+    try:
+        if not path.is_file():
+            raise ValueError("it is not a regular file")
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES // 10**6} MB, which no result is")
+        content = path.read_bytes()
+        if not content.strip():
+            raise ValueError("it is empty")
+        return to_row(json.loads(content)) | {"path": str(path)}  # given bytes, json finds the encoding
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not UTF-8 or UTF-16 text, from byte {error.start}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}") from None

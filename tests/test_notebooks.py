@@ -16,9 +16,9 @@ def test_runs_with_no_clicks(notebook, tmp_path):
     if uses_openvino(notebook):
         run_under_nbval(notebook)
         return
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_GAUDI}))"
-    )
+    # peft installs accelerate.
+    blocked = [name for name in NOT_ON_GAUDI if not (name == "accelerate" and notebook.name[:2] == "07")]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
     variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
     assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr
     run_under_nbval(notebook, **variables)

@@ -19,6 +19,7 @@ def test_frameworks_load_only_when_needed():
     assert loaded_by("nbutils.device_config('AUTO', {}); nbutils.resolve_device('GPU', ['GPU'])") == []
     assert "torch" not in loaded_by("nbutils.compare_to_cpu, nbutils.configure_pipeline")
     assert "openvino" not in loaded_by("nbutils.device_selector('torch')")
+    assert loaded_by("nbutils.load_results, nbutils.explore_results") == ["numpy", "ipywidgets"]
 
 
 def test_every_public_name_loads():
@@ -44,6 +45,8 @@ def test_telemetry_is_off():
         ("huggingface_hub", "convert_checkpoint", "int8"),
         ("numba", "convert_checkpoint", "int8"),
         ("torch", "quantize", "torch"),
+        ("pandas", "load_results", "results"),
+        ("ipywidgets", "explore_results", "results"),
     ],
 )
 def test_a_missing_extra_names_itself(missing, code, extra):

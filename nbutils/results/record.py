@@ -64,7 +64,7 @@ def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
             "total_time": None,
             "peft_branch": None,
             **run_info,
-            "error_msg": "the run has not ended: it is still going, or its process was killed, perhaps for memory",
+            "error_msg": "it is still running, or its process was killed, perhaps for lack of memory",
         },
         "train_info": {
             **dict.fromkeys((*MEMORY, "accelerator_memory_kind", *TOTALS)),

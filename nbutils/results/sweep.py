@@ -22,7 +22,7 @@ from nbutils.results.schema import comparable, fingerprint, to_row
 
 @dataclass(frozen=True)
 class Experiment:
-    """One run. As in PEFT, `train_config` may hold `model_id`, `dataset_id`, `seed` and `optimizer_kwargs`."""
+    """One run. The table takes `model_id`, `dataset_id`, `seed` and `optimizer_kwargs` from its config."""
 
     name: str
     train_config: dict[str, Any] = field(default_factory=dict)

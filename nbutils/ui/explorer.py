@@ -65,7 +65,8 @@ def _table(points: pd.DataFrame, x: Axis, y: Axis, left_out: pd.DataFrame) -> st
         rows.append((str(run["experiment_name"]), "1", "", "", reason))
     hidden = len(points) + len(left_out) + 1 - len(rows)
     more = f"<p>{hidden:,} more rows are in the CSV.</p>" * (hidden > 0)
-    return f'<div class="jp-RenderedHTMLCommon" style="max-height:24em;overflow:auto">{html_table(rows)}{more}</div>'
+    look = 'class="jp-RenderedHTMLCommon" style="max-height:24em;overflow:auto"'
+    return f"<div {look}>{html_table(rows)}{more}</div>"
 
 
 class Explorer(widgets.VBox):
@@ -129,8 +130,8 @@ class Explorer(widgets.VBox):
             self.points.loc[ranking.pareto_front(self.points, low, high).index, "front"] = True
         cautions = _cautions(plotted, [*dict.fromkeys([x.metric, y.metric])])
         count = (
-            f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not finish, "
-            f"and {len(done) - len(plotted)} lack a figure."
+            f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not "
+            f"finish, and {len(done) - len(plotted)} lack a figure."
         )
         notes = [f"<b>Warning:</b> {escape(caution)}" for caution in cautions]
         notes += [count] * (len(plotted) < len(self.runs)) + [

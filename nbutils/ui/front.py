@@ -84,7 +84,8 @@ def draw_front(points: pd.DataFrame, x: Axis, y: Axis, footnote: str) -> Figure:
             axes.errorbar(
                 part.x, part.y, part.y_sd, part.x_sd, "none", color=colour, linewidth=0.8, alpha=0.6
             )
-            axes.plot(part.x, part.y, marker, color=colour, markersize=6 if colour == BLUE else 4, label=name)
+            size = 6 if colour == BLUE else 4
+            axes.plot(part.x, part.y, marker, color=colour, markersize=size, zorder=size, label=name)
     if points.runs.max() > 1:
         axes.plot([], [], "|", color=_GREY, markersize=12, label="± one standard deviation over seeds")
     axes.plot(front.x, front.y, color=BLUE, linewidth=0.8, linestyle="--")

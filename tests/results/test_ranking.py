@@ -1,0 +1,43 @@
+import nbutils
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nbutils.results import ranking
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(*[st.integers(0, 3) | st.none()] * 3), max_size=12))
+def test_the_front_is_its_definition(rows):
+    frame = pd.DataFrame(rows, columns=list("abc"), index=[7] * len(rows)).assign(n=range(len(rows)))
+    costs = {n: (row[0], row[1], -row[2]) for n, row in enumerate(rows) if None not in row}
+    expected = [
+        n
+        for n, cost in costs.items()
+        if not any(rival != cost and all(map(int.__le__, rival, cost)) for rival in costs.values())
+    ]
+    assert list(nbutils.pareto_front(frame, ["a", "b"], "c").n) == expected
+
+
+def test_a_failed_run_is_not_the_fastest():
+    frame = pd.DataFrame({"time": [1, 2, 3], "status": ["failed", "canceled", "success"]})
+    assert list(nbutils.pareto_front(frame, minimize=["time"]).time) == [3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((), "at least one"), (("a", "a"), "both"), (("z",), "no column 'z'"), (("name",), "not hold numbers")],
+)
+def test_bad_columns(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        nbutils.pareto_front(pd.DataFrame({"a": [1], "name": ["x"]}), *arguments)
+
+
+def test_directions():
+    expected = {
+        "higher": ["test_accuracy", "test_dino_similarity", "tokens_per_sec"],
+        "lower": ["forgetting", "drift", "train_loss", "total_time", "file_size", "accelerator_memory_max"],
+        None: ["learning_rate", "step", "accuracy_loss", "timeliness"],
+    }
+    for direction, metrics in expected.items():
+        assert set(map(ranking.better, metrics)) == {direction}

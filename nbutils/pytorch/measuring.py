@@ -39,9 +39,13 @@ class _Track:
         self.start = self.high = gauge.now()
         self._lock = threading.Lock()
 
-    def update(self) -> None:
+    def _note(self, reading: int) -> int:
         with self._lock:
-            self.high = max(self.high, (self.gauge.peak or self.gauge.now)())
+            self.high = max(self.high, reading)
+        return reading
+
+    def update(self) -> None:
+        self._note((self.gauge.peak or self.gauge.now)())
 
     def follow(self, done: threading.Event) -> None:
         """Samples often only while a new peak is being set, which keeps the cost low."""
@@ -60,7 +64,8 @@ class _Track:
 
     def record(self, history: list[int], done: threading.Event) -> None:
         while not done.wait(_HISTORY_WAIT):
-            history.append(max(self.gauge.now() - self.start, 0))
+            # Noted too, because Linux's peak counter can lag by some pages.
+            history.append(max(self._note(self.gauge.now()) - self.start, 0))
 
 
 _live: set[_Track] = set()

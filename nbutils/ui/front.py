@@ -35,7 +35,8 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
     room = axes.get_window_extent()
     for point in points.head(_MOST_LABELS).itertuples():
-        text = point.label if len(point.label) <= 48 else f"{point.label[:24]}…{point.label[-23:]}"
+        text = " ".join(point.label.split())
+        text = text if len(text) <= 48 else f"{text[:24]}…{text[-23:]}"
         colour = BLUE if point.front else _GREY
         look = {
             "size": 8,

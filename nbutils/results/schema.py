@@ -24,7 +24,8 @@ _NAMES = {dict: "an object", list: "a list", str: "text", float: "a number"}
 
 
 def fingerprint(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:10]
+    floats = json.loads(json.dumps(parts), parse_int=float)  # some tools save 1.0 as 1
+    return hashlib.sha256(json.dumps(floats, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def comparable(peft_config: dict[str, Any] | None) -> dict[str, Any]:

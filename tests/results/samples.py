@@ -10,7 +10,11 @@ def peft_result(name="lora/tiny", *, seed=0, old=False, accelerator="Card A", la
             "total_time": 12.5,
             "experiment_name": name,
             "train_config": {"model_id": "org/tiny", "seed": seed, "optimizer_kwargs": {"lr": 0.001}},
-            "peft_config": {"peft_type": "LORA", "target_modules": ["q", "v"][:: -1 if seed % 2 else 1]},
+            "peft_config": {
+                "peft_type": "LORA",
+                "r": 8,
+                "target_modules": ["q", "v"][:: -1 if seed % 2 else 1],
+            },
             "error_msg": "",
         },
         "train_info": {

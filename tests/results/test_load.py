@@ -49,6 +49,7 @@ def test_missing_stays_missing(tmp_path):
 def test_any_saved_form_reads_the_same(tmp_path, encoding):
     record = peft_result("größe/模型")
     text = json.dumps(record, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    text = text.replace('"r": 8', '"r": 8.0')
     (write(tmp_path, record) / "SAVED.JSON").write_bytes(text.encode(encoding))
     frame = nbutils.load_results(tmp_path).drop(columns="path")
     assert len(frame) == 2 and len(frame.drop_duplicates()) == 1

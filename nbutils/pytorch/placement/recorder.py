@@ -185,7 +185,8 @@ class ExplicitCopies(TorchFunctionMode):
             has_data = len(args) == 2 and not isinstance(args[1], int | torch.Size)
             return made.to(args[0].device) if has_data else args[0].new_empty(made.shape)
         if func in _TO_NUMBER:  # torch.Tensor([x]) reads x with the dispatch modes turned off
-            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False):
+            keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+            with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
                 return func(*args, **kwargs)
         if func in (torch.Tensor.tolist, torch.Tensor.__repr__) and _on_device(args[0]):
             return func(args[0].cpu(), *args[1:], **kwargs)

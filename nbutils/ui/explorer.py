@@ -48,7 +48,7 @@ def _cell(metric: str, mean: float, deviation: float) -> str:
     def spell(number: float) -> str:
         if "memory" in metric or metric == "file_size":
             return byte_size(round(number))
-        return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.3g}" + " s" * metric.endswith("_time")
+        return format(number, ",.0f" if abs(number) >= 999 else ".3g") + " s" * metric.endswith("_time")
 
     return spell(mean) + (f" ± {spell(deviation)}" if deviation > 0 else "")
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -30,7 +31,7 @@ class Axis:
 
 
 def _label(axes: Axes, points: pd.DataFrame) -> None:
-    """Gives each label the nearest free place. One that finds none is left to the table."""
+    """Gives each label the nearest free place, and a line to its point. One that finds none is left to the table."""
     spots = axes.transData.transform(points[["x", "y"]].to_numpy())
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
     room = axes.get_window_extent()
@@ -38,23 +39,22 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
         text = " ".join(point.label.split())
         text = text if len(text) <= 48 else f"{text[:24]}…{text[-23:]}"
         colour = BLUE if point.front else _GREY
-        look = {
+        look: dict[str, Any] = {
             "size": 8,
             "color": colour,
             "va": "center",
             "parse_math": False,
             "textcoords": "offset points",
         }
-        for height, side in itertools.product((8, -8, 19, -19, 30, -30, 41, -41), (1, -1)):
+        for height, side in itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1)):
             label = axes.annotate(
-                text, (point.x, point.y), (side * 7, height), ha="left" if side > 0 else "right", **look
+                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **look
             )
             box = label.get_window_extent()
             if room.contains(*box.min) and room.contains(*box.max) and not box.count_overlaps(taken):
                 taken.append(box)
-                if abs(height) > 8:
-                    line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
-                    axes.annotate("", (point.x, point.y), (side * 6, height), arrowprops=line, **look)
+                line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
+                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **look)
                 break
             label.remove()
 

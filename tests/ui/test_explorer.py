@@ -61,7 +61,12 @@ def test_nothing_to_plot_hides_the_old_picture(explorer):
     assert explorer.picture.layout.display == "none" and "0 of 1 runs" in explorer.message.value
 
 
-def test_every_pair_of_metrics_can_be_one_metric(explorer):
+def test_a_long_time_keeps_its_unit():
+    frame = pd.DataFrame({"experiment_name": ["a"], "total_time": [3111.4], "loss": [0.5]})
+    assert "3,111 s" in nbutils.explore_results(frame).table.value
+
+
+def test_one_metric_can_be_on_both_axes(explorer):
     explorer.fields["x"].value = "test_accuracy"
     assert front(explorer) == ["full"] and "Not drawn" not in explorer.message.value
 

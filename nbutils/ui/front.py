@@ -31,7 +31,7 @@ class Axis:
 
 
 def _label(axes: Axes, points: pd.DataFrame) -> None:
-    """Gives each label the nearest free place, and a line to its point. One that finds none is left to the table."""
+    """Puts each label in the nearest free place, with a line to its point, or leaves it to the table."""
     spots = axes.transData.transform(points[["x", "y"]].to_numpy())
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
     room = axes.get_window_extent()

@@ -10,9 +10,14 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # These need libraries that several extras hold.
-_EXTRAS = {"convert_checkpoint": "int8"} | dict.fromkeys(
-    ("Experiment", "explore_results", "load_results", "pareto_front", "run_sweep"), "results"
-)
+_EXTRAS = {
+    **dict.fromkeys(
+        ("Experiment", "explore_results", "load_results", "pareto_front", "run_sweep"), "results"
+    ),
+    **dict.fromkeys(("SANA_MODELS", "Sana", "convert_sana", "export_model", "find_sana"), "sana"),
+    **dict.fromkeys(("fetch_model", "patch_swin"), "swin"),
+    "convert_checkpoint": "int8",
+}
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

@@ -1,6 +1,8 @@
 from .cache import cache_dir as cache_dir
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .diagnosis import describe_machine as describe_machine
+from .extras import require as require
+from .hub import fetch_model as fetch_model
 from .kernels.group_norm.dispatch import group_norm as group_norm
 from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
 from .kernels.group_norm.layouts import from_blocked as from_blocked
@@ -16,8 +18,8 @@ from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config
 from .openvino.devices import Device as Device
 from .openvino.devices import resolve_device as resolve_device
+from .openvino.export import export_model as export_model
 from .openvino.fusion import fuse_group_norm as fuse_group_norm
-from .openvino.hub import export_model as export_model
 from .openvino.overflow import find_overflow as find_overflow
 from .openvino.pipelines import configure_pipeline as configure_pipeline
 from .openvino.pipelines import record_inputs as record_inputs

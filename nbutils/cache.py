@@ -14,7 +14,8 @@ from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
-from nbutils.report import gigabytes, text_table
+from nbutils.files import flush_to_disk
+from nbutils.report import byte_size, text_table
 
 _MANIFEST = "nbutils-entry.json"
 _FORMAT = 1
@@ -103,17 +104,10 @@ def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) ->
         raise OSError(
             error.errno,
             f"no space left for the conversion in {entry.parent} "
-            f"({gigabytes(shutil.disk_usage(entry.parent).free)} free), and nothing of it was kept; "
+            f"({byte_size(shutil.disk_usage(entry.parent).free)} free), and nothing of it was kept; "
             "make room, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk",
         ) from error
     return entry
-
-
-def flush_to_disk(folder: Path) -> None:
-    """Call it before a rename: after a power cut, a file of the right size can hold zeros."""
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
 
 
 def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], None]) -> None:
@@ -150,8 +144,8 @@ def list_entries(match: str = "") -> list[Entry]:
 
 def describe(match: str = "") -> str:
     entries = list_entries(match)
-    rows = [(entry.path.name, gigabytes(entry.nbytes), entry.state) for entry in entries]
-    total = gigabytes(sum(entry.nbytes for entry in entries))
+    rows = [(entry.path.name, byte_size(entry.nbytes), entry.state) for entry in entries]
+    total = byte_size(sum(entry.nbytes for entry in entries))
     return f"{text_table(rows)}\n{total} in {cache_dir()} (NBUTILS_CACHE_DIR moves it)".strip()
 
 
@@ -169,4 +163,4 @@ def clear(match: str = "") -> str:
             freed += entry.nbytes
         except Timeout:
             lines.append(f"Kept {entry.path.name}: a conversion is writing it.")
-    return "\n".join([*lines, f"Freed {gigabytes(freed)} in {cache_dir()}"])
+    return "\n".join([*lines, f"Freed {byte_size(freed)} in {cache_dir()}"])

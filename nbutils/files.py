@@ -1,9 +1,16 @@
-"""Writes a file whole or not at all."""
+"""Writes files whole or not at all."""
 
 import itertools
 import os
 import uuid
 from pathlib import Path
+
+
+def flush_to_disk(folder: Path) -> None:
+    """Call it before a rename: after a power cut, a file of the right size can hold zeros."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
 
 
 def write_whole(path: Path, content: bytes) -> None:

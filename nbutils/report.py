@@ -23,13 +23,9 @@ def html_table(rows: Rows) -> str:
     return f"<table>{html_row(heading, 'th')}{''.join(html_row(row, 'td') for row in body)}</table>"
 
 
-def gigabytes(nbytes: float) -> str:
-    return f"{nbytes / 1e9:.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.1f} MB"
-
-
-def byte_size(nbytes: int) -> str:
+def byte_size(nbytes: float) -> str:
     """In the largest unit that it fills."""
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes} B"
+    return f"{nbytes:.0f} B"

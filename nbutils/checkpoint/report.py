@@ -6,17 +6,13 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-from nbutils.report import Rows, html_table, text_table
+from nbutils.report import Rows, byte_size, html_table, text_table
 
 _WHERE_IT_SAVES = (
     "In transformers this saves only disk: loading needs compressed-tensors, and restores the floats.",
     "Saving memory takes a runtime that keeps the integers. vLLM is meant to, for language models "
     "(untested); OpenVINO does, after `optimum-cli export openvino --weight-format int8` on the original.",
 )
-
-
-def _size(nbytes: int) -> str:
-    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class ConversionReport:
     seconds: float
 
     def _summary(self) -> list[str]:
-        before, after = _size(self.source_bytes), _size(self.target_bytes)
+        before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
         if not self.errors:
             return [f"Nothing was quantized, so nothing is saved: {self.target.name} is a copy, of {after}."]
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
@@ -64,7 +60,7 @@ class ConversionReport:
         rows = [("Left alone", "Size", "Why")]
         for reason, (first, *others) in by_reason.items():
             names = f"{first.name} and {len(others)} more" if others else first.name
-            rows.append((names, _size(sum(tensor.nbytes for tensor in (first, *others))), reason))
+            rows.append((names, byte_size(sum(tensor.nbytes for tensor in (first, *others))), reason))
         return rows
 
     def __repr__(self) -> str:

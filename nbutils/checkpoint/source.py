@@ -9,9 +9,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
+from nbutils import hub
 from nbutils.checkpoint.tensor_files import Tensor, read_header
-from nbutils.exporting import PassingBar
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for either of those
@@ -147,33 +146,14 @@ def _companions(folder: Path) -> list[Path]:
     )
 
 
-def _download(
-    name: str, patterns: Sequence[str], ignored: Sequence[str], revision: str | None = None
-) -> Path:
-    try:
-        folder = hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=list(patterns),
-            ignore_patterns=list(ignored),
-            tqdm_class=PassingBar,
-        )
-    except Exception as error:  # refusals, offline mode and network faults share no base class
-        if getattr(error, "errno", None):  # the disk's fault, not the hub's
-            raise
-        cause = error if hasattr(error, "response") else error.__cause__
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        reason = f"answered {status}" if status else f"is out of reach ({type(error).__name__})"
-        hint = "; check the name, and for a gated model run `hf auth login`" if status else ""
-        raise FileNotFoundError(f"{name} is not a folder, and the hub {reason}{hint}") from None
-    return Path(folder)
-
-
 def _from_hub(name: str) -> Path:
-    folder = _download(name, _COMPANIONS, ["*/*", *_PICKLES])
+    listing = hub.look_up(name)
+    folder = hub.download(listing, _COMPANIONS, ["*/*", *_PICKLES])
+    if listing.absence and not ((folder / "config.json").exists() and any(folder.glob("*.safetensors"))):
+        raise listing.unavailable()  # a download that was cut short
     shards, _ = _listed_shards(folder, _read_config(name, folder))  # refuses before gigabytes are fetched
     wanted = [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)]
-    _download(name, wanted, _PICKLES, folder.name)
+    hub.download(listing, wanted, _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):
         raise ValueError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
     return folder
@@ -185,7 +165,7 @@ def open_source(source: str | Path) -> Source:
     if folder.is_file():
         raise NotADirectoryError(f"{name} is a file; give the folder that holds it and config.json")
     if not name.strip() or not folder.is_dir():
-        if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if not isinstance(source, str) or not hub.is_hub_id(name):
             raise FileNotFoundError(f"{name!r} is not a folder or a hub id")
         folder = _from_hub(name)
     folder = folder.resolve()

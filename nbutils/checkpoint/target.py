@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from nbutils.cache import flush_to_disk
-from nbutils.report import gigabytes
+from nbutils.files import flush_to_disk
+from nbutils.report import byte_size
 
 
 def _nearest_existing(target: Path) -> Path:
@@ -37,7 +37,7 @@ def _no_space(target: Path, nbytes: int) -> OSError:
     free = shutil.disk_usage(_nearest_existing(target)).free
     return OSError(
         errno.ENOSPC,
-        f"no space left on the disk for {target}, which needs {gigabytes(nbytes)} ({gigabytes(free)} free); "
+        f"no space left on the disk for {target}, which needs {byte_size(nbytes)} ({byte_size(free)} free); "
         "nothing was written",
     )
 

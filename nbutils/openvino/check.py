@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from nbutils.files import flush_to_disk
 from nbutils.openvino.compare import Comparison, compare_to_cpu
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import resolve_device
@@ -97,6 +98,7 @@ def _save(model: ov.Model, target: Path) -> None:
             ov.save_model(model, unfinished, compress_to_fp16=False)
         except RuntimeError as error:
             raise OSError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None
+        flush_to_disk(Path(folder))
         for suffix in (".bin", ".xml"):  # the .xml last: without it there is no model
             unfinished.with_suffix(suffix).replace(target.with_suffix(suffix))
 

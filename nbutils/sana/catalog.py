@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub.utils import validate_repo_id
+from nbutils import hub
 from nbutils.cache import list_entries
+from nbutils.errors import UnavailableError
 from nbutils.sana.files import select_files
 
 # Transformer factors from openvino_notebooks pull request 3294, where they were found by trial.
@@ -29,7 +29,6 @@ _DECODER_FACTOR = 2560
 _DEFAULT = next(iter(_PUBLISHED))
 _MINIS = {"mini": "sana", "mini-sprint": "sprint"}
 _MINI_FACTOR = 384  # as for the published plain Sanas
-_HUB_TIMEOUT = 10
 
 SANA_MODELS = ("auto", *_PUBLISHED, *_MINIS)
 
@@ -53,10 +52,6 @@ class SanaSource:
         return f"Model: {self.name}\n{self.note}".strip()
 
 
-class _UnavailableError(FileNotFoundError):
-    """Neither the hub nor a cache has the model."""
-
-
 def find_sana(name: str | Path = "auto") -> SanaSource:
     """Finds one of `SANA_MODELS`, a hub id or a diffusers folder, and downloads no weights.
 
@@ -66,18 +61,15 @@ def find_sana(name: str | Path = "auto") -> SanaSource:
     if text == "auto":
         try:
             return _from_hub(_DEFAULT)
-        except _UnavailableError as error:
-            return _mini("mini", f"Using the bundled mini Sana instead of the default: {error}\n")
+        except UnavailableError as error:
+            return _mini("mini", f"It replaces the default, because {error}\n")
     if text in _MINIS:
         return _mini(text)
     if text and Path(text).expanduser().is_dir():
         folder = Path(text).expanduser().resolve()
         return _from_folder(text, folder, *_factors_of(text))
-    try:
-        validate_repo_id(text)
-    except ValueError:
-        choices = ", ".join(SANA_MODELS)
-        raise FileNotFoundError(f"{text!r} is not a folder, a hub id or one of {choices}") from None
+    if not hub.is_hub_id(text):
+        raise UnavailableError(f"{text!r} is not a folder, a hub id or one of {', '.join(SANA_MODELS)}")
     return _from_hub(text)
 
 
@@ -97,7 +89,8 @@ def _mini(name: str, reason: str = "") -> SanaSource:
         folder = notebooks / "mini_sana" / _MINIS[name]
         if folder.is_dir():
             return _from_folder(name, folder, {"transformer": _MINI_FACTOR}, note)
-    raise FileNotFoundError(f"{reason}the mini Sana is missing: copy notebooks/mini_sana into {Path.cwd()}")
+    missing = f"The mini Sana is missing: copy notebooks/mini_sana into {Path.cwd()}."
+    raise UnavailableError(f"{missing} {reason}".strip())
 
 
 def _listing(folder: Path) -> dict[str, int]:
@@ -114,31 +107,20 @@ def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str)
 
 def _from_hub(name: str) -> SanaSource:
     factors, note = _factors_of(name)
-    try:
-        info = hub.HfApi().model_info(name, files_metadata=True, timeout=_HUB_TIMEOUT)
-    except Exception as error:  # refusals, offline mode and network faults share no base class
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        reason = (
-            f"the hub answered {status}" if status else f"the hub is out of reach ({type(error).__name__})"
-        )
+    listing = hub.look_up(name, sizes=True)
+    if listing.absence:
         if found := _in_local_caches(name):
-            return SanaSource(name, *found, factors, f"Using the cached copy, because {reason}. {note}")
-        raise _UnavailableError(f"{name} is not a folder or in a local cache, and {reason}.") from None
-    files = select_files(name, {file.rfilename: file.size or 0 for file in info.siblings or []})
-    revision = str(info.sha)
-    downloaded = [folder for folder in _snapshots(name) if folder.name == revision]
+            why = f"Using the cached copy, because {listing.absence.partition(';')[0]}."
+            return SanaSource(name, *found, factors, f"{why} {note}")
+        raise listing.unavailable()
+    files = select_files(name, listing.sizes)
+    downloaded = [folder for folder in hub.snapshots(name) if folder.name == listing.revision]
     folder = next((folder for folder in downloaded if files.items() <= _listing(folder).items()), None)
-    return SanaSource(name, revision, files, folder, factors, note)
-
-
-def _snapshots(name: str) -> list[Path]:
-    """The hub client's downloads of a model, newest first. Any of them may be unfinished."""
-    root = Path(hub.constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
-    return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
+    return SanaSource(name, listing.revision, files, folder, factors, note)
 
 
 def _in_local_caches(name: str) -> tuple[str, Mapping[str, int], Path | None] | None:
-    for folder in _snapshots(name):
+    for folder in hub.snapshots(name):
         try:
             return folder.name, select_files(name, _listing(folder)), folder
         except ValueError:

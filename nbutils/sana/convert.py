@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-import huggingface_hub as hub
+from nbutils import hub
 from nbutils.cache import cached
 from nbutils.exporting import PassingBar, library_versions, run_exporter
-from nbutils.report import gigabytes
+from nbutils.report import byte_size
 from nbutils.sana import room
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
@@ -58,7 +58,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     total = sum(source.files.values())
     if total > _LARGE:
         action = "Converting" if source.folder else "Downloading and converting"
-        print(f"{action} {gigabytes(total)}. This takes several minutes, and only happens once.", flush=True)
+        print(f"{action} {byte_size(total)}. This takes several minutes, and only happens once.", flush=True)
     folder = source.folder or _download(source, list(source.files))
     _check_weights(source, folder)
     _copy_small_files(folder, source.files, target)
@@ -69,11 +69,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
 
 
 def _download(source: SanaSource, files: list[str]) -> Path:
-    return Path(
-        hub.snapshot_download(
-            source.name, revision=source.revision, allow_patterns=files, tqdm_class=PassingBar
-        )
-    )
+    return hub.download(hub.Listing(source.name), files, revision=source.revision)
 
 
 def _check_configs(source: SanaSource, folder: Path) -> None:

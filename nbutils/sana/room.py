@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 import psutil
-from nbutils.report import gigabytes
+from nbutils.report import byte_size
 from nbutils.sana.catalog import SanaSource
 from nbutils.sana.files import PARTS, weights_of
 
@@ -26,8 +26,8 @@ def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
     least, total = _LIBRARIES + _decoder_memory(vae, width * height) / 2, psutil.virtual_memory().total
     if least > total:
         raise MemoryError(
-            f"a picture of {width} × {height} needs at least {gigabytes(least)} of memory, "
-            f"and this machine has {gigabytes(total)}; choose a smaller size"
+            f"a picture of {width} × {height} needs at least {byte_size(least)} of memory, "
+            f"and this machine has {byte_size(total)}; choose a smaller size"
         )
 
 
@@ -55,8 +55,8 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
         needed = sum(size for other, _, size in needs if other.stat().st_dev == place.stat().st_dev)
         if needed > (free := shutil.disk_usage(place).free):
             raise OSError(
-                f"{source.name} needs {gigabytes(needed)} on the disk of {place}, which has "
-                f"{gigabytes(free)} free; make room, or set {variable} to a folder on another disk"
+                f"{source.name} needs {byte_size(needed)} on the disk of {place}, which has "
+                f"{byte_size(free)} free; make room, or set {variable} to a folder on another disk"
             )
 
 
@@ -64,8 +64,8 @@ def _check_memory(name: str, needed: float) -> None:
     memory = psutil.virtual_memory()
     if needed > memory.total:
         raise MemoryError(
-            f"{name} needs about {gigabytes(needed)} of memory, and this machine has "
-            f"{gigabytes(memory.total)}; choose a smaller model, or call convert_sana with check_room=False"
+            f"{name} needs about {byte_size(needed)} of memory, and this machine has "
+            f"{byte_size(memory.total)}; choose a smaller model, or call convert_sana with check_room=False"
         )
     if needed > memory.available:
-        print(f"{name} needs about {gigabytes(needed)} of memory, and {gigabytes(memory.available)} is free.")
+        print(f"{name} needs about {byte_size(needed)} of memory, and {byte_size(memory.available)} is free.")

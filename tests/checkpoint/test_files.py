@@ -135,7 +135,7 @@ def test_bad_arguments(llama, tmp_path, refuses):
 def test_a_disk_that_is_too_small_is_refused_at_once(llama, refuses, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     monkeypatch.delattr(tensor_files.Writer, "append")
-    refuses(llama, "no space left on the disk for .*needs 0.1 MB", OSError)
+    refuses(llama, "no space left on the disk for .*needs [0-9.]+ kB", OSError)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import huggingface_hub as hub
 from nbutils.cache import cached
 from nbutils.exporting import PassingBar, library_versions, run_exporter
+from nbutils.hub import download_model
 
 
 def export_model(hub_id: str, task: str, *, weight_format: str = "fp32") -> Path:
@@ -14,12 +14,7 @@ def export_model(hub_id: str, task: str, *, weight_format: str = "fp32") -> Path
     """
     if weight_format not in ("fp32", "fp16", "int8"):
         raise ValueError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
-    files = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-    source = Path(
-        hub.snapshot_download(hub_id, allow_patterns=files, ignore_patterns="*/*", tqdm_class=PassingBar)
-    )
-    if not any(source.glob("*.safetensors")):
-        raise ValueError(f"{hub_id} has no safetensors weights, and pickled ones are not read")
+    source = download_model(hub_id)
 
     def build(target: Path) -> None:
         # Without a weight format, optimum quantizes a model of a billion parameters to int8.

@@ -1,0 +1,125 @@
+"""Every request to the model hub. Its client alone would wait or retry for minutes on a dead network."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import OfflineModeIsEnabled
+from nbutils.errors import UnavailableError
+from nbutils.exporting import PassingBar
+
+_PATIENCE = 8  # seconds
+_WEIGHTS = ("model", "diffusion_pytorch_model")
+_MODEL_FILES = (
+    *("*.json", "*.txt", "*.model", "*.jinja"),
+    *(f"{stem}{shard}.safetensors" for stem in _WEIGHTS for shard in ("", "-*-of-*")),
+)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What the hub has under `name`. Where it gave no listing, `absence` says why."""
+
+    name: str
+    revision: str = ""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    absence: str = ""
+
+    def unavailable(self) -> UnavailableError:
+        return UnavailableError(f"{self.name} is not a folder or in a local cache, and {self.absence}.")
+
+
+def _absence(error: BaseException) -> str:
+    if isinstance(error, OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE forbids a download"
+    cause = error if hasattr(error, "response") else error.__cause__
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if not status:
+        return f"the hub is out of reach ({type(error).__name__}); it needs the network once"
+    hint = "; check the name, and for a gated model run `hf auth login`" * (status in (401, 403, 404))
+    return f"the hub answered {status}{hint}"
+
+
+def is_hub_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
+def look_up(name: str, *, sizes: bool = False) -> Listing:
+    answer: futures.Future[Listing] = futures.Future()
+
+    def ask() -> None:
+        try:
+            info = huggingface_hub.HfApi().model_info(name, files_metadata=sizes, timeout=_PATIENCE)
+            files = {file.rfilename: file.size or 0 for file in info.siblings or []}
+            answer.set_result(Listing(name, str(info.sha), files))
+        except Exception as error:  # refusals, offline mode and network faults share no base class
+            answer.set_result(Listing(name, absence=_absence(error)))
+
+    # The client's timeout starts again for each of the hub's addresses, and does not cover the name lookup.
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        return answer.result(_PATIENCE)
+    except futures.TimeoutError as error:
+        return Listing(name, absence=_absence(error))
+
+
+def download(
+    listing: Listing, patterns: Sequence[str], ignored: Sequence[str] = (), revision: str | None = None
+) -> Path:
+    """The folder in the client's cache. With the hub absent, it holds whatever was downloaded before."""
+    try:
+        folder = huggingface_hub.snapshot_download(
+            listing.name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns=list(ignored),
+            local_files_only=bool(listing.absence),
+            tqdm_class=PassingBar,
+        )
+    except Exception as error:
+        if getattr(error, "errno", None):  # the disk's fault, not the hub's
+            raise
+        raise Listing(listing.name, absence=listing.absence or _absence(error)).unavailable() from None
+    return Path(folder)
+
+
+def snapshots(name: str) -> list[Path]:
+    """The client's downloads of a model, newest first. Any of them may be unfinished."""
+    root = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
+
+
+def _has_weights(folder: Path, stem: str) -> bool:
+    if (folder / f"{stem}.safetensors").exists():
+        return True
+    index = folder / f"{stem}.safetensors.index.json"
+    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    return bool(shards) and all((folder / shard).exists() for shard in shards)
+
+
+def download_model(hub_id: str) -> Path:
+    listing = look_up(hub_id)
+    folder = download(listing, _MODEL_FILES, ["*/*"])
+    if (folder / "config.json").exists() and any(_has_weights(folder, stem) for stem in _WEIGHTS):
+        return folder
+    if listing.absence:  # a download that was cut short
+        raise listing.unavailable()
+    raise ValueError(f"{hub_id} has no config.json with safetensors weights, and pickled ones are not read")
+
+
+def fetch_model(name: str | Path) -> Path:
+    """A folder for `from_pretrained`: `name` if it is one, else that hub model's configs and safetensors.
+
+    Without the hub it gives the cached copy, or raises `FileNotFoundError` within seconds.
+    """
+    text = str(name).strip().strip("\"'")  # Windows quotes a copied path
+    if text and Path(text).expanduser().is_dir():
+        return Path(text).expanduser()
+    if not isinstance(name, str) or not is_hub_id(text):
+        raise UnavailableError(f"{text!r} is not a folder or a hub id")
+    return download_model(text)

@@ -1,8 +1,9 @@
 """Sets up .venv, then opens the notebooks, tests them or refreshes their outputs.
 
-    python start.py                        open JupyterLab
-    python start.py test                   ruff, mypy, the tests and every notebook
-    python start.py refresh [NOTEBOOK...]  run notebooks and store their outputs
+    python start.py                                open JupyterLab
+    python start.py test                           ruff, mypy, the tests and every notebook
+    python start.py test --device D [NOTEBOOK...]  run the notebooks on your hardware
+    python start.py refresh [NOTEBOOK...]          run notebooks and store their outputs
 
 Standard library only. Old Pythons must be able to parse this file, to be told that they are too old.
 """
@@ -35,8 +36,12 @@ def main():
     # type: () -> int
     parser = argparse.ArgumentParser(description=__doc__.split("\n\n")[0])
     parser.add_argument("command", nargs="?", choices=("lab", "test", "refresh"), default="lab")
+    parser.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help="a path, or the start of a name")
     parser.add_argument(
-        "notebooks", nargs="*", metavar="NOTEBOOK", help="for refresh: a path, or the start of a name"
+        "--device",
+        action="append",
+        default=[],
+        help="for test: run the notebooks on OpenVINO's GPU or NPU, or on torch's cuda, xpu, mps or hpu",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--torch", choices=("cpu", "cuda", "xpu"), help="PyTorch's build; it is remembered")
@@ -51,7 +56,9 @@ def main():
     from tools import commands
 
     try:
-        return commands.run(arguments.command, arguments.notebooks, arguments.torch, arguments.current_env)
+        return commands.run(
+            arguments.command, arguments.notebooks, arguments.torch, arguments.current_env, arguments.device
+        )
     except (ValueError, OSError) as error:
         parser.exit(2, "start.py: " + str(error) + "\n")
     except KeyboardInterrupt:

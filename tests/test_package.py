@@ -1,6 +1,11 @@
+import sys
+from importlib import metadata
+
 import nbutils
 import pytest
-from nbutils import diagnosis
+from nbutils import diagnosis, extras
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.helpers import python
 
@@ -82,3 +87,33 @@ def test_why_a_gpu_is_missing(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES" in diagnosis.why_no_torch_gpu("cuda", "linux")[-1]
     assert "--torch xpu" in " ".join(diagnosis.why_no_torch_gpu("cpu", "win32"))
+
+
+def test_require(monkeypatch):
+    nbutils.require(*extras.LIBRARIES)
+    with pytest.raises(ValueError, match="no extra 'gpu'; there are openvino"):
+        nbutils.require("gpu")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ModuleNotFoundError, match=r'needs peft, .* pip install "\.\[compare\]"'):
+        nbutils.require("ui", "compare")
+
+
+def test_each_extra_installs_the_libraries_that_it_is_named_for():
+    def closure(requirement):
+        found = {canonicalize_name(requirement.name)}
+        for needed in map(Requirement, metadata.requires(requirement.name) or []):
+            if not needed.marker or any(
+                needed.marker.evaluate({"extra": e}) for e in {"", *requirement.extras}
+            ):
+                key = needed.name, frozenset(needed.extras)
+                if key not in seen:
+                    seen.add(key)
+                    found |= closure(needed)
+        return found
+
+    providers = metadata.packages_distributions()
+    for extra, libraries in extras.LIBRARIES.items():
+        seen = set()
+        installed = closure(Requirement(f"accelerator-notebooks[{extra}]"))
+        assert not [name for name in libraries if not installed & {*map(canonicalize_name, providers[name])}]
+        assert ("torch" in installed) == ("torch" in libraries), extra

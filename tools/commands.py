@@ -14,6 +14,7 @@ _NEEDS = {
     "lab": ("jupyterlab", "lazy_loader"),
     "test": ("ruff", "mypy", "pytest", "nbval"),
     "refresh": ("nbclient",),
+    "hardware": ("nbclient", "ipykernel", "lazy_loader"),
 }
 
 
@@ -91,9 +92,12 @@ def _test(python: Path) -> int:
     return 1 if failed else 0
 
 
-def run(command: str, names: list[str], torch: str | None, current_env: bool) -> int:
-    if names and command != "refresh":
-        raise ValueError(f"only refresh takes notebooks, so {names[0]!r} was not expected")
+def run(command: str, names: list[str], torch: str | None, current_env: bool, devices: list[str]) -> int:
+    if devices and command != "test":
+        raise ValueError("only test takes --device; elsewhere, set NBUTILS_DEVICE or NBUTILS_TORCH_DEVICE")
+    command = "hardware" if devices else command
+    if names and command not in ("refresh", "hardware"):
+        raise ValueError(f"only refresh and test --device take notebooks, so {names[0]!r} was not expected")
     notebooks = find_notebooks(names)
     if current_env:
         python = Path(sys.executable)
@@ -102,9 +106,12 @@ def run(command: str, names: list[str], torch: str | None, current_env: bool) ->
                 f"--current-env installs nothing, and this needs: pip install {' '.join(missing)}"
             )
     else:
-        python = Environment().set_up(torch, for_tests=command != "lab")
+        python = Environment().set_up(torch, for_tests=command in ("test", "refresh"))
     if command == "test":
         return _test(python)
+    if command == "hardware":
+        options = [f"--device={device}" for device in devices]
+        return _call([str(python), "-m", "tools.hardware", *options, *map(str, notebooks)], python)
     if command == "refresh":
         return _call([str(python), "-m", "tools.refresh", *map(str, notebooks)], python)
     return _call(lab_command(python), python)

@@ -1,5 +1,7 @@
 """Runs notebooks and stores their outputs. A notebook that fails is left as it was."""
 
+import hashlib
+import json
 import os
 import sys
 import tempfile
@@ -19,15 +21,30 @@ def _without_widget(data: dict[str, object]) -> bool:
     return data.pop(_WIDGET, None) is None or "image/png" in data
 
 
-def refresh(path: Path) -> None:
-    notebook = nbformat.read(path, as_version=4)
+def code_digest(notebook: nbformat.NotebookNode) -> str:
+    """Stored with the outputs, so that a test can tell when a cell was edited after its run."""
+    sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
+
+
+def execute(notebook: nbformat.NotebookNode, folder: Path) -> None:
+    """Fills in the outputs. If a cell raises, those before it and its own error are there."""
     client = NotebookClient(
         notebook, kernel_name="python3", record_timing=False, store_widget_state=False, coalesce_streams=True
     )
-    client.execute(cwd=str(path.parent))
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs, cell.execution_count = [], None
+    client.execute(cwd=str(folder))
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if _without_widget(output.get("data", {}))]
+    notebook.metadata["outputs_of"] = code_digest(notebook)
+
+
+def refresh(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    execute(notebook, path.parent)
     unfinished = path.with_suffix(".partial")
     nbformat.write(notebook, unfinished)
     unfinished.replace(path)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from nbutils.checkpoint.tensor_files import Tensor
 
@@ -33,7 +32,7 @@ class Outline:
     renamed: Mapping[str, str] = field(default_factory=dict)  # the model's own name, by tensor name
 
 
-def _by_names(tensors: Sequence[Tensor]) -> Outline:
+def by_names(tensors: Sequence[Tensor]) -> Outline:
     linear, left_alone = {}, {}
     for tensor in tensors:
         if len(tensor.shape) < 2:
@@ -45,11 +44,3 @@ def _by_names(tensors: Sequence[Tensor]) -> Outline:
         else:
             left_alone[tensor.name] = HEAD if tensor.name in ("lm_head.weight", "score.weight") else UNUSED
     return Outline("model", linear, left_alone)
-
-
-def outline(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
-    if config.get("model_type") in LLAMA_LIKE and (named := _by_names(tensors)).linear:
-        return named
-    from nbutils.checkpoint.skeleton import ask_transformers
-
-    return ask_transformers(config, tensors)

@@ -1,11 +1,11 @@
 """Decides what becomes of each tensor, and says so in compressed-tensors' terms."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbutils.checkpoint.outline import Outline, outline
+from nbutils.checkpoint.outline import LLAMA_LIKE, Outline, by_names
 from nbutils.checkpoint.source import Source
 from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.kernels.int8.scheme import Scheme
@@ -33,6 +33,14 @@ class Plan:
             return [Tensor(name, "I8", tensor.shape, rows * inputs), scale]
         values = Tensor(f"{name}_packed", "I32", (rows, words), 4 * rows * words)
         return [values, scale, Tensor(f"{name}_shape", "I64", (2,), 16)]
+
+
+def outline(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
+    if config.get("model_type") in LLAMA_LIKE and (named := by_names(tensors)).linear:
+        return named
+    from nbutils.checkpoint.skeleton import ask_transformers
+
+    return ask_transformers(config, tensors)
 
 
 def _int4_group(layers: list[Tensor]) -> int:

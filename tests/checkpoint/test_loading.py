@@ -150,7 +150,7 @@ def test_conv1d_would_be_garbage(tmp_path, target, monkeypatch):
     name = "transformer.h.0.mlp.c_fc.weight"
 
     def careless(config, tensors):
-        honest = outline.outline(config, tensors)
+        honest = skeleton.ask_transformers(config, tensors)
         left = {key: reason for key, reason in honest.left_alone.items() if key != name}
         return dataclasses.replace(honest, linear={name: "h.0.mlp.c_fc"}, left_alone=left)
 
@@ -164,9 +164,7 @@ def test_conv1d_would_be_garbage(tmp_path, target, monkeypatch):
 def test_names_alone_agree_with_transformers(kind, auto, tmp_path):
     auto.from_config(tf.AutoConfig.for_model(kind, **DECODER)).save_pretrained(tmp_path)
     source = open_source(tmp_path)
-    quick, asked = (
-        find(source.config, source.tensors) for find in (outline.outline, skeleton.ask_transformers)
-    )
+    quick, asked = (find(source.config, source.tensors) for find in (plan.outline, skeleton.ask_transformers))
     assert quick.linear and quick == dataclasses.replace(asked, other_linear=())
 
 

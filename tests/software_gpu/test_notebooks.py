@@ -1,9 +1,17 @@
 import pytest
 
-from tests.helpers import run_under_nbval, uses_openvino
+from tests.helpers import python, run_under_nbval, uses_openvino
 from tools.commands import find_notebooks
 
 
 @pytest.mark.parametrize("notebook", [*filter(uses_openvino, find_notebooks())], ids=lambda path: path.stem)
 def test_runs_on_the_software_gpu(notebook):
     run_under_nbval(notebook, NBUTILS_DEVICE="AUTO")
+
+
+def test_the_hardware_command_does_not_call_a_stand_in_real():
+    result = python("start.py", "test", "--current-env", "--device", "gpu", "01", "04")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.splitlines()[-1].endswith(
+        "| OpenVINO | Linux | stand-in | untested | untested | - | untested | untested | - |"
+    )

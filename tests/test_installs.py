@@ -1,0 +1,118 @@
+"""The package as users get it: in a clean environment, outside the checkout."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import openvino as ov
+import pytest
+import transformers
+from nbutils.extras import LIBRARIES
+
+from tests.helpers import ROOT, X, overflowing_model
+from tools.commands import find_notebooks
+
+FRAMEWORKS = {library.lower() for libraries in LIBRARIES.values() for library in libraries}
+
+
+def run(*command, cwd, status=0):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run([*map(str, command)], cwd=cwd, env=variables, capture_output=True, text=True)
+    if "Failed to fetch" in result.stderr:
+        pytest.skip("this needs the package index; run it again with a network")
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+class Clean:
+    """A new environment. uv stands in for pip, which takes minutes to unpack the same files."""
+
+    def __init__(self, folder):
+        self.folder, self.scripts = folder, folder / "env" / ("Scripts" if os.name == "nt" else "bin")
+        run(sys.executable, "-m", "venv", "--without-pip", folder / "env", cwd=folder)
+        self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder / "env")}))
+
+    def run(self, program, *arguments, status=0):
+        return run(self.scripts / program, *arguments, cwd=self.folder, status=status)
+
+    def install(self, *requirements):
+        where = ["--python", self.folder / "env", "-c", ROOT / "requirements.txt"]
+        run(sys.executable, "-m", "uv", "pip", "install", *where, *requirements, cwd=self.folder)
+
+    def obey(self, message):
+        (line,) = message.splitlines()
+        self.install(*shlex.split(line.partition("run pip install ")[2]))
+
+    def borrow_torch(self):
+        """As on a vendor's image, torch is there first. Links save its gigabytes."""
+        for path in Path(sysconfig.get_path("purelib")).iterdir():
+            if re.match(r"torch(gen|-|$)|functorch|nvidia|triton|cuda", path.name):
+                (self.packages / path.name).symlink_to(path)
+
+    def first_cells(self):
+        """What the first cell of each notebook raises."""
+        cells = [
+            next(c for c in nbformat.read(p, 4).cells if c.cell_type == "code") for p in find_notebooks()
+        ]
+        return [self.run("python", "-c", cell.source, status=1).splitlines()[-1] for cell in cells]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "nbutils", folder / "nbutils", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "The package"]):
+        run(*git, *arguments, cwd=folder)
+    return folder
+
+
+def files_of(package):
+    return {
+        p.relative_to(package) for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts
+    }
+
+
+@pytest.fixture(params=["wheel", "git"])
+def source(request, repository, tmp_path):
+    if request.param == "git":
+        return f"git+{repository.as_uri()}"
+    run(sys.executable, "-m", "uv", "build", "--wheel", "--out-dir", tmp_path / "dist", cwd=repository)
+    return next((tmp_path / "dist").glob("*.whl"))
+
+
+def test_from_nothing_to_every_command(source, tmp_path):
+    clean = Clean(tmp_path)
+    assert all('run pip install ".[' in line for line in clean.first_cells())
+
+    clean.install(source)
+    installed = files_of(clean.packages / "nbutils")
+    assert installed == files_of(ROOT / "nbutils")
+    assert {"py.typed", "__init__.pyi", "bfyx.cl", "fsv16.cl", "common.cl"} <= {p.name for p in installed}
+    assert not FRAMEWORKS & {path.name.lower() for path in clean.packages.iterdir()}
+    assert all('run pip install "accelerator-notebooks[' in line for line in clean.first_cells())
+    assert "the 'openvino' extra" in clean.run("nbutils", "devices")
+
+    ov.save_model(overflowing_model(), tmp_path / "model.xml")
+    np.savez(tmp_path / "sample.npz", **X)
+    check = ["nbutils", "check", "model.xml", "--inputs", "sample.npz", "--json"]
+    clean.obey(clean.run(*check, status=2))
+    assert "grow" in json.dumps(json.loads(clean.run(*check, status=1)))
+    assert "AUTO picks" in clean.run("nbutils", "devices")
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+    transformers.LlamaModel(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path / "llama")
+    clean.borrow_torch()
+    clean.obey(clean.run("nbutils", "int8", "llama", "small", status=2))
+    assert "Quantized 7 layers" in clean.run("nbutils", "int8", "llama", "small")
+    assert (clean.packages / "torch").is_symlink()

@@ -1,6 +1,5 @@
 """JupyterLab as start.py starts it, in a real browser: nbval draws no widget and clicks no button."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -39,19 +39,99 @@ def lab_url(tmp_path, monkeypatch):
             lab.terminate()
 
 
-@pytest.mark.usefixtures("mini_folder")
-def test_run_all_then_generate_and_save(lab_url, tmp_path):
+@pytest.fixture
+def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER)
         page = browser.new_page(viewport={"width": 1300, "height": 12000})  # cells out of view are not drawn
-        page.set_default_timeout(240_000)
-        page.goto(lab_url.replace("?", "/02_sana_on_gpu.ipynb?"))
-        page.get_by_text("| Idle").wait_for()
-        page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
-        expect(page.get_by_label("device", exact=True)).to_contain_text("CPU (", timeout=60_000)
-        page.get_by_role("button", name="Generate").click()
-        page.get_by_text("Generated on").wait_for()
-        page.get_by_role("button", name="Save as PNG").click()
-        page.get_by_text("Saved as").wait_for()
-        page.screenshot(path=os.fspath(tmp_path / "notebook.png"))
-    assert len(list((tmp_path / "notebooks" / "pictures").glob("*.png"))) == 1
+        page.set_default_timeout(300_000)
+        expect.set_options(timeout=120_000)
+        yield page
+
+
+def command(page, name, **arguments):
+    page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+
+def run_all(page, lab_url, name):
+    page.goto(lab_url.replace("?", f"/{name}?"))
+    page.get_by_text("| Idle").wait_for()
+    command(page, "notebook:clear-all-cell-outputs")  # or a stored output could pass for a new one
+    expect(page.locator(".jp-OutputArea-output")).to_have_count(0)
+    command(page, "notebook:run-all-cells")
+
+
+def outputs(page, text):
+    return page.locator(".jp-OutputArea-output").filter(has_text=text)
+
+
+def screenshots(page, folder):
+    """For a person to look at: pytest keeps the folder, which --basetemp can name."""
+    for theme in ("Light", "Dark"):
+        command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        page.screenshot(path=folder / f"{theme.lower()}.png")
+    expect(page.locator(".jp-OutputArea-output[data-mime-type$=stderr]")).to_have_count(0)
+    expect(page.get_by_text("Jupyter news")).to_have_count(0)
+
+
+def test_a_picked_device_is_kept_and_used(lab_url, page, tmp_path):
+    run_all(page, lab_url, "01_devices_and_auto.ipynb")
+    dropdown = page.get_by_label("device", exact=True)
+    expect(dropdown.locator("option:checked")).to_contain_text("AUTO (prefers")
+    expect(outputs(page, "AUTO (ran on")).to_have_count(3)
+    label = dropdown.locator("option").filter(has_text=re.compile(r"^CPU")).text_content()
+    dropdown.select_option(label=label)
+    old = dropdown.get_attribute("id")
+
+    command(page, "notebook:run-all-cells")
+    expect(outputs(page, "Device: CPU")).to_have_count(1)
+    expect(outputs(page, "CPU (ran on CPU)")).to_have_count(3)
+    assert dropdown.get_attribute("id") != old
+    expect(dropdown.locator("option:checked")).to_have_text(label)
+    screenshots(page, tmp_path)
+
+
+@pytest.mark.usefixtures("mini_folder")
+def test_the_sana_demo_draws_saves_and_explains_mistakes(lab_url, page, tmp_path):
+    run_all(page, lab_url, "02_sana_on_gpu.ipynb")
+    generate, picture = page.get_by_role("button", name="Generate"), page.locator("img.widget-image")
+    prompt, width = page.get_by_label("prompt", exact=True), page.get_by_label("width", exact=True)
+
+    def ask(text, pixels, answer):
+        prompt.fill(text)
+        width.fill(str(pixels))
+        width.press("Enter")
+        generate.click()
+        outputs(page, re.compile(answer)).wait_for()
+
+    ask("a red circle", 64, "Generated on")
+    first = picture.screenshot()
+    ask(" ", 64, "Not generated: .*prompt")
+    ask("a blue cross", 50, "Not generated: .*multiple of 32")
+    assert picture.screenshot() == first
+    ask("a blue cross", 64, "Generated on")
+    assert picture.screenshot() != first
+
+    page.get_by_role("button", name="Save as PNG").click()
+    outputs(page, "Saved as").wait_for()
+    assert [path.name[:12] for path in (tmp_path / "notebooks" / "pictures").iterdir()] == ["a-blue-cross"]
+    screenshots(page, tmp_path)
+
+
+def test_the_explorer_follows_its_axes(lab_url, page, tmp_path):
+    code = "import nbutils; nbutils.explore_results(nbutils.load_results('method_results/final'))"
+    (original,) = commands.find_notebooks(["07"])
+    notebook = nbformat.read(original, as_version=4)
+    notebook.cells = [nbformat.v4.new_code_cell(code)]  # its training is tested without a browser
+    nbformat.write(notebook, original.with_name("explorer.ipynb"))
+    run_all(page, lab_url, "explorer.ipynb")
+    picture, table = page.locator("img.widget-image"), page.locator(".jupyter-widgets table")
+    expect(table).to_contain_text("accelerator_memory_max")
+    old = picture.get_attribute("src")
+    page.get_by_label("x axis").select_option(label="train_time")
+    expect(table).to_contain_text("train_time")
+    expect(table).not_to_contain_text("accelerator_memory_max")
+    expect(picture).not_to_have_attribute("src", old)
+    screenshots(page, tmp_path)

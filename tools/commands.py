@@ -38,7 +38,8 @@ def lab_command(python: Path) -> list[str]:
         *(str(python), "-m", "jupyterlab", "--ip=127.0.0.1"),
         f"--notebook-dir={NOTEBOOKS.parent}",  # so that the notebooks' links to docs/ open
         "--LabApp.default_url=/lab/tree/notebooks",
-        # Left on, these two call Jupyter's and PyPI's servers.
+        # Left on, these call Jupyter's and PyPI's servers.
+        "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
         *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),

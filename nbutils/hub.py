@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.constants
 from huggingface_hub.errors import OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
 from nbutils.exporting import PassingBar

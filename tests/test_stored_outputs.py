@@ -50,7 +50,9 @@ def test_every_notebook_has_the_same_arc(path):
 @pytest.fixture(scope="module")
 def refreshed(tmp_path_factory):
     path = tmp_path_factory.mktemp("refresh") / "example.ipynb"
-    cell = nbformat.v4.new_code_cell("import nbutils; display(nbutils.option('x', 1)); print(6 * 7)")
+    cell = nbformat.v4.new_code_cell(
+        "import nbutils; print(1); display(nbutils.option('x', 1)); print(2); display(3); print(4)"
+    )
     nbformat.write(nbformat.v4.new_notebook(cells=[cell]), path)
     refresh.refresh(path)
     return nbformat.read(path, as_version=4)
@@ -81,8 +83,15 @@ def test_each_fault_is_found(refreshed, change, fault):
     assert faults(notebook) == [fault]
 
 
-def test_refresh_drops_widgets_and_leaves_a_failing_notebook_alone(refreshed, tmp_path):
-    assert [output.text for output in refreshed.cells[0].outputs] == ["42\n"]
+def test_refresh_drops_widgets_and_keeps_the_rest_in_order(refreshed):
+    assert [o.get("text") or o.data["text/plain"] for o in refreshed.cells[0].outputs] == [
+        "1\n2\n",
+        "3",
+        "4\n",
+    ]
+
+
+def test_refresh_leaves_a_failing_notebook_alone(refreshed, tmp_path):
     path, notebook = tmp_path / "example.ipynb", copy.deepcopy(refreshed)
     notebook.cells.append(nbformat.v4.new_code_cell("assert False"))
     nbformat.write(notebook, path)

@@ -21,6 +21,17 @@ def _without_widget(data: dict[str, object]) -> bool:
     return data.pop(_WIDGET, None) is None or "image/png" in data
 
 
+def _joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    """Joins neighbouring prints. nbclient's own option would also move them across a table or a picture."""
+    kept: list[nbformat.NotebookNode] = []
+    for output in outputs:
+        if kept and output.output_type == "stream" and kept[-1].get("name") == output.name:
+            kept[-1].text += output.text
+        else:
+            kept.append(output)
+    return kept
+
+
 def code_digest(notebook: nbformat.NotebookNode) -> str:
     """Stored with the outputs, so that a test can tell when a cell was edited after its run."""
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
@@ -29,16 +40,14 @@ def code_digest(notebook: nbformat.NotebookNode) -> str:
 
 def execute(notebook: nbformat.NotebookNode, folder: Path) -> None:
     """Fills in the outputs. If a cell raises, those before it and its own error are there."""
-    client = NotebookClient(
-        notebook, kernel_name="python3", record_timing=False, store_widget_state=False, coalesce_streams=True
-    )
+    client = NotebookClient(notebook, kernel_name="python3", record_timing=False, store_widget_state=False)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = [], None
     client.execute(cwd=str(folder))
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if _without_widget(output.get("data", {}))]
+            cell.outputs = _joined([o for o in cell.outputs if _without_widget(o.get("data", {}))])
     notebook.metadata["outputs_of"] = code_digest(notebook)
 
 

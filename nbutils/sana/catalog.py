@@ -82,8 +82,8 @@ def _factors_of(name: str) -> tuple[dict[str, int], str]:
 
 def _mini(name: str, reason: str = "") -> SanaSource:
     note = (
-        f"{reason}The mini is a stand-in: it draws a red, green, blue, yellow, purple or black circle, "
-        "square, triangle or cross.\nIts float16 overflow was induced on purpose."
+        f"{reason}The mini is a stand-in, whose float16 overflow was induced on purpose.\n"
+        "It draws a red, green, blue, yellow, purple or black circle, square, triangle or cross."
     )
     for notebooks in (Path.cwd(), Path(__file__).parents[2] / "notebooks"):
         folder = notebooks / "mini_sana" / _MINIS[name]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -45,12 +46,13 @@ def _cautions(runs: pd.DataFrame, metrics: list[str]) -> list[str]:
 
 
 def _cell(metric: str, mean: float, deviation: float) -> str:
-    def spell(number: float) -> str:
-        if "memory" in metric or metric == "file_size":
-            return byte_size(round(number))
-        return format(number, ",.0f" if abs(number) >= 999 else ".3g") + " s" * metric.endswith("_time")
-
-    return spell(mean) + (f" ± {spell(deviation)}" if deviation > 0 else "")
+    numbers = [mean, deviation] if deviation > 0 else [mean]
+    if "memory" in metric or metric == "file_size":
+        return " ± ".join(byte_size(round(number)) for number in numbers)
+    largest = max(map(abs, numbers))
+    # Both get the decimals that show three digits of the larger.
+    form = f",.{max(0, 2 - math.floor(math.log10(largest)))}f" if 1e-4 <= largest < math.inf else ".3g"
+    return " ± ".join(format(number, form) for number in numbers) + " s" * metric.endswith("_time")
 
 
 def _table(points: pd.DataFrame, x: Axis, y: Axis, left_out: pd.DataFrame) -> str:

@@ -62,7 +62,8 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
 def _finding(front: pd.DataFrame, total: int) -> str:
     if front.empty:
         return "Say which way is better to see the front"
-    return f"{len(front)} of {total} {'is' if len(front) == 1 else 'are'} beaten by no other on both axes"
+    verb = "is" if len(front) == 1 else "are"
+    return f"{len(front)} of {total} {verb} on the front: no other is better on both axes"
 
 
 def draw_front(points: pd.DataFrame, x: Axis, y: Axis, footnote: str) -> Figure:

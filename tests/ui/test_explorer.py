@@ -31,7 +31,7 @@ def test_seeds_are_pooled_but_hardware_is_not(explorer):
     lora = explorer.points.iloc[0]
     assert (lora.runs, lora.y, lora.y_sd) == pytest.approx((2, 0.5, 0.02**0.5))
     assert "5 of 7 runs are plotted: 1 did not finish, and 1 lack" in explorer.message.value
-    assert all(text in explorer.table.value for text in ("0.5 ± 0.141", "2.0 GB", "crash", "failed"))
+    assert all(text in explorer.table.value for text in ("0.500 ± 0.141", "2.0 GB", "crash", "failed"))
 
 
 def test_mixed_hardware_warns_only_where_it_matters(explorer):

@@ -93,6 +93,9 @@ def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
     array = np.asarray(value.data if isinstance(value, ov.Tensor) else value)
     if array.dtype.kind not in ("fiub" if wanted.is_real() else "iub"):
         raise ValueError(f"input {name!r} has dtype {array.dtype}")
+    if not array.ndim and port.partial_shape.rank.is_static:  # as OpenVINO does, for a UNet's timestep
+        single = array.reshape([1] * len(port.partial_shape))
+        array = single if port.partial_shape.compatible(ov.PartialShape(list(single.shape))) else array
     if not port.partial_shape.compatible(ov.PartialShape(list(array.shape))):
         raise ValueError(f"input {name!r} has shape {list(array.shape)}")
     # Minus infinity is how attention masks are written.

@@ -47,6 +47,7 @@ def test_the_worst_output_decides_and_names_stay_text():
         ({"y": X["x"]}, "unknown input 'y'"),
         ({}, "'x' is missing"),
         ({"x": np.ones((2, 8))}, r"shape \[2, 8\]"),
+        ({"x": 1.0}, r"shape \[\]"),
         ({"x": np.full((1, 8), "a")}, "dtype"),
         ({"x": np.full((1, 8), np.nan)}, "NaN"),
         (X["x"], "must be a dict"),
@@ -75,3 +76,11 @@ def test_bad_model_files(tmp_path):
     xml.with_suffix(".bin").unlink()
     with pytest.raises(FileNotFoundError, match=r"model\.bin"):
         nbutils.compare_to_cpu(xml, X, "CPU")
+
+
+@pytest.mark.parametrize("shape", [[], [1], [-1], [1, 1]])
+def test_a_scalar_fills_an_input_of_one_element(shape):
+    step = ops.parameter(shape, np.float32, name="step")
+    model = ov.Model([ops.multiply(step, np.float32(3e4))], [step])
+    assert nbutils.compare_to_cpu(model, {"step": 3}, "CPU", FLOAT32).ok
+    assert nbutils.find_overflow(model, {"step": 3}).hot[0].peak == 9e4

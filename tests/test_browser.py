@@ -134,4 +134,5 @@ def test_the_explorer_follows_its_axes(lab_url, page, tmp_path):
     expect(table).to_contain_text("train_time")
     expect(table).not_to_contain_text("accelerator_memory_max")
     expect(picture).not_to_have_attribute("src", old)
+    expect(page.get_by_label("dataset", exact=True).locator("option:checked")).to_have_text("all")
     screenshots(page, tmp_path)

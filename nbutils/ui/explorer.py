@@ -15,6 +15,7 @@ from nbutils.report import byte_size, html_table
 from nbutils.results import ranking
 from nbutils.results.export import to_csv
 from nbutils.ui.front import Axis, draw_front
+from nbutils.ui.widgets import Dropdown
 
 _FILTERS = {"model": "model_id", "dataset": "dataset", "accelerator": "accelerator"}
 _DIRECTIONS = [("which way is better?", None), ("lower is better", "lower"), ("higher is better", "higher")]
@@ -76,14 +77,14 @@ class Explorer(widgets.VBox):
 
     def __init__(self, frame: pd.DataFrame, metrics: list[str], x: str, y: str, folder: Path) -> None:
         self._frame, self._folder = frame, folder
-        self.fields: dict[str, widgets.Dropdown] = {}
+        self.fields: dict[str, Dropdown] = {}
         for axis, metric in (("x", x), ("y", y)):
-            self.fields[axis] = widgets.Dropdown(options=metrics, value=metric, description=f"{axis} axis")
-            self.fields[f"{axis} direction"] = widgets.Dropdown(options=_DIRECTIONS)
+            self.fields[axis] = Dropdown(options=metrics, value=metric, description=f"{axis} axis")
+            self.fields[f"{axis} direction"] = Dropdown(options=_DIRECTIONS)
             self.fields[f"{axis} direction"].value = ranking.better(metric)
         for name, column in _FILTERS.items():
             options = [("all", None), *((value, value) for value in _listing(frame, column))]
-            self.fields[name] = widgets.Dropdown(options=options, description=name)
+            self.fields[name] = Dropdown(options=options, description=name)
         for field in self.fields.values():
             field.observe(self._changed, names="value")
         self.picture = widgets.Image(format="png", layout={"max_width": "900px", "object_fit": "contain"})

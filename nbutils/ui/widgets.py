@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import ipywidgets
+import traitlets
 from nbutils.extras import naming_missing_extra
 
 _LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
@@ -19,6 +20,17 @@ _WIDGETS = {
 }
 
 _picks: dict[str, Any] = {}
+
+
+class Dropdown(ipywidgets.Dropdown):
+    """None can be a choice. ipywidgets takes it for no choice, and draws a blank."""
+
+    @traitlets.observe("value")
+    def _propagate_value(self, change: traitlets.Bunch) -> None:
+        if change.new is None and None in self._options_values:
+            self.index = self._options_values.index(None)
+        else:
+            super()._propagate_value(change)
 
 
 def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
@@ -86,9 +98,7 @@ def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) ->
     value, *_ = _from_environment(name, choose) or [pick if pick in choices else default]
     values = choices if value in choices else [*choices, value]
     options = [(str(choice), choice) for choice in values]
-    return _remembering(
-        name, ipywidgets.Dropdown(options=options, index=values.index(value), description=name, **_LOOK)
-    )
+    return _remembering(name, Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
 
 
 def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:

@@ -42,6 +42,8 @@ def test_mixed_hardware_warns_only_where_it_matters(explorer):
     assert "different hardware" in explorer.message.value
     explorer.fields["accelerator"].value = "Card B"
     assert "Warning" not in explorer.message.value and front(explorer) == ["lora"]
+    explorer.fields["accelerator"].index = 0
+    assert explorer.fields["accelerator"].label == "all" and "different hardware" in explorer.message.value
 
 
 def test_a_direction_is_known_or_asked_for(explorer):
@@ -51,6 +53,7 @@ def test_a_direction_is_known_or_asked_for(explorer):
     assert explorer.picture.value != before
     explorer.fields["y"].value = "learning_rate"
     assert explorer.fields["y direction"].value is None and front(explorer) == []
+    assert explorer.fields["y direction"].label == "which way is better?"
     explorer.fields["y direction"].value = "higher"
     assert front(explorer) == ["lora, Card B"]
 

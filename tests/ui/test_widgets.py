@@ -30,7 +30,7 @@ def laptop(monkeypatch):
 )
 def test_default_then_pick_then_variable(monkeypatch, default, choices, kind, text, parsed):
     widget = option("my option", default, choices)
-    assert (type(widget), widget.value) == (kind, default)
+    assert isinstance(widget, kind) and widget.value == default
     monkeypatch.setenv("NBUTILS_MY_OPTION", text)
     assert option("my option", default, choices).value == parsed
     monkeypatch.setenv("NBUTILS_MY_OPTION", "")
@@ -79,3 +79,12 @@ def test_device_selector(monkeypatch):
     monkeypatch.setenv("NBUTILS_DEVICE", "NPU")
     with pytest.raises(ValueError, match=r"NBUTILS_DEVICE='NPU'.*available devices: CPU, GPU"):
         device_selector()
+
+
+def test_a_choice_of_none_is_drawn_like_any_other():
+    widget = option("group", None, [64, None])
+    assert (widget.index, widget.label) == (1, "None")
+    widget.value = 64
+    assert widget.index == 0
+    widget.index = 1
+    assert (widget.index, widget.label, widget.value) == (1, "None", None)

@@ -61,7 +61,10 @@ def opening(number, last):
 
 def run_in_one_kernel(openings, folder):
     """One kernel saves importing the frameworks for each notebook."""
-    notebook = nbformat.v4.new_notebook(cells=[cell for cells in openings for cell in cells])
+    cells = [cell for cells in openings for cell in cells]
+    for index, cell in enumerate(cells):
+        cell.id = f"cell-{index}"
+    notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, kernel_name="python3", allow_errors=True, timeout=300).execute(cwd=str(folder))
 
 
@@ -75,10 +78,8 @@ def test_with_no_cache_and_no_network_each_says_so_before_any_long_work(tmp_path
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{refusing.getsockname()[1]}")
-        leave = [nbformat.v4.new_code_cell("%cd elsewhere", id="leave")]
+        leave = [nbformat.v4.new_code_cell("%cd elsewhere")]
         (tmp_path / "elsewhere").mkdir()
-        for index, cell in enumerate(alone):
-            cell.id = f"alone{index}"
         run_in_one_kernel([*openings.values(), leave, alone], tmp_path)
     for number, cells in openings.items():
         said = cells[-1].outputs[0]

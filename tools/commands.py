@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from tools.install import ROOT, Environment
 
@@ -58,8 +61,8 @@ def variables(python: Path) -> dict[str, str]:
     }
 
 
-def _call(command: list[str], python: Path) -> int:
-    with subprocess.Popen(command, cwd=ROOT, env=variables(python)) as process:
+def _call(command: list[str], python: Path, log: IO[str] | None = None) -> int:
+    with subprocess.Popen(command, cwd=ROOT, env=variables(python), stdout=log, stderr=log) as process:
         while True:
             try:
                 return process.wait()
@@ -67,27 +70,36 @@ def _call(command: list[str], python: Path) -> int:
                 continue
 
 
+def _failures(checks: dict[str, list[str]], python: Path, log: IO[str] | None = None) -> list[str]:
+    failed = []
+    for name, arguments in checks.items():
+        print(f"\n== {name}", file=log, flush=True)
+        if status := _call([str(python), "-m", *arguments], python, log):
+            failed.append(name)
+        if status == -signal.SIGINT:
+            break
+    return failed
+
+
 def _test(python: Path) -> int:
-    checks = {
+    notebooks, on_gpu = "tests/test_notebooks.py", "tests/software_gpu"
+    shown = {
         "ruff": ["ruff", "check"],
         "formatting": ["ruff", "format", "--check"],
         "mypy": ["mypy"],
-        "tests and notebooks": ["pytest", "--ignore=tests/software_gpu"],
+        "tests": ["pytest", f"--ignore={notebooks}", f"--ignore={on_gpu}"],
     }
-    on_gpu = [str(python), "-m", "tools.software_gpu", str(python), "-m", "pytest", "tests/software_gpu"]
-    failed = []
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+", errors="replace") as log:
-        os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the two pytest runs share their conversions
+    # Most tests use one core, so these run beside the rest, which takes about as long.
+    beside = {
+        "software GPU": ["tools.software_gpu", str(python), "-m", "pytest", on_gpu],
+        "notebooks": ["pytest", notebooks],
+    }
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("a+", errors="replace") as log:
+        os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the pytest runs share their conversions
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other run
-        # The software GPU mostly compiles, on one core, so it runs beside the rest.
-        with subprocess.Popen(on_gpu, cwd=ROOT, env=variables(python), stdout=log, stderr=log) as gpu_run:
-            for name, arguments in checks.items():
-                print(f"\n== {name}", flush=True)
-                if _call([str(python), "-m", *arguments], python):
-                    failed.append(name)
-            print("\n== software GPU", flush=True)
-            if gpu_run.wait():
-                failed.append("software GPU")
+        with ThreadPoolExecutor(1) as pool:
+            others = pool.submit(_failures, beside, python, log)
+            failed = _failures(shown, python) + others.result()
         log.seek(0)
         print(log.read())
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")

@@ -89,7 +89,7 @@ def _test(python: Path) -> int:
         "mypy": ["mypy"],
         "tests": ["pytest", f"--ignore={notebooks}", f"--ignore={on_gpu}"],
     }
-    # Most tests use one core, so these run beside the rest, which takes about as long.
+    # Most tests use one core, so these run beside the rest.
     beside = {
         "software GPU": ["tools.software_gpu", str(python), "-m", "pytest", on_gpu],
         "notebooks": ["pytest", notebooks],

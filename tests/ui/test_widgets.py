@@ -23,14 +23,14 @@ def laptop(monkeypatch):
         (1, None, ipywidgets.IntText, " 0 ", 0),
         (1.0, None, ipywidgets.FloatText, "2e-3", 0.002),
         ("a", None, ipywidgets.Text, "b c", "b c"),
-        (8, [4, 8], ipywidgets.Dropdown, "4", 4),
-        (8, [None, 8], ipywidgets.Dropdown, "none", None),
-        ("none", ["none", "int8"], ipywidgets.Dropdown, "INT8", "int8"),
+        (8, [4, 8], widgets.Dropdown, "4", 4),
+        (8, [None, 8], widgets.Dropdown, "none", None),
+        ("none", ["none", "int8"], widgets.Dropdown, "INT8", "int8"),
     ],
 )
 def test_default_then_pick_then_variable(monkeypatch, default, choices, kind, text, parsed):
     widget = option("my option", default, choices)
-    assert isinstance(widget, kind) and widget.value == default
+    assert (type(widget), widget.value) == (kind, default)
     monkeypatch.setenv("NBUTILS_MY_OPTION", text)
     assert option("my option", default, choices).value == parsed
     monkeypatch.setenv("NBUTILS_MY_OPTION", "")

@@ -1,8 +1,8 @@
-from .cache import cache_dir as cache_dir
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
-from .diagnosis import describe_machine as describe_machine
 from .extras import require as require
-from .hub import fetch_model as fetch_model
+from .float16.graphs.overflow import find_overflow as find_overflow
+from .float16.graphs.repair import RepairError as RepairError
+from .float16.graphs.repair import repair_overflow as repair_overflow
 from .kernels.group_norm.dispatch import group_norm as group_norm
 from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
 from .kernels.group_norm.layouts import from_blocked as from_blocked
@@ -20,11 +20,8 @@ from .openvino.devices import Device as Device
 from .openvino.devices import resolve_device as resolve_device
 from .openvino.export import export_model as export_model
 from .openvino.fusion import fuse_group_norm as fuse_group_norm
-from .openvino.overflow import find_overflow as find_overflow
 from .openvino.pipelines import configure_pipeline as configure_pipeline
 from .openvino.pipelines import record_inputs as record_inputs
-from .openvino.repair import RepairError as RepairError
-from .openvino.repair import repair_overflow as repair_overflow
 from .openvino.runtime import FallbackWarning as FallbackWarning
 from .openvino.runtime import compile_model as compile_model
 from .openvino.strings import normalize_device as normalize_device
@@ -43,8 +40,11 @@ from .sana.catalog import find_sana as find_sana
 from .sana.convert import convert_sana as convert_sana
 from .sana.generate import Sana as Sana
 from .sana.guard import OverflowWarning as OverflowWarning
+from .store.cache import cache_dir as cache_dir
+from .store.hub import fetch_model as fetch_model
 from .ui.demo import sana_demo as sana_demo
 from .ui.explorer import explore_results as explore_results
+from .ui.machine import describe_machine as describe_machine
 from .ui.pictures import psnr as psnr
 from .ui.pictures import show_pictures as show_pictures
 from .ui.widgets import device_selector as device_selector

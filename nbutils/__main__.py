@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from nbutils import cache
-from nbutils.diagnosis import describe_machine
+import nbutils
 from nbutils.extras import naming_missing_extra
+from nbutils.store import cache
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _devices(_arguments: argparse.Namespace) -> int:
-    print(describe_machine())
+    print(nbutils.describe_machine())
     return 0
 
 
@@ -30,7 +30,7 @@ def _cache(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     with naming_missing_extra("nbutils check"):
-        from nbutils.openvino.check import check
+        from nbutils.float16.check import check
     outcome = check(
         arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
     )

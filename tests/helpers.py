@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from nbutils.openvino.probes import NO_SNIPPETS
+from nbutils.float16.graphs.probes import NO_SNIPPETS
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 

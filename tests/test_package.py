@@ -3,7 +3,8 @@ from importlib import metadata
 
 import nbutils
 import pytest
-from nbutils import diagnosis, extras
+from nbutils import extras
+from nbutils.ui import machine
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -75,18 +76,18 @@ def test_a_mistake_gets_one_line(arguments):
 
 
 def test_why_a_gpu_is_missing(tmp_path, monkeypatch):
-    monkeypatch.setattr(diagnosis.ctypes.util, "find_library", lambda name: None)
-    reasons = " ".join(diagnosis.why_no_openvino_gpu("linux", tmp_path))
+    monkeypatch.setattr(machine.ctypes.util, "find_library", lambda name: None)
+    reasons = " ".join(machine.why_no_openvino_gpu("linux", tmp_path))
     assert all(cause in reasons for cause in ("no /dev/dri", "libOpenCL", "intel-opencl-icd"))
     for file in ("dev/dri/renderD128", "etc/OpenCL/vendors/intel.icd"):
         (tmp_path / file).parent.mkdir(parents=True)
         (tmp_path / file).touch()
-    assert diagnosis.why_no_openvino_gpu("linux", tmp_path) == [
+    assert machine.why_no_openvino_gpu("linux", tmp_path) == [
         "libOpenCL is missing: install ocl-icd-libopencl1."
     ]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert "CUDA_VISIBLE_DEVICES" in diagnosis.why_no_torch_gpu("cuda", "linux")[-1]
-    assert "--torch xpu" in " ".join(diagnosis.why_no_torch_gpu("cpu", "win32"))
+    assert "CUDA_VISIBLE_DEVICES" in machine.why_no_torch_gpu("cuda", "linux")[-1]
+    assert "--torch xpu" in " ".join(machine.why_no_torch_gpu("cpu", "win32"))
 
 
 def test_require(monkeypatch):

@@ -82,7 +82,7 @@ def _failures(checks: dict[str, list[str]], python: Path, log: IO[str] | None = 
 
 
 def _test(python: Path) -> int:
-    notebooks, on_gpu = "tests/test_notebooks.py", "tests/software_gpu"
+    notebooks, on_gpu = "tests/notebooks/test_runs.py", "tests/software_gpu"
     shown = {
         "ruff": ["ruff", "check"],
         "formatting": ["ruff", "format", "--check"],

@@ -13,9 +13,9 @@ from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
 from nbutils.checkpoint.target import building, checked_target
-from nbutils.exporting import PassingBar
 from nbutils.extras import naming_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.store.exporting import PassingBar
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

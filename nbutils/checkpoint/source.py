@@ -9,8 +9,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from nbutils import hub
 from nbutils.checkpoint.tensor_files import Tensor, read_header
+from nbutils.store import hub
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for either of those

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from nbutils.files import flush_to_disk
 from nbutils.report import byte_size
+from nbutils.store.writing import flush_to_disk
 
 
 def _nearest_existing(target: Path) -> Path:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from nbutils.cache import cached
-from nbutils.exporting import PassingBar, library_versions, run_exporter
-from nbutils.hub import download_model
+from nbutils.store.cache import cached
+from nbutils.store.exporting import PassingBar, library_versions, run_exporter
+from nbutils.store.hub import download_model
 
 
 def export_model(hub_id: str, task: str, *, weight_format: str = "fp32") -> Path:

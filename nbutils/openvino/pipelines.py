@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from nbutils.cache import compiled_dir
 from nbutils.openvino.config import FLOAT32, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, load_model
 from nbutils.openvino.runtime import compile_model
 from nbutils.openvino.strings import family, normalize_device
+from nbutils.store.cache import compiled_dir
 
 
 def _parts(pipeline: Any) -> dict[str, Any]:

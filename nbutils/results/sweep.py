@@ -12,12 +12,12 @@ from typing import Any
 
 import pandas as pd
 import torch
-from nbutils.files import write_whole
 from nbutils.pytorch.devices import torch_device
 from nbutils.pytorch.measuring import measure_reserve
 from nbutils.results import record
 from nbutils.results.load import load_results
 from nbutils.results.schema import comparable, fingerprint, to_row
+from nbutils.store.writing import write_whole
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbutils import hub
-from nbutils.cache import list_entries
 from nbutils.errors import UnavailableError
 from nbutils.sana.files import select_files
+from nbutils.store import hub
+from nbutils.store.cache import list_entries
 
 # Transformer factors from openvino_notebooks pull request 3294, where they were found by trial.
 _PUBLISHED = {

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from nbutils import hub
-from nbutils.cache import cached
-from nbutils.exporting import PassingBar, library_versions, run_exporter
 from nbutils.report import byte_size
 from nbutils.sana import room
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
+from nbutils.store import hub
+from nbutils.store.cache import cached
+from nbutils.store.exporting import PassingBar, library_versions, run_exporter
 from safetensors import SafetensorError, safe_open
 
 _COMPRESSIONS = ("none", "int8", "int4")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
-from nbutils.files import write_numbered
+from nbutils.store.writing import write_numbered
 from PIL.PngImagePlugin import PngInfo
 
 if TYPE_CHECKING:

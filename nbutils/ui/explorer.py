@@ -10,10 +10,10 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
-from nbutils.files import write_numbered
 from nbutils.report import byte_size, html_table
 from nbutils.results import ranking
 from nbutils.results.export import to_csv
+from nbutils.store.writing import write_numbered
 from nbutils.ui.front import Axis, draw_front
 from nbutils.ui.widgets import Dropdown
 

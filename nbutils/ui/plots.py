@@ -7,7 +7,7 @@ from nbutils.openvino.graph import FLOAT16_MAX
 from nbutils.ui.colours import BLUE, ORANGE
 
 if TYPE_CHECKING:
-    from nbutils.openvino.overflow import OverflowReport
+    from nbutils.float16.graphs.overflow import OverflowReport
 
 
 def plot_peaks(report: "OverflowReport") -> None:

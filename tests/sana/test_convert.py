@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import nbutils
 import psutil
 import pytest
-from nbutils import cache, convert_sana, find_sana
+from nbutils import convert_sana, find_sana
 from nbutils.sana.files import weights_of
+from nbutils.store import cache
 from safetensors.numpy import load_file, save_file
 
 SPRINT = "Efficient-Large-Model/Sana_Sprint_0.6B_1024px_diffusers"

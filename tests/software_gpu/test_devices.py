@@ -5,7 +5,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from nbutils.cache import compiled_dir
+from nbutils.store.cache import compiled_dir
 
 from tests.helpers import SCALE, X, Y, overflowing_model
 

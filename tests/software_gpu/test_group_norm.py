@@ -3,7 +3,7 @@ import pytest
 import torch
 from nbutils.kernels.group_norm import opencl_backend, opencl_device, opencl_timing
 
-from tests.kernels.group_norm_checks import Checks, assert_right, every_dtype, in_float64, sample
+from tests.kernels.group_norm.checks import Checks, assert_right, every_dtype, in_float64, sample
 
 
 class TestOpenCL(Checks):

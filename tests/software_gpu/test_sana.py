@@ -5,7 +5,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from nbutils.cache import compiled_dir
+from nbutils.store.cache import compiled_dir
 from PIL import Image
 
 from tests.helpers import on_cpu_in_float32

@@ -10,7 +10,7 @@ from nbutils.kernels.group_norm import outputs
 from nbutils.kernels.group_norm.numba_intrinsics import DEPTH, LANES
 from nbutils.kernels.group_norm.numba_loops import JOB, SCALE, SUM, worker
 from nbutils.kernels.group_norm.problem import Problem
-from nbutils.kernels.group_norm.threads import run_on_threads
+from nbutils.kernels.threads import run_on_threads
 
 _WORTH_A_THREAD = 2**15  # elements
 _PIECES_A_THREAD = 8  # enough to even out the threads' shares

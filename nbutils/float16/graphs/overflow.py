@@ -8,9 +8,9 @@ from html import escape
 
 import openvino as ov
 from nbutils.extras import naming_missing_extra
+from nbutils.float16.graphs.probes import Scan, scan
 from nbutils.openvino.graph import FLOAT16_MAX, kind
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
-from nbutils.openvino.probes import Scan, scan
 from nbutils.report import html_table, text_table
 
 STAMP = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]

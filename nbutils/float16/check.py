@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from nbutils.files import flush_to_disk
+from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
+from nbutils.float16.graphs.repair import RepairError, repair_overflow
 from nbutils.openvino.compare import Comparison, compare_to_cpu
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, expected_inputs, last_line, load_inputs, load_model
-from nbutils.openvino.overflow import OverflowReport, find_overflow
-from nbutils.openvino.repair import RepairError, repair_overflow
 from nbutils.openvino.strings import family
+from nbutils.store.writing import flush_to_disk
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
+from nbutils.float16.graphs.overflow import STAMP
 from nbutils.openvino.compare import relative_error
-from nbutils.openvino.overflow import STAMP
 
 from tests.helpers import (
     X,

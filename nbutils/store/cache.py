@@ -14,8 +14,8 @@ from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
-from nbutils.files import flush_to_disk
 from nbutils.report import byte_size, text_table
+from nbutils.store.writing import flush_to_disk
 
 _MANIFEST = "nbutils-entry.json"
 _FORMAT = 1

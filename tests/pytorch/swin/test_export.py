@@ -4,7 +4,7 @@ import openvino as ov
 import pytest
 
 from tests.helpers import run_in_float32
-from tests.pytorch.swins import FAMILIES, build, picture
+from tests.pytorch.swin.models import FAMILIES, build, picture
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -4,14 +4,14 @@ import sys
 import time
 
 import pytest
-from nbutils import cache
 from nbutils.__main__ import main
+from nbutils.store import cache
 
 KEY = {"source": "model"}
 SLOW_BUILD = """
 import sys, time
 from pathlib import Path
-from nbutils.cache import cached
+from nbutils.store.cache import cached
 
 def build(folder):
     (folder / "weights").write_text("half")

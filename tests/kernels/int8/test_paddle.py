@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.backends import every_dtype, random_matrix
+from tests.kernels.int8.backends import every_dtype, random_matrix
 
 RECORDED = dict(np.load(Path(__file__).with_name("paddle_weight_quantize.npz")))
 GROUPS = {"per_channel": -1, "group64": 64, "group128": 128}

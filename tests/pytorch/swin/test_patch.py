@@ -10,7 +10,7 @@ from nbutils.pytorch.swin import masks
 from torch.testing import assert_close
 from transformers.models.swin.modeling_swin import SwinLayer
 
-from tests.pytorch.swins import FAMILIES, build, picture, shallow
+from tests.pytorch.swin.models import FAMILIES, build, picture, shallow
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.backends import Backend
+from tests.kernels.int8.backends import Backend
 
 
 @pytest.fixture(params=["torch", "numba", "triton"])

@@ -12,7 +12,7 @@ import huggingface_hub
 import huggingface_hub.constants
 from huggingface_hub.errors import OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
-from nbutils.exporting import PassingBar
+from nbutils.store.exporting import PassingBar
 
 _PATIENCE = 8  # seconds
 _WEIGHTS = ("model", "diffusion_pytorch_model")

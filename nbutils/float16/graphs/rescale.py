@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.float16.graphs.probes import Scan
 from nbutils.openvino.graph import (
     COMPARING,
     FLOAT16_MAX,
@@ -23,7 +24,6 @@ from nbutils.openvino.graph import (
     plain_constant,
     scalar,
 )
-from nbutils.openvino.probes import Scan
 
 LIMIT = 2.0**13  # an eighth of float16's range: the rest is headroom for inputs that were not scanned
 _COMFORTABLE = 2.0**7  # where a peak is put when it has to come back up

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from nbutils.kernels.int8 import dispatch
 
 from tests.helpers import python
-from tests.kernels.backends import DTYPES, every_dtype, every_finite_number, random_matrix
+from tests.kernels.int8.backends import DTYPES, every_dtype, every_finite_number, random_matrix
 
 
 def assert_right(result, weight):
@@ -231,7 +231,7 @@ def test_numba_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
         import nbutils, torch
         from nbutils.kernels.int8.numba_loops import quantize_rows
-        from tests.kernels.backends import every_finite_number
+        from tests.kernels.int8.backends import every_finite_number
         weight = every_finite_number(torch.float16).reshape(-1, 62)
         ours, expected = nbutils.quantize(weight), nbutils.quantize(weight, backend="torch")
         assert torch.equal(ours.values, expected.values) and torch.equal(ours.scale, expected.scale)

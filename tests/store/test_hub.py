@@ -3,7 +3,7 @@ import socket
 import huggingface_hub
 import nbutils
 import pytest
-from nbutils import hub
+from nbutils.store import hub
 
 from tests.mock_hub import serving
 

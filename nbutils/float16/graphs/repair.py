@@ -1,11 +1,11 @@
 """Repairs a model that overflows float16, and checks the repair before handing it over."""
 
 import openvino as ov
+from nbutils.float16.graphs.overflow import STAMP, OverflowReport, report_of
+from nbutils.float16.graphs.probes import scan
+from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
 from nbutils.openvino.compare import relative_error
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model, port_name
-from nbutils.openvino.overflow import STAMP, OverflowReport, report_of
-from nbutils.openvino.probes import scan
-from nbutils.openvino.rescale import CannotRescaleError, rescale
 
 _SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
 

@@ -3,12 +3,13 @@ import tracemalloc
 import nbutils
 import pytest
 import torch
-from nbutils.kernels.group_norm import numba_backend, outputs, threads
+from nbutils.kernels import threads
+from nbutils.kernels.group_norm import numba_backend, outputs
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from tests.helpers import python
-from tests.kernels.group_norm_checks import Checks, assert_right, both_layouts, in_float64, sample
+from tests.kernels.group_norm.checks import Checks, assert_right, both_layouts, in_float64, sample
 
 X, WEIGHT, BIAS = sample((2, 6, 4, 5))
 

@@ -1,0 +1,1 @@
+"""Finds and repairs what goes wrong in float16."""

@@ -1,0 +1,1 @@
+"""float16 in OpenVINO's graphs."""

@@ -5,12 +5,12 @@ import json
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import nbutils
 from nbutils.extras import naming_missing_extra
 from nbutils.store import cache
+from nbutils.store.names import as_path
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,10 +61,10 @@ def _parser() -> _Parser:
         help="find and repair float16 overflow in a model",
         epilog="Exit status: 0 MODEL is healthy, 1 it overflows or differs from the CPU, 2 a mistake.",
     )
-    check.add_argument("model", type=Path, metavar="MODEL", help="an .xml or .onnx file")
+    check.add_argument("model", type=as_path, metavar="MODEL", help="an .xml or .onnx file")
     check.add_argument(
         "--inputs",
-        type=Path,
+        type=as_path,
         action="append",
         default=[],
         metavar="FILE.npz",
@@ -72,7 +72,7 @@ def _parser() -> _Parser:
     )
     check.add_argument("--device", help="also hold this device against the CPU in float32")
     check.add_argument("--tolerance", type=float, default=0.05, help="relative error allowed (default 0.05)")
-    check.add_argument("--repair", type=Path, metavar="OUT.xml", help="write a repaired model")
+    check.add_argument("--repair", type=as_path, metavar="OUT.xml", help="write a repaired model")
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     check.set_defaults(run=_check)
 

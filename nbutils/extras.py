@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from nbutils.errors import MissingExtraError
-
 _DISTRIBUTION = "accelerator-notebooks"
 _UI = ("ipywidgets", "IPython", "matplotlib", "numpy", "PIL")
 _HUB = ("huggingface_hub", "safetensors", "transformers")
@@ -23,6 +21,12 @@ LIBRARIES = {
     "compare": ("torch", "pandas", "peft", "scipy", "sklearn", *_HUB, *_UI),
     "onnx": ("onnx", "onnxscript"),
 }
+
+
+class MissingExtraError(ModuleNotFoundError):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of the traceback."""
+        return [str(self)]
 
 
 def _origin() -> str | None:

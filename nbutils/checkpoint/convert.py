@@ -12,10 +12,11 @@ from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
-from nbutils.checkpoint.target import building, checked_target
 from nbutils.extras import naming_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.store.exporting import PassingBar
+from nbutils.store.names import as_path
+from nbutils.store.writing import check_new, whole
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -57,7 +58,8 @@ def convert_checkpoint(
 
     Without `group_size`, int8 has a scale per channel, and int4 groups of 128, 64 or 32, whichever fits.
     """
-    scheme, folder = Scheme(bits, group_size), checked_target(target)
+    scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
+    check_new(as_path(target))
     found = open_source(source)
     start = time.perf_counter()
     if folder.is_relative_to(found.folder):
@@ -65,9 +67,11 @@ def convert_checkpoint(
     with naming_missing_extra("Converting this architecture", "int8"):
         plan = make_plan(found, scheme)
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
-    with building(folder, size + sum(path.stat().st_size for path in found.companions)) as partial:
+    with whole(folder, size + sum(path.stat().st_size for path in found.companions)) as partial:
+        partial.mkdir()
         errors = _write_shards(found, plan, partial, size)
         _write_companions(found, plan, partial)
+        check_new(folder)  # it may have appeared meanwhile
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
     return ConversionReport(
         target=folder,

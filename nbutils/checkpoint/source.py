@@ -1,6 +1,5 @@
 """Finds a checkpoint in a folder or on the hub, and checks that it is whole and not yet quantized."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,8 @@ from typing import Any
 
 from nbutils.checkpoint.tensor_files import Tensor, read_header
 from nbutils.store import hub
+from nbutils.store.folders import read_object
+from nbutils.store.names import Name, locate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for either of those
@@ -39,16 +40,6 @@ class Source:
         return sum(tensor.nbytes for tensor in self.tensors)
 
 
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
-
-
 def _says_quantized(config: Mapping[str, Any]) -> bool:
     if any(config.get(key) for key in ("quantization_config", "compression_config", "quantization")):
         return True
@@ -63,7 +54,7 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
         }
         hint = next((hint for file, hint in hints.items() if (folder / file).exists()), "")
         raise FileNotFoundError(f"{name} has no config.json to say which tensors are linear layers{hint}")
-    config = _read_object(folder / "config.json")
+    config = read_object(folder / "config.json")
     if _says_quantized(config):
         raise ValueError(f"{name} is already quantized, says its config.json; convert the original")
     return config
@@ -75,7 +66,7 @@ def _listed_shards(folder: Path, config: Mapping[str, Any]) -> tuple[list[str], 
     entry = str(config.get(WEIGHTS_KEY) or usual)
     weight_map: dict[str, str] = {}
     if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
-        weight_map = _read_object(folder / entry).get("weight_map") or {}
+        weight_map = read_object(folder / entry).get("weight_map") or {}
         if not weight_map or not isinstance(weight_map, dict):
             raise ValueError(f"{folder / entry} has no weight_map")
     shards = sorted(set(map(str, weight_map.values()))) or [entry]
@@ -159,15 +150,8 @@ def _from_hub(name: str) -> Path:
     return folder
 
 
-def open_source(source: str | Path) -> Source:
-    name = str(source)
-    folder = Path(name).expanduser()
-    if folder.is_file():
-        raise NotADirectoryError(f"{name} is a file; give the folder that holds it and config.json")
-    if not name.strip() or not folder.is_dir():
-        if not isinstance(source, str) or not hub.is_hub_id(name):
-            raise FileNotFoundError(f"{name!r} is not a folder or a hub id")
-        folder = _from_hub(name)
-    folder = folder.resolve()
+def open_source(source: Name) -> Source:
+    found = locate(source)
+    name, folder = str(found), (found if isinstance(found, Path) else _from_hub(found)).resolve()
     config = _read_config(name, folder)
     return Source(folder, config, _read_shards(name, folder, config), _companions(folder))

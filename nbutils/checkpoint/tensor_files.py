@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import safetensors
+from nbutils.store.folders import check_safetensors
 
 _BLOCK = 2**21  # bytes: small enough to stay in the cache between the steps of a conversion
 
@@ -24,17 +24,9 @@ class Tensor:
 
 def read_header(path: Path) -> list[Tensor]:
     """The file's tensors in stored order, once the library has checked the header against the file."""
+    check_safetensors(path)
     with path.open("rb") as file:
-        beginning = file.read(64)
-        if beginning.startswith(b"version https://git-lfs"):
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                pass
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
-        length = int.from_bytes(beginning[:8], "little")
-        file.seek(8)
+        length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     tensors = []

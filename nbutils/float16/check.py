@@ -1,7 +1,6 @@
 """What `nbutils check` does: scan a model, hold a device against the CPU, and write a repair."""
 
 import math
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +16,7 @@ from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, expected_inputs, last_line, load_inputs, load_model
 from nbutils.openvino.strings import family
-from nbutils.store.writing import flush_to_disk
+from nbutils.store.writing import check_new, whole
 
 
 @dataclass(frozen=True)
@@ -86,21 +85,16 @@ def _check_target(target: Path) -> None:
         raise ValueError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {target.parent} to write the repair in")
-    for file in (target, target.with_suffix(".bin")):
-        if file.exists():
-            raise FileExistsError(f"{file} exists; remove it, or choose another name for the repair")
+    check_new(target)
+    check_new(target.with_suffix(".bin"))
 
 
 def _save(model: ov.Model, target: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        unfinished = Path(folder) / target.name
+    with whole(target) as unfinished:
         try:
             ov.save_model(model, unfinished, compress_to_fp16=False)
         except RuntimeError as error:
             raise OSError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None
-        flush_to_disk(Path(folder))
-        for suffix in (".bin", ".xml"):  # the .xml last: without it there is no model
-            unfinished.with_suffix(suffix).replace(target.with_suffix(suffix))
 
 
 def _diagnose(

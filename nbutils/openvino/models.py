@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import openvino as ov
 from nbutils.openvino.devices import core
+from nbutils.store.names import Name, as_path
 
-ModelSource: TypeAlias = ov.Model | str | os.PathLike[str]
+ModelSource: TypeAlias = ov.Model | Name
 Sample = dict[str, np.ndarray]
 Inputs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -22,7 +22,7 @@ def load_model(model: ModelSource) -> ov.Model:
             f"model must be an ov.Model or a path, not {type(model).__name__}; "
             "for a PyTorch module, call ov.convert_model first"
         )
-    path = Path(model).expanduser()
+    path = as_path(model)
     if not path.is_file():
         raise FileNotFoundError(f"there is no model file at {path}; give an .xml or .onnx file")
     try:

@@ -12,7 +12,7 @@ from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, load_model
 from nbutils.openvino.runtime import compile_model
 from nbutils.openvino.strings import family, normalize_device
-from nbutils.store.cache import compiled_dir
+from nbutils.store.cache import compiled_dir, trim_compiled
 
 
 def _parts(pipeline: Any) -> dict[str, Any]:
@@ -71,6 +71,7 @@ def _compile_part(part: Any, per_device: PerDevice) -> None:
     if part.request is None:
         part.ov_config = _part_config(part, per_device)
         part.request = compile_model(part.model, part._device, per_device, _base_config(part))
+        trim_compiled()
 
 
 def _recording(part: Any, samples: list[Sample]) -> Callable[..., Any]:

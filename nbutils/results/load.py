@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 from nbutils.results.schema import NUMBERS, TEXT, read_row
+from nbutils.store.names import Name, as_path, as_text
 
 _FIRST = ("experiment_name", "model_id", "accelerator", "seed", "status")
 _NAMED_FILES = 10
@@ -34,13 +35,13 @@ def _result_folders(folder: Path) -> list[Path]:
     return [folder]
 
 
-def _files(source: str | os.PathLike[str]) -> list[Path]:
+def _files(source: Name) -> list[Path]:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"expected a file or a folder, not {source!r:.60}; for a list, use load_results(*paths)"
         )
-    path = Path(source).expanduser()
-    if source == "" or not path.exists():
+    path = as_path(source)
+    if not as_text(source) or not path.exists():
         raise FileNotFoundError(f"there is no file or folder at {str(source)!r}")
     if not path.is_dir():
         return [path]
@@ -56,7 +57,7 @@ def to_frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
     return frame.astype({name: float for name in (*metrics, *NUMBERS) if frame[name].dtype == object})
 
 
-def load_results(*paths: str | os.PathLike[str], skip_bad: bool = False) -> pd.DataFrame:
+def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
     """One row a run, from files and from folders at any depth. A missing figure is NaN.
 
     A broken or foreign file raises `ValueError`. With `skip_bad`, it is named in a warning instead.

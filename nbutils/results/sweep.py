@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from nbutils.pytorch.measuring import measure_reserve
 from nbutils.results import record
 from nbutils.results.load import load_results
 from nbutils.results.schema import comparable, fingerprint, to_row
+from nbutils.store.names import Name, as_path
 from nbutils.store.writing import write_whole
 
 
@@ -83,7 +83,7 @@ def _run(
 def run_sweep(
     train: Train,
     experiments: Iterable[Experiment],
-    folder: str | os.PathLike[str],
+    folder: Name,
     device: str | torch.device = "auto",
     *,
     retry_failed: bool = True,
@@ -93,7 +93,7 @@ def run_sweep(
 
     `train` returns a dict of metrics, or a list of them by step. If it raises, the run is recorded as failed.
     """
-    device, folder = torch_device(device), Path(folder).expanduser()
+    device, folder = torch_device(device), as_path(folder)
     if not callable(train):
         raise TypeError(f"train must be a function, not {train!r:.60}")
     accelerator = record.hardware(device)

@@ -1,7 +1,5 @@
 """Which Sana the reader means, where its files are, and the scale factors published for it."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +8,8 @@ from nbutils.errors import UnavailableError
 from nbutils.sana.files import select_files
 from nbutils.store import hub
 from nbutils.store.cache import list_entries
+from nbutils.store.folders import file_sizes, revision
+from nbutils.store.names import as_text, locate
 
 # Transformer factors from openvino_notebooks pull request 3294, where they were found by trial.
 _PUBLISHED = {
@@ -57,7 +57,7 @@ def find_sana(name: str | Path = "auto") -> SanaSource:
 
     Only `"auto"` chooses: Sana-Sprint 0.6B where the hub or a cache has it, and otherwise the mini.
     """
-    text = str(name).strip().strip("\"'")  # Windows quotes a copied path
+    text = as_text(name)
     if text == "auto":
         try:
             return _from_hub(_DEFAULT)
@@ -65,12 +65,9 @@ def find_sana(name: str | Path = "auto") -> SanaSource:
             return _mini("mini", f"It replaces the default, because {error}\n")
     if text in _MINIS:
         return _mini(text)
-    if text and Path(text).expanduser().is_dir():
-        folder = Path(text).expanduser().resolve()
-        return _from_folder(text, folder, *_factors_of(text))
-    if not hub.is_hub_id(text):
-        raise UnavailableError(f"{text!r} is not a folder, a hub id or one of {', '.join(SANA_MODELS)}")
-    return _from_hub(text)
+    if isinstance(found := locate(text, f", or one of {', '.join(SANA_MODELS)}"), Path):
+        return _from_folder(text, found.resolve(), *_factors_of(text))
+    return _from_hub(found)
 
 
 def _factors_of(name: str) -> tuple[dict[str, int], str]:
@@ -93,16 +90,9 @@ def _mini(name: str, reason: str = "") -> SanaSource:
     raise UnavailableError(f"{missing} {reason}".strip())
 
 
-def _listing(folder: Path) -> dict[str, int]:
-    found = [*folder.glob("*"), *folder.glob("*/*")]
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
-
-
 def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str) -> SanaSource:
-    files = select_files(name, _listing(folder))
-    stamps = [(file, size, (folder / file).stat().st_mtime_ns) for file, size in sorted(files.items())]
-    revision = hashlib.sha256(json.dumps([str(folder), stamps]).encode()).hexdigest()
-    return SanaSource(name, revision, files, folder, factors, note)
+    files = select_files(name, file_sizes(folder))
+    return SanaSource(name, revision(folder, files), files, folder, factors, note)
 
 
 def _from_hub(name: str) -> SanaSource:
@@ -115,14 +105,14 @@ def _from_hub(name: str) -> SanaSource:
         raise listing.unavailable()
     files = select_files(name, listing.sizes)
     downloaded = [folder for folder in hub.snapshots(name) if folder.name == listing.revision]
-    folder = next((folder for folder in downloaded if files.items() <= _listing(folder).items()), None)
+    folder = next((folder for folder in downloaded if files.items() <= file_sizes(folder).items()), None)
     return SanaSource(name, listing.revision, files, folder, factors, note)
 
 
 def _in_local_caches(name: str) -> tuple[str, Mapping[str, int], Path | None] | None:
     for folder in hub.snapshots(name):
         try:
-            return folder.name, select_files(name, _listing(folder)), folder
+            return folder.name, select_files(name, file_sizes(folder)), folder
         except ValueError:
             continue
     # The download may have been deleted once it was converted.

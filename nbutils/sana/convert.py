@@ -1,9 +1,7 @@
 """Downloads and converts a Sana once, after checking that the machine has room for it."""
 
-import json
 import os
 import shutil
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +10,9 @@ from nbutils.sana import room
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
 from nbutils.store import hub
-from nbutils.store.cache import cached
+from nbutils.store.cache import cache_dir, cached
 from nbutils.store.exporting import PassingBar, library_versions, run_exporter
-from safetensors import SafetensorError, safe_open
+from nbutils.store.folders import check_safetensors, read_object
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
@@ -51,17 +49,24 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
             f"{source.name} is cached with other options or versions only, and the hub is out of reach"
         )
     # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
-    folder = source.folder or _download(source, [file for file in source.files if file.endswith(".json")])
-    _check_configs(source, folder)
+    small = [file for file in source.files if file.endswith(".json")]
+    folder = source.folder or _download(source, small)
+    configs = {file: read_object(folder / file) for file in small}
+    if (kind := configs["model_index.json"].get("_class_name")) not in _PIPELINES:
+        raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
     if check_room:
-        room.check_for_conversion(source, folder, compression, target.parent)
+        room.check_for_conversion(source, folder, compression, cache_dir())
     total = sum(source.files.values())
     if total > _LARGE:
         action = "Converting" if source.folder else "Downloading and converting"
         print(f"{action} {byte_size(total)}. This takes several minutes, and only happens once.", flush=True)
     folder = source.folder or _download(source, list(source.files))
-    _check_weights(source, folder)
-    _copy_small_files(folder, source.files, target)
+    for file in source.files:
+        if file.endswith(".safetensors"):
+            check_safetensors(folder / file)
+        elif file.partition("/")[0] not in PARTS:
+            (target / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / file, target / file)
     with PassingBar(("text_encoder", "transformer", "vae_decoder"), unit="part") as parts:
         for part in parts:
             parts.set_description(f"Converting {part}")
@@ -70,34 +75,3 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
 
 def _download(source: SanaSource, files: list[str]) -> Path:
     return hub.download(hub.Listing(source.name), files, revision=source.revision)
-
-
-def _check_configs(source: SanaSource, folder: Path) -> None:
-    configs = {}
-    for file in (file for file in source.files if file.endswith(".json")):
-        try:
-            configs[file] = dict(json.loads((folder / file).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{folder / file} is damaged: {error}") from None
-    kind = configs["model_index.json"].get("_class_name")
-    if kind not in _PIPELINES:
-        raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
-
-
-def _check_weights(source: SanaSource, folder: Path) -> None:
-    for file in source.files:
-        if file.endswith(".safetensors"):
-            try:
-                with safe_open(folder / file, "numpy"):
-                    pass
-            except SafetensorError as error:
-                raise ValueError(
-                    f"{folder / file} is truncated or damaged; fetch it again ({error})"
-                ) from None
-
-
-def _copy_small_files(folder: Path, files: Iterable[str], target: Path) -> None:
-    for file in files:
-        if file.partition("/")[0] not in PARTS:
-            (target / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(folder / file, target / file)

@@ -33,7 +33,7 @@ def select_files(name: str, sizes: Mapping[str, int]) -> dict[str, int]:
     for file in _REQUIRED:
         if file not in sizes:
             raise ValueError(f"{name} is not a Sana in diffusers' format: it has no {file}")
-    chosen = [*_REQUIRED, *(file for file in sizes if file.startswith("tokenizer/"))]
+    chosen = [*_REQUIRED, *(file for file in sizes if re.fullmatch("tokenizer/[^/]+", file))]
     if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
         raise ValueError(f"{name} has no tokenizer/tokenizer.json")
     for part in PARTS:

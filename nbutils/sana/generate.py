@@ -16,6 +16,7 @@ from nbutils.openvino.runtime import execution_devices
 from nbutils.sana import room
 from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
 from nbutils.sana.text_encoder import briefly_loaded
+from nbutils.store.names import as_path
 from PIL.Image import Image
 
 _KEPT_PROMPTS = 8
@@ -44,7 +45,7 @@ class Sana:
     """One optimum-intel pipeline, as `.pipeline`. It runs on the CPU until `configure_pipeline` moves it."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = as_path(folder)
         self.pipeline = _load_pipeline(self.folder)
         self.pipeline.set_progress_bar_config(disable=True)
         self.is_sprint = "Sprint" in type(self.pipeline).__name__

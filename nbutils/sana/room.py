@@ -1,6 +1,5 @@
 """Estimates the memory and disk that a Sana needs. The constants are fitted to the run in docs/sana.md."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import psutil
 from nbutils.report import byte_size
 from nbutils.sana.catalog import SanaSource
 from nbutils.sana.files import PARTS, weights_of
+from nbutils.store.folders import read_object
 
 _LIBRARIES = 1e9
 _COPIES_OF_LARGEST_PART = 1.6
@@ -34,15 +34,10 @@ def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
 def check_for_conversion(source: SanaSource, folder: Path, compression: str, cache: Path) -> None:
     """`folder` needs to hold the configs only, so that this can run before the download."""
     parts = [sum(source.files[file] for file in weights_of(part, source.files)[1]) for part in PARTS]
-    vae, transformer = (
-        json.loads((folder / part / "config.json").read_bytes()) for part in ("vae", "transformer")
-    )
+    vae, transformer = (read_object(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
-    _check_memory(
-        source.name,
-        _LIBRARIES
-        + max(_COPIES_OF_LARGEST_PART * max(parts), sum(parts[1:]) + _decoder_memory(vae, side**2)),
-    )
+    drawing = sum(parts[1:]) + _decoder_memory(vae, side**2)
+    _check_memory(source.name, _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing))
 
     # A part that is compressed or reworked is on the disk twice for a while.
     needs = [

@@ -1,13 +1,12 @@
 """The conversion cache. An entry is whole or absent, whatever happens to the process that builds it."""
 
-import errno
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,16 @@ from typing import Any
 import platformdirs
 from filelock import FileLock, Timeout
 from nbutils.report import byte_size, text_table
-from nbutils.store.writing import flush_to_disk
+from nbutils.store.folders import file_sizes
+from nbutils.store.names import as_path, as_text
+from nbutils.store.writing import whole
 
 _MANIFEST = "nbutils-entry.json"
 _FORMAT = 1
 # Only names of this form are ever listed or deleted, so the cache can share a folder with other files.
-_ENTRY_NAME = re.compile(r"(nbutils-[\w.-]+-[0-9a-f]{16}|nbutils-compiled)(?P<partial>\.partial-\d+)?")
+_ENTRY_NAME = re.compile(r"nbutils-compiled|nbutils-[\w.-]+-[0-9a-f]{16}")
+_REMEDY = "; make room, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk"
+_COMPILED_GB = "16"  # what notebook 02 compiles for a 1.6B Sana, by the sizes of its parts
 
 
 @dataclass(frozen=True)
@@ -33,112 +36,98 @@ class Entry:
 
 def cache_dir() -> Path:
     """Where conversions are kept: `NBUTILS_CACHE_DIR`, or the user's cache folder."""
-    chosen = os.environ.get("NBUTILS_CACHE_DIR", "").strip()
+    chosen = as_text(os.environ.get("NBUTILS_CACHE_DIR", ""))
     if not chosen:
         return platformdirs.user_cache_path("accelerator-notebooks", appauthor=False)
-    folder = Path(chosen).expanduser().resolve()
-    if folder.exists() and not folder.is_dir():
+    folder = as_path(chosen).resolve()
+    if folder.is_file():
         raise NotADirectoryError(f"NBUTILS_CACHE_DIR names {folder}, which is not a folder")
     return folder
 
 
 def compiled_dir() -> Path:
-    """OpenVINO's own cache of compiled GPU models. It checks those files itself."""
+    """OpenVINO's own cache of compiled GPU models. It checks those files itself, and never removes one."""
     return cache_dir() / "nbutils-compiled"
 
 
-def entry_path(label: str, key: Mapping[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps([_FORMAT, key], sort_keys=True).encode()).hexdigest()[:16]
-    return cache_dir() / f"nbutils-{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:50]}-{digest}"
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {
-        file.relative_to(folder).as_posix(): file.stat().st_size
-        for file in folder.rglob("*")
-        if file.is_file()
-    }
+def trim_compiled() -> None:
+    """Keeps the compiled models that were used last, as far as `NBUTILS_COMPILED_GB` holds them."""
+    limit = os.environ.get("NBUTILS_COMPILED_GB", "").strip() or _COMPILED_GB
+    if not re.fullmatch(r"\d*\.?\d+", limit):
+        raise ValueError(f"NBUTILS_COMPILED_GB={limit!r}: expected a number of gigabytes, such as 4")
+    room, found = float(limit) * 1e9, {}
+    # Left to itself, optimum-intel keeps its compiled models inside the conversion.
+    for file in [*compiled_dir().glob("*"), *cache_dir().glob("nbutils-*/**/model_cache/*")]:
+        with suppress(OSError):  # another process is trimming too
+            found[file] = file.stat()
+    for file, status in sorted(found.items(), key=lambda item: -max(item[1].st_atime, item[1].st_mtime)):
+        if status.st_size <= room:
+            room -= status.st_size
+            continue
+        with suppress(OSError):  # Windows cannot delete one that is in use
+            file.chmod(0o600)  # nor one that is read-only, as OpenVINO makes them
+            file.unlink()
 
 
 def _key_if_whole(folder: Path) -> Mapping[str, Any] | None:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-        whole = all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
-        return manifest["key"] if whole else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        is_whole = all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
+        return manifest["key"] if is_whole else None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def _lock(entry: Path) -> FileLock:
+def _lock(name: str) -> FileLock:
     """The operating system frees this lock when its holder dies."""
-    return FileLock(entry.with_name(f"{entry.name}.lock"))
-
-
-@contextmanager
-def _waiting_for(entry: Path) -> Iterator[None]:
-    lock = _lock(entry)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        print("Another process is making the same conversion; waiting for it.", flush=True)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return FileLock(cache_dir() / f"{name}.lock")
 
 
 def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills for `key`. It runs only when no whole entry exists."""
-    entry = entry_path(label, key)
+    digest = hashlib.sha256(json.dumps([_FORMAT, key], sort_keys=True).encode()).hexdigest()[:16]
+    entry = cache_dir() / f"nbutils-{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:50]}-{digest}"
+    trim_compiled()
     if _key_if_whole(entry) is not None:
         return entry
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with _waiting_for(entry):
-            if _key_if_whole(entry) is None:
-                _build_entry(entry, key, build)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise OSError(
-            error.errno,
-            f"no space left for the conversion in {entry.parent} "
-            f"({byte_size(shutil.disk_usage(entry.parent).free)} free), and nothing of it was kept; "
-            "make room, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk",
-        ) from error
+        holding = _lock(entry.name).acquire(timeout=0)
+    except Timeout:
+        print("Another process is making the same conversion; waiting for it.", flush=True)
+        holding = _lock(entry.name).acquire()
+    with holding:
+        if _key_if_whole(entry) is None:
+            _build_entry(entry, key, build)
     return entry
 
 
 def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], None]) -> None:
     if entry.exists():
         print("The cached conversion is damaged; converting again.", flush=True)
-        shutil.rmtree(entry)
-    for leftover in entry.parent.glob(f"{entry.name}.partial-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    # Named by process, so that the orphaned helper of a killed one cannot write into it.
-    partial = entry.with_name(f"{entry.name}.partial-{os.getpid()}")
-    try:
-        partial.mkdir()
-        build(partial)
-        files = _sizes(partial)
-        flush_to_disk(partial)
-        (partial / _MANIFEST).write_text(json.dumps({"key": key, "files": files}, indent=1), encoding="utf-8")
-        partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    for leftover in list_entries(entry.name):
+        shutil.rmtree(leftover.path, ignore_errors=True)
+    with whole(entry, remedy=_REMEDY) as folder:
+        folder.mkdir()
+        build(folder)
+        manifest = json.dumps({"key": key, "files": file_sizes(folder)}, indent=1)
+        (folder / _MANIFEST).write_text(manifest, encoding="utf-8")
+
+
+def _owner(path: Path) -> str:
+    """The name of the entry that a folder is, or was to become."""
+    return re.sub(r"^\.|\.(nbutils-)?partial-[\w-]+$", "", path.name)
 
 
 def list_entries(match: str = "") -> list[Entry]:
     """The entries whose name contains `match`, in any case."""
     entries = []
-    for path in sorted(cache_dir().glob("nbutils-*")):
-        name = _ENTRY_NAME.fullmatch(path.name)
-        if name and path.is_dir() and match.lower() in path.name.lower():
-            key = None if name["partial"] else _key_if_whole(path)
+    for path in sorted(cache_dir().glob("*nbutils-*")):
+        if _ENTRY_NAME.fullmatch(_owner(path)) and path.is_dir() and match.lower() in path.name.lower():
+            finished = path.name == _owner(path)
+            key = _key_if_whole(path) if finished else None
             ready = key is not None or path == compiled_dir()
-            state = "ready" if ready else "unfinished" if name["partial"] else "damaged"
-            entries.append(Entry(path, sum(_sizes(path).values()), state, key or {}))
+            state = "ready" if ready else "damaged" if finished else "unfinished"
+            entries.append(Entry(path, sum(file_sizes(path).values()), state, key or {}))
     return entries
 
 
@@ -156,9 +145,8 @@ def clear(match: str = "") -> str:
         raise ValueError(f"no cache entry contains {match!r}; `nbutils cache list` shows them")
     lines, freed = [], 0
     for entry in entries:
-        owner = entry.path.with_name(re.sub(r"\.partial-\d+$", "", entry.path.name))
         try:
-            with _lock(owner).acquire(timeout=0):
+            with _lock(_owner(entry.path)).acquire(timeout=0):
                 shutil.rmtree(entry.path)
             freed += entry.nbytes
         except Timeout:

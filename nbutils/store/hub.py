@@ -1,7 +1,5 @@
 """Every request to the model hub. Its client alone would wait or retry for minutes on a dead network."""
 
-import json
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent import futures
@@ -13,6 +11,8 @@ import huggingface_hub.constants
 from huggingface_hub.errors import OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
+from nbutils.store.folders import read_object
+from nbutils.store.names import Name, locate
 
 _PATIENCE = 8  # seconds
 _WEIGHTS = ("model", "diffusion_pytorch_model")
@@ -44,10 +44,6 @@ def _absence(error: BaseException) -> str:
         return f"the hub is out of reach ({type(error).__name__}); it needs the network once"
     hint = "; check the name, and for a gated model run `hf auth login`" * (status in (401, 403, 404))
     return f"the hub answered {status}{hint}"
-
-
-def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
 
 
 def look_up(name: str, *, sizes: bool = False) -> Listing:
@@ -99,28 +95,21 @@ def _has_weights(folder: Path, stem: str) -> bool:
     if (folder / f"{stem}.safetensors").exists():
         return True
     index = folder / f"{stem}.safetensors.index.json"
-    shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    shards = set(read_object(index)["weight_map"].values()) if index.exists() else set()
     return bool(shards) and all((folder / shard).exists() for shard in shards)
 
 
-def download_model(hub_id: str) -> Path:
-    listing = look_up(hub_id)
+def fetch_model(name: Name) -> Path:
+    """A folder for `from_pretrained`: `name` if it is one, else that hub model's configs and safetensors.
+
+    Without the hub it gives the cached copy, or raises `FileNotFoundError` within seconds.
+    """
+    if isinstance(found := locate(name), Path):
+        return found
+    listing = look_up(found)
     folder = download(listing, _MODEL_FILES, ["*/*"])
     if (folder / "config.json").exists() and any(_has_weights(folder, stem) for stem in _WEIGHTS):
         return folder
     if listing.absence:  # a download that was cut short
         raise listing.unavailable()
-    raise ValueError(f"{hub_id} has no config.json with safetensors weights, and pickled ones are not read")
-
-
-def fetch_model(name: str | Path) -> Path:
-    """A folder for `from_pretrained`: `name` if it is one, else that hub model's configs and safetensors.
-
-    Without the hub it gives the cached copy, or raises `FileNotFoundError` within seconds.
-    """
-    text = str(name).strip().strip("\"'")  # Windows quotes a copied path
-    if text and Path(text).expanduser().is_dir():
-        return Path(text).expanduser()
-    if not isinstance(name, str) or not is_hub_id(text):
-        raise UnavailableError(f"{text!r} is not a folder or a hub id")
-    return download_model(text)
+    raise ValueError(f"{found} has no config.json with safetensors weights, and pickled ones are not read")

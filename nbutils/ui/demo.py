@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
+from nbutils.store.names import as_path
 from nbutils.store.writing import write_numbered
 from PIL.PngImagePlugin import PngInfo
 
@@ -105,4 +106,4 @@ class SanaDemo(widgets.VBox):
 
 def sana_demo(sana: "Sana", prompt: str = "", *, folder: str | Path = "pictures") -> SanaDemo:
     """A form that generates with `sana` as it is configured, and saves pictures in `folder`."""
-    return SanaDemo(sana, prompt, Path(folder))
+    return SanaDemo(sana, prompt, as_path(folder))

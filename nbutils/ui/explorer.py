@@ -13,6 +13,7 @@ import pandas as pd
 from nbutils.report import byte_size, html_table
 from nbutils.results import ranking
 from nbutils.results.export import to_csv
+from nbutils.store.names import as_path
 from nbutils.store.writing import write_numbered
 from nbutils.ui.front import Axis, draw_front
 from nbutils.ui.widgets import Dropdown
@@ -175,4 +176,4 @@ def explore_results(
         raise ValueError("the table has no numbers to plot")
     x = x or next((name for name in ("accelerator_memory_max", "total_time") if name in metrics), metrics[0])
     y = y or min(metrics, key=lambda n: (n == x, not n.startswith("test"), ranking.better(n) != "higher"))
-    return Explorer(frame.reset_index(drop=True), metrics, x, y, Path(folder).expanduser())
+    return Explorer(frame.reset_index(drop=True), metrics, x, y, as_path(folder))

@@ -91,7 +91,7 @@ def drop_a_weight(folder):
     [
         (shutil.rmtree, "not a folder"),
         (lambda folder: (folder / "vae/config.json").unlink(), "no vae/config.json"),
-        (lambda folder: (folder / "vae/config.json").write_text("{"), "config.json is damaged"),
+        (lambda folder: (folder / "vae/config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda folder: (folder / WEIGHTS).rename(folder / "transformer/model.bin"), "pickled"),
         (lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9]), "truncated"),
         (

@@ -39,7 +39,7 @@ def test_the_notebooks_that_fit_are_those_of_the_manual(name, runtime, product, 
         ("print('The mini is a stand-in')", "real, with the mini", 0),
         ("assert False", "failed", 1),
         ("import os; os._exit(1)", "failed", 1),
-        ("import nbutils.errors as e; raise e.MissingExtraError('no')", "untested", 1),
+        ("import nbutils.extras as e; raise e.MissingExtraError('no')", "untested", 1),
     ],
 )
 def test_verdicts(code, verdict, status, tmp_path, monkeypatch, capsys):

@@ -1,0 +1,43 @@
+"""Reads what any model's folder holds, and names a file that is damaged."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """By relative path. A part of a pipeline may be a link to a folder, which rglob does not enter."""
+    found = {*folder.rglob("*"), *folder.glob("*/*")}
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
+
+
+def revision(folder: Path, files: Iterable[str]) -> str:
+    """Changes with the files' sizes and times."""
+    statuses = {file: (folder / file).stat() for file in sorted(files)}
+    stamps = [(file, status.st_size, status.st_mtime_ns) for file, status in statuses.items()]
+    return hashlib.sha256(json.dumps([str(folder), stamps]).encode()).hexdigest()
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def check_safetensors(path: Path) -> None:
+    """The library holds the header against the file's size."""
+    import safetensors  # the cache needs no extra
+
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    try:
+        safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None

@@ -29,6 +29,15 @@ class MissingExtraError(ModuleNotFoundError):
         return [str(self)]
 
 
+def versions(*names: str) -> dict[str, str | None]:
+    """None for a library that is not installed."""
+    from importlib import metadata  # too slow for `import nbutils`
+
+    return {
+        name: next((found.version for found in metadata.distributions(name=name)), None) for name in names
+    }
+
+
 def _origin() -> str | None:
     """The wheel or git URL that the package came from. None for a folder, or if it is not installed."""
     from importlib import metadata  # too slow for `import nbutils`

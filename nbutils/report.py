@@ -1,9 +1,58 @@
-"""What every report shares: one table, shown as text in a terminal and as HTML in a notebook."""
+"""What every report shares: it is text in a terminal, HTML in a notebook and JSON for a program."""
 
+import json
+import os
 from collections.abc import Sequence
+from dataclasses import asdict, is_dataclass
+from enum import Enum
 from html import escape
+from typing import Any, ClassVar
 
 Rows = Sequence[Sequence[str]]
+
+
+class Report:
+    """Sentences and then a table. A dataclass that derives from it needs `repr=False`."""
+
+    _json: ClassVar[tuple[str, ...]]  # the attributes that `as_json` gives
+
+    def _findings(self) -> list[str]:
+        raise NotImplementedError
+
+    def _rows(self) -> Rows:
+        """The first is the heading, and alone it is not shown."""
+        return []
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        return "\n".join(self._findings() + ([text_table(rows)] if rows[1:] else []))
+
+    def _repr_html_(self) -> str:
+        rows, findings = self._rows(), "<br>".join(map(escape, self._findings()))
+        return f"<p>{findings}</p>{html_table(rows) if rows[1:] else ''}"
+
+    def as_json(self) -> dict[str, Any]:
+        return plain({name: getattr(self, name) for name in self._json})
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, os.PathLike) or type(value).__name__ in ("dtype", "device"):  # torch's
+        return str(value)
+    for method in ("as_json", "tolist", "to_dict"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}: use numbers, text, lists and dicts")
+
+
+def plain(value: Any) -> Any:
+    """A copy that strict JSON can hold. NaN and infinity become None."""
+    return json.loads(json.dumps(value, default=_convert), parse_constant=lambda _: None)
 
 
 def text_table(rows: Rows) -> str:
@@ -13,14 +62,11 @@ def text_table(rows: Rows) -> str:
 
 def html_table(rows: Rows) -> str:
     """The first row is the heading."""
-
-    def html_row(cells: Sequence[str], tag: str) -> str:
-        return (
-            "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
-        )
-
-    heading, *body = rows
-    return f"<table>{html_row(heading, 'th')}{''.join(html_row(row, 'td') for row in body)}</table>"
+    lines = []
+    for row in rows:
+        tag = "td" if lines else "th"
+        lines.append("".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row))
+    return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
 def byte_size(nbytes: float) -> str:

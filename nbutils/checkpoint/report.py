@@ -3,10 +3,9 @@
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
-from nbutils.report import Rows, byte_size, html_table, text_table
+from nbutils.report import Report, Rows, byte_size, html_table, text_table
 
 _WHERE_IT_SAVES = (
     "In transformers this saves only disk: loading needs compressed-tensors, and restores the floats.",
@@ -23,7 +22,7 @@ class LeftAlone:
 
 
 @dataclass(frozen=True, repr=False)
-class ConversionReport:
+class ConversionReport(Report):
     """`errors` holds each quantized tensor's relative error in the L2 norm. The sizes count tensors only."""
 
     target: Path
@@ -34,8 +33,9 @@ class ConversionReport:
     errors: Mapping[str, float]
     left_alone: tuple[LeftAlone, ...]
     seconds: float
+    _json = ("target", "bits", "group_size", "source_bytes", "target_bytes", "errors", "left_alone")
 
-    def _summary(self) -> list[str]:
+    def _findings(self) -> list[str]:
         before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
         if not self.errors:
             return [f"Nothing was quantized, so nothing is saved: {self.target.name} is a copy, of {after}."]
@@ -53,7 +53,7 @@ class ConversionReport:
     def _error_rows(self) -> Rows:
         return [("Layer", "Relative error"), *((name, f"{error:.2%}") for name, error in self.errors.items())]
 
-    def _left_alone_rows(self) -> Rows:
+    def _rows(self) -> Rows:
         by_reason: dict[str, list[LeftAlone]] = {}
         for tensor in sorted(self.left_alone, key=lambda tensor: -tensor.nbytes):
             by_reason.setdefault(tensor.reason, []).append(tensor)
@@ -63,14 +63,10 @@ class ConversionReport:
             rows.append((names, byte_size(sum(tensor.nbytes for tensor in (first, *others))), reason))
         return rows
 
-    def __repr__(self) -> str:
-        return "\n".join([text_table(self._left_alone_rows()), "", *self._summary()])
-
     def __str__(self) -> str:
         """The long table comes first, so that the summary stays on the screen."""
         return f"{text_table(self._error_rows())}\n\n{self!r}" if self.errors else repr(self)
 
     def _repr_html_(self) -> str:
-        summary = "".join(f"<p>{escape(line)}</p>" for line in self._summary())
         layers = f"<details><summary>Error per layer</summary>{html_table(self._error_rows())}</details>"
-        return summary + html_table(self._left_alone_rows()) + (layers if self.errors else "")
+        return super()._repr_html_() + (layers if self.errors else "")

@@ -1,9 +1,8 @@
 """What `nbutils check` does: scan a model, hold a device against the CPU, and write a repair."""
 
-import math
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,50 +15,37 @@ from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, expected_inputs, last_line, load_inputs, load_model
 from nbutils.openvino.strings import family
+from nbutils.report import Report
 from nbutils.store.writing import check_new, whole
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, repr=False)
+class Outcome(Report):
     scan: OverflowReport
     device: Comparison | None = None
     device_in_float32: Comparison | None = None
-    diagnosis: str = ""
-    repair: str = ""
+    diagnosis: str | None = None
+    repair: str | None = None
     repaired_file: Path | None = None
     repaired_on_device: Comparison | None = None
+    _json = (
+        *("ok", "device", "device_in_float32", "diagnosis"),
+        *("repair", "repaired_file", "repaired_on_device"),
+    )
 
     @property
     def ok(self) -> bool:
         """About the model that was checked, also when a repair was written."""
         return self.scan.ok and (self.device is None or self.device.ok)
 
-    def __str__(self) -> str:
+    def _findings(self) -> list[str]:
         in_float32 = self.device_in_float32 and f"In float32: {self.device_in_float32}"
         repaired = self.repaired_on_device and f"Repaired: {self.repaired_on_device}"
         parts = (self.scan, self.device, in_float32, self.diagnosis, self.repair, repaired)
-        return "\n\n".join(str(part) for part in parts if part)
+        return "\n\n".join(str(part) for part in parts if part).splitlines()
 
     def as_json(self) -> dict[str, Any]:
-        fields = ("peak", "scale_factor", "stamped_factor", "covered", "unseen")
-        return {
-            "ok": self.ok,
-            "hot": [asdict(tensor) for tensor in self.scan.hot],
-            **{field: getattr(self.scan, field) for field in fields},
-            "device": _comparison_json(self.device),
-            "device_in_float32": _comparison_json(self.device_in_float32),
-            "diagnosis": self.diagnosis or None,
-            "repair": self.repair or None,
-            "repaired_file": self.repaired_file and str(self.repaired_file),
-            "repaired_on_device": _comparison_json(self.repaired_on_device),
-        }
-
-
-def _comparison_json(report: Comparison | None) -> dict[str, Any] | None:
-    if report is None:
-        return None
-    error = report.relative_error if math.isfinite(report.relative_error) else None  # JSON has no infinity
-    return {"ok": report.ok, "relative_error": error, "devices": report.devices}
+        return self.scan.as_json() | super().as_json()
 
 
 def _read_sample(model: ov.Model, path: Path) -> Sample:

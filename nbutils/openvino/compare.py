@@ -2,34 +2,26 @@
 
 import math
 from dataclasses import dataclass
-from html import escape
 
 import numpy as np
+from nbutils.openvino import models
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.models import (
-    Inputs,
-    ModelSource,
-    Sample,
-    load_inputs,
-    load_model,
-    port_name,
-    require_finite,
-    run_samples,
-)
+from nbutils.openvino.models import Inputs, ModelSource, Sample
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
-from nbutils.report import html_table, text_table
+from nbutils.report import Report, Rows
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Report):
     """`errors` holds each output's worst relative L2 error; it is infinite where the output is not finite."""
 
     device: str
     devices: list[str]
     errors: dict[str, float]
     tolerance: float
+    _json = ("ok", "relative_error", "devices")
 
     @property
     def relative_error(self) -> float:
@@ -39,25 +31,14 @@ class Comparison:
     def ok(self) -> bool:
         return math.isfinite(self.relative_error) and self.relative_error <= self.tolerance
 
-    def _headline(self) -> str:
-        verdict = "matches" if self.ok else "DIFFERS from"
-        return (
-            f"{self.device} (ran on {', '.join(self.devices)}) {verdict} the CPU in float32, "
-            f"at a tolerance of {self.tolerance * 100:g}%"
-        )
+    def _findings(self) -> list[str]:
+        where, verdict = ", ".join(self.devices), "matches" if self.ok else "DIFFERS from"
+        limit = f"a tolerance of {self.tolerance * 100:g}%"
+        return [f"{self.device} (ran on {where}) {verdict} the CPU in float32, at {limit}"]
 
-    def _rows(self) -> list[tuple[str, str]]:
-        shown = {
-            name: f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite"
-            for name, e in self.errors.items()
-        }
-        return [("output", "relative error"), *shown.items()]
-
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._rows())}"
-
-    def _repr_html_(self) -> str:
-        return f"<p>{escape(self._headline())}</p>{html_table(self._rows())}"
+    def _rows(self) -> Rows:
+        shown = (f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite" for e in self.errors.values())
+        return [("output", "relative error"), *zip(self.errors, shown, strict=True)]
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -76,7 +57,7 @@ def _run(
 ) -> tuple[list[list[np.ndarray]], list[str]]:
     """Lets go of the compiled model on return, so that only one is ever in memory."""
     compiled = compile_model(model, device, per_device)
-    return run_samples(compiled, samples), execution_devices(compiled)
+    return models.run_samples(compiled, samples), execution_devices(compiled)
 
 
 def compare_to_cpu(
@@ -91,14 +72,14 @@ def compare_to_cpu(
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
     resolve_device(device)
-    model = load_model(model)
-    samples = load_inputs(model, inputs)
-    names = [port_name(port) for port in model.outputs]
+    model = models.load_model(model)
+    samples = models.load_inputs(model, inputs)
+    names = [models.port_name(port) for port in model.outputs]
     actual, devices = _run(model, samples, device, per_device)
     expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32})
     errors: dict[str, float] = {}
     for got, wanted in zip(actual, expected, strict=True):
-        require_finite(model, wanted)
+        models.require_finite(model, wanted)
         for name, output, reference in zip(names, got, wanted, strict=True):
             errors[name] = max(errors.get(name, 0.0), relative_error(output, reference))
     return Comparison(normalize_device(device), devices, errors, tolerance)

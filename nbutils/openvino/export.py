@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from nbutils.extras import versions
 from nbutils.store.cache import cached
-from nbutils.store.exporting import PassingBar, library_versions, run_exporter
+from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
 from nbutils.store.folders import file_sizes, revision
 from nbutils.store.hub import fetch_model
 from nbutils.store.names import Name, locate
@@ -27,7 +28,7 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
             run_exporter(str(name), _CLI, "export", "openvino", "-m", source, *options, target)
 
     version = revision(source, file_sizes(source)) if isinstance(name, Path) else source.name
-    key = {"source": str(name), "revision": version, "task": task, "libraries": library_versions()}
+    key = {"source": str(name), "revision": version, "task": task, "libraries": versions(*LIBRARIES)}
     if weight_format != "fp32":
         key["weight_format"] = weight_format
     return cached(Path(name).name, key, build)

@@ -26,6 +26,11 @@ def present_devices() -> dict[str, str]:
     return devices | {"cpu": _processor_name()}
 
 
+def product_name(device: torch.device) -> str:
+    products = present_devices()
+    return products.get(device.type) or products[f"{device.type}:{device.index or 0}"]
+
+
 def _processor_name() -> str:
     capabilities: dict[str, str] = getattr(torch.cpu, "get_capabilities", dict)()  # older releases lack it
     return capabilities.get("cpu_name") or platform.processor() or platform.machine()

@@ -1,55 +1,25 @@
 """Builds the content of a result file, in PEFT's schema."""
 
-import importlib.metadata
-import json
-import os
 import platform
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime, timezone
-from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
-from nbutils.pytorch.devices import present_devices
+from nbutils.extras import versions
+from nbutils.pytorch.devices import product_name
 from nbutils.pytorch.measuring import Measurement
+from nbutils.report import plain
 from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS
 
 _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch", "transformers")
 
 
-def _convert(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, os.PathLike | torch.dtype | torch.device):
-        return str(value)
-    for method in ("tolist", "to_dict"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise TypeError(f"a result file cannot hold a {type(value).__name__}: use numbers, text, lists and dicts")
-
-
-def plain(value: Any) -> Any:
-    """A copy that strict JSON can hold. NaN and infinity become None."""
-    return json.loads(json.dumps(value, default=_convert), parse_constant=lambda _: None)
-
-
 def hardware(device: torch.device) -> str:
-    products = present_devices()
-    product = products.get(device.type) or products[f"{device.type}:{device.index or 0}"]
+    product = product_name(device)
     threads = torch.get_num_threads()
     return f"{product}, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else product
-
-
-def _versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = dict.fromkeys(f"{name}-version" for name in _PACKAGES)
-    for name in _PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[f"{name}-version"] = importlib.metadata.version(name)
-    return versions
 
 
 def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
@@ -74,7 +44,7 @@ def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
         "meta_info": {
             "model_info": {"sha": None, "created_at": None},
             "dataset_info": {},
-            "package_info": _versions(),
+            "package_info": {f"{name}-version": version for name, version in versions(*_PACKAGES).items()},
             "system_info": system | {"accelerator": accelerator},
             "pytorch_info": None,
         },

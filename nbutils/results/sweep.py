@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 from nbutils.pytorch.devices import torch_device
 from nbutils.pytorch.measuring import measure_reserve
+from nbutils.report import plain
 from nbutils.results import record
 from nbutils.results.load import load_results
 from nbutils.results.schema import comparable, fingerprint, to_row
@@ -37,7 +38,7 @@ def _run_info(experiment: Experiment) -> dict[str, Any]:
         raise TypeError(f"expected an nbutils.Experiment, not {experiment!r:.60}")
     configs = {"train_config": experiment.train_config, "peft_config": experiment.peft_config}
     try:
-        run_info = record.plain({"experiment_name": experiment.name, **configs})
+        run_info = plain({"experiment_name": experiment.name, **configs})
         to_row({"run_info": run_info, "train_info": {}})  # what is written must load
     except (TypeError, ValueError) as error:
         raise type(error)(f"experiment {experiment.name!r}: {error}") from None

@@ -5,13 +5,14 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from nbutils.extras import versions
 from nbutils.report import byte_size
 from nbutils.sana import room
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
 from nbutils.store import hub
 from nbutils.store.cache import cache_dir, cached
-from nbutils.store.exporting import PassingBar, library_versions, run_exporter
+from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
 from nbutils.store.folders import check_safetensors, read_object
 
 _COMPRESSIONS = ("none", "int8", "int4")
@@ -37,7 +38,7 @@ def convert_sana(
         "revision": source.revision,
         "compression": compression,
         "recipe": _RECIPE,
-        "libraries": library_versions("diffusers"),
+        "libraries": versions(*LIBRARIES, "diffusers"),
     }
     label = f"{Path(source.name).name}-{compression}"
     return cached(label, key, partial(_convert, source, compression, check_room))

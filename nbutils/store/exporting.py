@@ -5,11 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+LIBRARIES = ("openvino", "optimum-intel", "nncf", "transformers", "torch")
 # OpenVINO reports a failed write as an iostream error, with no errno.
 _FULL_DISK = re.compile("No space left|not enough space|quota exceeded|iostream", re.IGNORECASE)
 
@@ -19,12 +19,6 @@ class PassingBar(tqdm):
 
     def __init__(self, *args: object, name: str = "", **kwargs: object) -> None:  # the hub client passes name
         super().__init__(*args, **{**kwargs, "leave": False})
-
-
-def library_versions(*more: str) -> dict[str, str]:
-    return {
-        name: version(name) for name in ("openvino", "optimum-intel", "nncf", "transformers", "torch", *more)
-    }
 
 
 def run_exporter(what: str, module: str, *arguments: str | Path) -> None:

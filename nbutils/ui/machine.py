@@ -4,33 +4,14 @@ import ctypes.util
 import os
 import platform
 import sys
-from importlib import metadata
 from pathlib import Path
 
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import naming_missing_extra, versions
 from nbutils.openvino import devices as openvino_devices
 from nbutils.openvino.strings import family
 from nbutils.report import text_table
 
-_LIBRARIES = (
-    "accelerator-notebooks",
-    "openvino",
-    "optimum-intel",
-    "nncf",
-    "torch",
-    "transformers",
-    "diffusers",
-)
-
-
-def _versions() -> str:
-    installed = []
-    for library in _LIBRARIES:
-        try:
-            installed.append(f"{library} {metadata.version(library)}")
-        except metadata.PackageNotFoundError:
-            continue
-    return ", ".join(installed)
+_LIBRARIES = ("openvino", "optimum-intel", "nncf", "torch", "transformers", "diffusers")
 
 
 def why_no_openvino_gpu(system: str = sys.platform, root: Path = Path("/")) -> list[str]:
@@ -77,10 +58,8 @@ def _openvino_lines(advice: bool) -> list[str]:
     rows = [(d.name, d.product, "(AUTO skips it unless it is named)" * d.skipped_by_auto) for d in devices]
     lines = [*text_table(rows).splitlines(), f"AUTO picks {openvino_devices.resolve_device('AUTO')[0]}."]
     if advice and not any(family(d.name) == "GPU" and not d.skipped_by_auto for d in devices):
-        lines += [
-            "No Intel GPU is listed. If you expected one:",
-            *(f"- {why}" for why in why_no_openvino_gpu()),
-        ]
+        lines.append("No Intel GPU is listed. If you expected one:")
+        lines += [f"- {why}" for why in why_no_openvino_gpu()]
     return lines
 
 
@@ -94,10 +73,8 @@ def _torch_lines(advice: bool) -> list[str]:
     lines = [*text_table(list(devices.items())).splitlines(), f"auto picks {torch_device()}."]
     if advice and list(devices) == ["cpu"]:
         build = "cuda" if torch.version.cuda else "xpu" if getattr(torch.version, "xpu", None) else "cpu"
-        lines += [
-            "No accelerator is listed. If you expected one:",
-            *(f"- {why}" for why in why_no_torch_gpu(build)),
-        ]
+        lines.append("No accelerator is listed. If you expected one:")
+        lines += [f"- {why}" for why in why_no_torch_gpu(build)]
     return lines
 
 
@@ -106,7 +83,9 @@ def describe_machine(runtime: str | None = None, *, advice: bool = True) -> str:
     sections = {"openvino": ("OpenVINO", _openvino_lines), "torch": ("PyTorch", _torch_lines)}
     if runtime is not None and runtime not in sections:
         raise ValueError(f"runtime must be 'openvino', 'torch' or None, not {runtime!r}")
-    lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}", _versions()]
+    lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
+    installed = versions("accelerator-notebooks", *_LIBRARIES)
+    lines.append(", ".join(f"{name} {version}" for name, version in installed.items() if version))
     for title, find_lines in sections.values() if runtime is None else [sections[runtime]]:
         try:
             found = find_lines(advice)

@@ -1,44 +1,55 @@
-"""The plot of an overflow report."""
+"""The reports' plots. They take plain numbers, so that nothing here imports a report."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
-from nbutils.openvino.graph import FLOAT16_MAX
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from nbutils.report import byte_size
 from nbutils.ui.colours import BLUE, ORANGE
 
-if TYPE_CHECKING:
-    from nbutils.float16.graphs.overflow import OverflowReport
+_MOST_LINES = 15
 
 
-def plot_peaks(report: "OverflowReport") -> None:
-    _, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
-    within = [tensor for tensor in report.tensors if 0 < tensor.peak <= FLOAT16_MAX]
-    for tensors, colour, marker, label in (
+def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
+    """Each tensor's depth and peak, in graph order."""
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    limit = float(np.finfo(np.float16).max)
+    within, hot = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
+    for points, colour, marker, label in (
         (within, BLUE, ".", "within range"),
-        (report.hot, ORANGE, "x", "overflows"),
+        (hot, ORANGE, "x", "overflows"),
     ):
-        if tensors:
-            axes.plot(
-                [t.depth for t in tensors], [t.peak for t in tensors], marker, color=colour, label=label
-            )
-    axes.axhline(FLOAT16_MAX, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
-    if culprit := report.culprit:
-        axes.plot(
-            culprit.depth,
-            culprit.peak,
-            "o",
-            color="black",
-            fillstyle="none",
-            markersize=13,
-            label="first culprit",
-        )
-        title = f"Overflow starts in {(culprit.module or culprit.name)[-70:]}"
-    else:
-        title = "Every tensor stays within float16"
-    axes.set(
-        yscale="log", xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor"
-    )
+        if points:
+            axes.plot(*np.transpose(points), marker, color=colour, label=label)
+    axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
+    if hot:
+        axes.plot(*hot[0], "o", color="black", fillstyle="none", markersize=13, label="first culprit")
+    axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
+    axes.set_yscale("log")
     axes.set_ylim(bottom=max(axes.get_ylim()[0], 1e-2))
     axes.set_title(title, parse_math=False)
-    axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    plt.show()
+
+
+def plot_traffic(lines: Sequence[tuple[str, str, int, int]], title: str) -> None:
+    """Each source line's location, its kind of event, their count and their bytes."""
+    shown = lines[:_MOST_LINES]
+    figure, axes = plt.subplots(figsize=(8, 1.5 + 0.35 * len(shown)), layout="constrained")
+    for kind, colour, hatch in (("upload", ORANGE, ""), ("sync", BLUE, "//")):
+        if chosen := [(row, *line[2:]) for row, line in enumerate(shown) if line[1] == kind]:
+            rows, counts, sizes = zip(*chosen, strict=True)
+            bars = axes.barh(rows, counts, 0.6, color=colour, hatch=hatch, edgecolor="white", label=kind)
+            axes.bar_label(bars, list(map(byte_size, sizes)), padding=4)
+    axes.set_yticks(range(len(shown)), [line[0] for line in shown], parse_math=False)
+    axes.set_ylim(max(len(shown), 1) - 0.4, -0.6)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.margins(x=0.15)
+    axes.set_xlabel("events" + f" (the busiest {len(shown)} of {len(lines)} lines)" * (shown != lines))
+    figure.suptitle(title)
+    if shown:
+        figure.legend(loc="outside right center", frameon=False)
+    else:
+        axes.set_axis_off()
     plt.show()

@@ -115,15 +115,12 @@ def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]
 
 
 def _torch_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:
-    from nbutils.pytorch.devices import present_devices, torch_device
-
-    products = present_devices()
+    from nbutils.pytorch.devices import present_devices, product_name, torch_device
 
     def describe(text: str) -> tuple[str, str]:
-        device = torch_device(text)
-        return str(device), products.get(device.type) or products[f"{device.type}:{device.index or 0}"]
+        return str(device := torch_device(text)), product_name(device)
 
-    return products, describe
+    return present_devices(), describe
 
 
 def device_selector(

@@ -4,14 +4,13 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass
-from html import escape
 
 import openvino as ov
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.graphs.probes import Scan, scan
 from nbutils.openvino.graph import FLOAT16_MAX, kind
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
-from nbutils.report import html_table, text_table
+from nbutils.report import Report, Rows
 
 STAMP = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _OPAQUE = {
@@ -33,13 +32,14 @@ class TensorPeak:
 
 
 @dataclass(frozen=True, repr=False)
-class OverflowReport:
+class OverflowReport(Report):
     """`tensors` is in graph order. `unseen` counts the operations whose insides were not measured."""
 
     tensors: list[TensorPeak]
     stamped_factor: float | None
     stamp_ignored: bool
     unseen: dict[str, int]
+    _json = ("ok", "hot", "peak", "scale_factor", "stamped_factor", "covered", "unseen")
 
     @property
     def hot(self) -> list[TensorPeak]:
@@ -73,7 +73,10 @@ class OverflowReport:
         """Draws each tensor's peak against its depth."""
         with naming_missing_extra("The plot"):
             from nbutils.ui.plots import plot_peaks
-        plot_peaks(self)
+        title = "Every tensor stays within float16"
+        if culprit := self.culprit:
+            title = f"Overflow starts in {(culprit.module or culprit.name)[-70:]}"
+        plot_peaks([(tensor.depth, tensor.peak) for tensor in self.tensors], title)
 
     def _findings(self) -> list[str]:
         scanned = f"{len(self.tensors)} tensors, measured on the CPU in float32"
@@ -96,17 +99,10 @@ class OverflowReport:
             lines.append(f"Not seen: the insides of {counts}.")
         return lines
 
-    def _rows(self) -> list[tuple[str, str, str]]:
+    def _rows(self) -> Rows:
         rows = [(f"{t.peak:,.0f}", t.operation, t.module or t.name) for t in self.hot]
         rest = [("", "", f"and {len(rows) - _ROWS_SHOWN} more, in .hot")] if len(rows) > _ROWS_SHOWN else []
         return [("peak", "operation", "where"), *rows[:_ROWS_SHOWN], *rest]
-
-    def __repr__(self) -> str:
-        return "\n".join([*self._findings(), *([text_table(self._rows())] if self.hot else [])])
-
-    def _repr_html_(self) -> str:
-        findings = "<br>".join(map(escape, self._findings()))
-        return f"<p>{findings}</p>{html_table(self._rows()) if self.hot else ''}"
 
 
 def module_of(name: str) -> str:

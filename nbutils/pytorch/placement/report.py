@@ -2,12 +2,11 @@
 
 import sys
 from dataclasses import dataclass
-from html import escape
 from pathlib import PurePath
 from typing import Any
 
 from nbutils.extras import naming_missing_extra
-from nbutils.report import byte_size, html_table, text_table
+from nbutils.report import Report, Rows, byte_size
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PlacementReport:
+class PlacementReport(Report):
     """One forward pass. `events` are in the order in which they happened; `output` is what it returned."""
 
     device: str
@@ -47,6 +46,7 @@ class PlacementReport:
     operations: int
     output: Any
     cpu_branches: bool = False
+    _json = ("device", "stand_in", "cpu_branches", "operations", "events")
 
     @property
     def stand_in(self) -> bool:
@@ -77,12 +77,12 @@ class PlacementReport:
     def where(self) -> str:
         return "on the stand-in device, which computes on the CPU" if self.stand_in else f"on {self.device}"
 
-    def _headline(self) -> str:
+    def _findings(self) -> list[str]:
         caveat = ". The model's code for accelerators cannot run there, so this audits its code for the CPU"
         operations = _counted(self.operations, "operation")
-        return f"{self.finding} of {operations}, {self.where}{caveat * self.cpu_branches}"
+        return [f"{self.finding} of {operations}, {self.where}{caveat * self.cpu_branches}"]
 
-    def _rows(self) -> list[tuple[str, ...]]:
+    def _rows(self) -> Rows:
         rows: list[tuple[str, ...]] = [("event", "times", "bytes", "line", "module", "source")]
         for group in self.by_line():
             first, others = group[0], len({event.module for event in group}) - 1
@@ -93,14 +93,9 @@ class PlacementReport:
             rows.append((what, str(len(group)), size, first.short_location, module, first.source))
         return rows
 
-    def __repr__(self) -> str:
-        return f"{self._headline()}\n{text_table(self._rows())}" if self.events else self._headline()
-
-    def _repr_html_(self) -> str:
-        return f"<p>{escape(self._headline())}</p>{html_table(self._rows()) if self.events else ''}"
-
     def plot(self) -> None:
         """Draws the events and the bytes of each line."""
         with naming_missing_extra("Drawing an audit"):
-            from nbutils.ui.traffic import plot_traffic
-        plot_traffic(self)
+            from nbutils.ui.plots import plot_traffic
+        lines = [(g[0].short_location, g[0].kind, len(g), sum(e.nbytes for e in g)) for g in self.by_line()]
+        plot_traffic(lines, f"{self.finding},\n{self.where}")

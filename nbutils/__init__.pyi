@@ -7,8 +7,8 @@ from .kernels.group_norm.dispatch import group_norm as group_norm
 from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
 from .kernels.group_norm.layouts import from_blocked as from_blocked
 from .kernels.group_norm.layouts import to_blocked as to_blocked
+from .kernels.group_norm.opencl_backend import time_opencl_group_norm as time_opencl_group_norm
 from .kernels.group_norm.opencl_device import opencl_device as opencl_device
-from .kernels.group_norm.opencl_timing import time_opencl_group_norm as time_opencl_group_norm
 from .kernels.int8.paddle import weight_dequantize as weight_dequantize
 from .kernels.int8.paddle import weight_quantize as weight_quantize
 from .kernels.int8.paddle import weight_unpack as weight_unpack

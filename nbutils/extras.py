@@ -33,9 +33,8 @@ def versions(*names: str) -> dict[str, str | None]:
     """None for a library that is not installed."""
     from importlib import metadata  # too slow for `import nbutils`
 
-    return {
-        name: next((found.version for found in metadata.distributions(name=name)), None) for name in names
-    }
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
+    return {name: library.version if library else None for name, library in found.items()}
 
 
 def _origin() -> str | None:

@@ -62,7 +62,7 @@ def text_table(rows: Rows) -> str:
 
 def html_table(rows: Rows) -> str:
     """The first row is the heading."""
-    lines = []
+    lines: list[str] = []
     for row in rows:
         tag = "td" if lines else "th"
         lines.append("".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row))

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from nbutils.checkpoint.plan import FLOATS, Plan
 from nbutils.checkpoint.tensor_files import Tensor, Writer, read_blocks
+from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
-from nbutils.kernels.numba_common import CARRIERS
 
 # The least magnitude that rounds to infinity.
 _TOO_LARGE = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "F32": 2.0**128 - 2.0**103}

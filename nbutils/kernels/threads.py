@@ -1,7 +1,8 @@
-"""Runs one C function on several threads at once."""
+"""Runs a kernel on as many threads as torch uses."""
 
 import ctypes
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -9,6 +10,19 @@ from typing import Any
 import torch
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def thread_count(shares: int) -> int:
+    """`shares` is how many threads the work is worth."""
+    return max(1, min(torch.get_num_threads(), shares))
+
+
+def on_threads(work: Callable[[int], object], threads: int) -> None:
+    """Calls `work` with each thread's number. A pool that was kept would not survive a fork."""
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(work, range(1, threads))
+        work(0)
+        list(others)
 
 
 @cache
@@ -27,12 +41,10 @@ def _torch_team() -> Any:
 
 
 def run_on_threads(function: int, argument: int, threads: int) -> None:
-    """Both are addresses. The calls share the work out among themselves."""
+    """Both are addresses, the first of a C function. The calls share the work out among themselves."""
     if threads == 1:
         _FUNCTION(function)(argument)
     elif team := _torch_team():
         team(function, argument, torch.get_num_threads(), 0)  # all of them, or OpenMP would resize its pool
     else:
-        with ThreadPoolExecutor(threads - 1) as pool:
-            pool.map(_FUNCTION(function), [argument] * (threads - 1))
-            _FUNCTION(function)(argument)
+        on_threads(lambda _: _FUNCTION(function)(argument), threads)

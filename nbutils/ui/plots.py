@@ -16,15 +16,12 @@ def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     limit = float(np.finfo(np.float16).max)
     within, hot = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
-    for points, colour, marker, label in (
-        (within, BLUE, ".", "within range"),
-        (hot, ORANGE, "x", "overflows"),
-    ):
-        if points:
-            axes.plot(*np.transpose(points), marker, color=colour, label=label)
-    axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
+    if within:
+        axes.plot(*np.transpose(within), ".", color=BLUE, label="within range")
     if hot:
+        axes.plot(*np.transpose(hot), "x", color=ORANGE, label="overflows")
         axes.plot(*hot[0], "o", color="black", fillstyle="none", markersize=13, label="first culprit")
+    axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
     axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
     axes.set_yscale("log")
     axes.set_ylim(bottom=max(axes.get_ylim()[0], 1e-2))

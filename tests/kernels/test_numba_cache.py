@@ -2,7 +2,7 @@ import hashlib
 from pathlib import Path
 
 import pytest
-from nbutils.kernels import numba_common
+from nbutils.kernels import floats, vectors
 from nbutils.kernels.group_norm import numba_intrinsics as group_norm_intrinsics
 from nbutils.kernels.group_norm import numba_loops as group_norm_loops
 from nbutils.kernels.int8 import numba_intrinsics
@@ -12,8 +12,8 @@ from nbutils.kernels.int8 import numba_loops as int8_loops
 @pytest.mark.parametrize(
     ("loops", "imported"),
     [
-        (int8_loops, [numba_common, numba_intrinsics]),
-        (group_norm_loops, [numba_common, group_norm_intrinsics]),
+        (int8_loops, [floats, vectors, numba_intrinsics]),
+        (group_norm_loops, [floats, vectors, group_norm_intrinsics]),
     ],
 )
 def test_a_change_to_the_intrinsics_reaches_numbas_cache(loops, imported):

@@ -1,7 +1,7 @@
 import nbutils
 import pytest
 import torch
-from nbutils.kernels.group_norm import opencl_backend, opencl_device, opencl_timing
+from nbutils.kernels.group_norm import opencl_device
 
 from tests.kernels.group_norm.checks import Checks, assert_right, every_dtype, in_float64, sample
 
@@ -29,8 +29,7 @@ def test_padding_is_ignored_and_comes_back_as_zeros(dtype):
 
 
 def test_the_smallest_work_group(monkeypatch, request):
-    for module in (opencl_backend, opencl_device):
-        monkeypatch.setattr(module, "work_group_size", lambda: 16)
+    monkeypatch.setattr(opencl_device, "work_group_size", lambda: 16)
     opencl_device.kernels.cache_clear()
     request.addfinalizer(opencl_device.kernels.cache_clear)
     for last in (False, True):
@@ -42,5 +41,5 @@ def test_the_stand_in_is_announced_and_not_timed(monkeypatch):
     assert "stand-in" in nbutils.opencl_device()
     with pytest.raises(RuntimeError, match="times mean nothing"):
         nbutils.time_opencl_group_norm(x, 2)
-    monkeypatch.setattr(opencl_timing, "is_stand_in", lambda: False)
+    monkeypatch.setattr(opencl_device, "is_stand_in", lambda: False)
     assert all(nbutils.time_opencl_group_norm(x, 2, blocked=blocked) > 0 for blocked in (False, True))

@@ -1,25 +1,16 @@
 """Checks a call and picks the back end."""
 
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 import torch
-from nbutils.extras import naming_missing_extra
-from nbutils.kernels.dtypes import FLOATS
 from nbutils.kernels.group_norm import reference
 from nbutils.kernels.group_norm.layouts import memory_format, planar_shape
-from nbutils.kernels.group_norm.problem import Problem, check_tensor, describe
+from nbutils.kernels.group_norm.problem import Problem, describe
+from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
 from torch.autograd import forward_ad
 
 _BACKENDS = ("reference", "numba", "opencl")
-
-
-@cache
-def _load(backend: str) -> ModuleType:
-    with naming_missing_extra(f"backend {backend!r}", "group-norm"):
-        return import_module(f"{__package__}.{backend}_backend")
 
 
 @cache
@@ -73,7 +64,7 @@ def group_norm(
         return reference.group_norm(x, problem)
     if obstacle:
         raise ValueError(f"backend {backend!r} {obstacle}; backend=None would use torch")
-    module = _load(backend or "numba")
+    module = load_backend("group_norm", backend or "numba")
     dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     return module.group_norm(dense, problem) if x.numel() else torch.empty_like(dense)
 
@@ -93,4 +84,5 @@ def group_norm_blocked(
     if obstacle := _why_only_torch(blocked, problem):
         raise ValueError(f"group_norm_blocked {obstacle}")
     dense = blocked.resolve_neg().contiguous()
-    return _load("opencl").run(dense, problem, "blocked")[0] if dense.numel() else torch.empty_like(dense)
+    opencl = load_backend("group_norm", "opencl")
+    return opencl.run(dense, problem, "blocked")[0] if dense.numel() else torch.empty_like(dense)

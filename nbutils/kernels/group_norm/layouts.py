@@ -1,7 +1,7 @@
 """Where a tensor's channels lie: planar, last, or in blocks of 16."""
 
 import torch
-from nbutils.kernels.group_norm.problem import check_tensor
+from nbutils.kernels.tensors import check_tensor
 
 BLOCK = 16
 

@@ -5,33 +5,26 @@ import struct
 from array import array
 
 import torch
-from nbutils.kernels.dtypes import dtype_name
 from nbutils.kernels.group_norm import outputs
 from nbutils.kernels.group_norm.numba_intrinsics import DEPTH, LANES
 from nbutils.kernels.group_norm.numba_loops import JOB, SCALE, SUM, worker
 from nbutils.kernels.group_norm.problem import Problem
-from nbutils.kernels.threads import run_on_threads
+from nbutils.kernels.tensors import dtype_name
+from nbutils.kernels.threads import run_on_threads, thread_count
 
 _WORTH_A_THREAD = 2**15  # elements
 _PIECES_A_THREAD = 8  # enough to even out the threads' shares
 _COUNTER_AND_JOB = struct.Struct(f"q56x{JOB.itemsize // 8 - 1}qd")
 
 
-def _row_width(problem: Problem, channels_last: bool) -> int:
-    """Whole vectors and whole positions, so that a column always holds the same channel."""
-    return (
-        min(math.lcm(problem.channels, LANES), problem.channels * problem.positions)
-        if channels_last
-        else LANES
-    )
-
-
 def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     """`x` is dense, and either planar or channels last."""
     channels_last = not x.is_contiguous()
     spans = problem.batch if channels_last else problem.batch * problem.groups
-    size, width = x.numel() // spans, _row_width(problem, channels_last)
-    threads = max(1, min(torch.get_num_threads(), x.numel() // _WORTH_A_THREAD))
+    size = x.numel() // spans
+    # Whole vectors and whole positions, so that a column always holds the same channel.
+    width = min(math.lcm(problem.channels, LANES), size) if channels_last else LANES
+    threads = thread_count(x.numel() // _WORTH_A_THREAD)
     unit = DEPTH * width
     wanted = -(-threads * _PIECES_A_THREAD // spans) if threads > 1 else 1
     piece = -(-size // (wanted * unit)) * unit

@@ -12,23 +12,13 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from nbutils.kernels.group_norm.numba_intrinsics import (
-    AHEAD,
-    DEPTH,
-    LANES,
-    add_tile,
-    claim,
-    fence,
-    pointer,
-    scale_one,
-    scale_vector,
-    stream_vector,
-)
-from nbutils.kernels.numba_common import CARRIERS, widen
+from nbutils.kernels.floats import CARRIERS, widen
+from nbutils.kernels.group_norm import numba_intrinsics as llvm
+from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES, pointer
 from numba import carray, cfunc, from_dtype, njit, types
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "0146369d857b"
+INTRINSICS_DIGEST = "c5943cf7ca2b"
 
 SUM, SCALE = 1, 2
 # Threads are handed one pointer, so the arguments travel in a record. The first five are addresses.
@@ -67,7 +57,7 @@ def _add_rows(x: Any, columns: Any) -> None:
     while done + block <= len(x):
         ahead = done + max(block, AHEAD // x.itemsize)
         for column in range(0, width, LANES):
-            add_tile(x, done + column, width, ahead + column * DEPTH, columns, column)
+            llvm.add_tile(x, done + column, ahead + column * DEPTH, columns, column)
         done += block
     pivots, totals, squares = columns[0], columns[1], columns[2]
     for start in range(done, len(x), width):
@@ -84,14 +74,14 @@ def _scale_rows(x: Any, out: Any, table: Any, silu: int, stream: int) -> None:
     width, whole, column = table.shape[1], len(x) // LANES * LANES, 0
     if stream and out.ctypes.data % 64 == 0:
         for at in range(0, whole, LANES):
-            stream_vector(x, out, at, table, column, silu != 0)
+            llvm.stream_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
     else:
         for at in range(0, whole, LANES):
-            scale_vector(x, out, at, table, column, silu != 0)
+            llvm.scale_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
     for at in range(whole, len(x)):
-        scale_one(x, out, at, table, column + at - whole, silu != 0)
+        llvm.scale_one(x, out, at, table, column + at - whole, silu != 0)
 
 
 @_loop
@@ -154,23 +144,22 @@ def _aligned(count: int, kind: Any, size: int) -> Any:
 
 def _work(argument: Any) -> None:
     """Does pieces until none is left. `argument` points to a counter, and a JOB 64 bytes after it."""
-    counter, kind = carray(pointer(argument), 1, np.int64), carray(argument, 1).dtype
-    job = carray(pointer(np.int64(counter.ctypes.data) + 64), 1, JOB)[0]
+    start = carray(argument, 1)
+    counter, kind = carray(pointer(start.ctypes.data), 1, np.int64), start.dtype
+    job = carray(pointer(start.ctypes.data + 64), 1, JOB)[0]
     x = carray(pointer(job.x), (job.spans, job.size), kind)
     out = carray(pointer(job.out), (job.spans, job.size), kind)
-    weight, bias = (
-        carray(pointer(job.weight), job.channels, f32),
-        carray(pointer(job.bias), job.channels, f32),
-    )
+    weight = carray(pointer(job.weight), job.channels, f32)
+    bias = carray(pointer(job.bias), job.channels, f32)
     shape = (job.spans, job.pieces, job.groups if job.channels_last else 1, 2)
     sums = carray(pointer(job.sums), shape, np.float64)
     columns = _aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
     table = _aligned(3 * job.width, f32, 4).reshape(3, job.width)
     tasks, tabled = job.spans * job.pieces, -1
     while True:
-        task = claim(counter)
+        task = llvm.claim(counter)
         if task >= tasks:
-            fence()
+            llvm.fence()
             return
         # A second pass runs backwards, because the end of the first is still in the cache.
         span, part = divmod(task if job.steps & SUM else tasks - 1 - task, job.pieces)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 import torch
-from nbutils.kernels.numba_common import aligned_bytes
+from nbutils.kernels.vectors import aligned_bytes
 
 LEAST_KEPT, MOST_KEPT = 2**20, 256 * 2**20  # bytes
 _BEYOND_THE_CACHE = 32 * 2**20
@@ -34,6 +34,5 @@ def empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
     if x.nbytes <= MOST_KEPT:
         weakref.finalize(lent, spare.append, memory)
     storage = torch.from_numpy(lent).untyped_storage()
-    return x.new_empty(0).set_(
-        storage, 0, x.shape, x.stride()
-    ), reused is not None and x.nbytes >= _BEYOND_THE_CACHE
+    uncached = reused is not None and x.nbytes >= _BEYOND_THE_CACHE
+    return x.new_empty(0).set_(storage, 0, x.shape, x.stride()), uncached

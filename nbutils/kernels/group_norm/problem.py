@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from nbutils.kernels.tensors import check_tensor
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,6 @@ class Problem:
             for given, fill in ((self.weight, 1), (self.bias, 0))
         )
         return weight, bias
-
-
-def check_tensor(x: torch.Tensor, name: str = "x") -> None:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
-        raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, not {x.dtype}")
-    if x.layout != torch.strided or x.is_nested:
-        raise ValueError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
 
 
 def describe(

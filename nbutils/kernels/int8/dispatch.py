@@ -2,30 +2,21 @@
 
 import os
 import shutil
-from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
 import torch
-from nbutils.extras import naming_missing_extra
-from nbutils.kernels.dtypes import FLOATS
-from nbutils.kernels.int8.dtypes import scale_dtype
+from nbutils.kernels.int8 import reference
 from nbutils.kernels.int8.scheme import Scheme
-
-_MODULES = {"torch": "reference", "numba": "numba_backend", "triton": "triton_backend"}
+from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
 
 
 def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in FLOATS:
-        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
+    check_tensor(tensor, name, FLOATS)
     if tensor.ndim != 2:
         raise ValueError(f"{name} must be a matrix, {axes}, but its shape is {list(tensor.shape)}")
-    if tensor.is_meta or tensor.layout != torch.strided:
-        raise ValueError(
-            f"{name} must be dense and hold values, but it is {tensor.layout} on {tensor.device}"
-        )
+    if tensor.is_meta:
+        raise ValueError(f"{name} must hold values, but it is on meta")
     return tensor.detach()
 
 
@@ -44,7 +35,7 @@ def _default_backend(device: torch.device) -> str:
 
 
 def _load(backend: str, device: torch.device) -> ModuleType:
-    if not isinstance(backend, str) or backend not in _MODULES:
+    if backend not in ("torch", "numba", "triton"):
         raise ValueError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
     if backend == "numba" and device.type != "cpu":
         raise ValueError(
@@ -54,8 +45,7 @@ def _load(backend: str, device: torch.device) -> ModuleType:
         raise ModuleNotFoundError(
             "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"
         )
-    with naming_missing_extra(f"backend {backend!r}", "int8"):
-        module = import_module(f"{__package__}.{_MODULES[backend]}")
+    module = reference if backend == "torch" else load_backend("int8", backend)
     if backend == "triton" and device.type not in ("cuda", "xpu") and not module.is_interpreted():
         raise ValueError(
             f"backend 'triton' needs a GPU tensor, not one on {device}; backend=None would choose, "
@@ -73,7 +63,7 @@ def run(
     outputs, inputs = weight.shape
     if weight.numel() == 0:
         values = weight.new_empty(scheme.stored_rows(outputs), inputs, dtype=torch.int8)
-        dtype = scale_dtype(weight, scheme)
+        dtype = reference.scale_dtype(weight, scheme)
         return values, weight.new_zeros(outputs, scheme.groups(inputs), dtype=dtype), backend
 
     values, scale = module.quantize(weight, scheme)

@@ -1,16 +1,17 @@
 """Hands torch's CPU tensors to the compiled loops, on as many threads as torch uses."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from nbutils.kernels.dtypes import as_integers, dtype_name
+from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8 import numba_loops as loops
-from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.layouts import arrange
+from nbutils.kernels.int8.reference import scale_dtype
 from nbutils.kernels.int8.scheme import TILE, Scheme
-from nbutils.kernels.numba_common import CARRIERS, aligned_bytes
+from nbutils.kernels.tensors import as_integers, dtype_name
+from nbutils.kernels.threads import on_threads, thread_count
+from nbutils.kernels.vectors import aligned_bytes
 
 _WORTH_A_THREAD = 2**21  # elements
 _BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
@@ -24,7 +25,7 @@ def _bits_of(tensor: torch.Tensor) -> np.ndarray:
 def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, most: int) -> None:
     """Calls `work(start, stop)` on ranges of at most about `most` channels, cut at multiples of 16."""
     outputs = len(weight)
-    threads = max(1, min(torch.get_num_threads(), weight.numel() // _WORTH_A_THREAD, outputs // 16))
+    threads = thread_count(min(weight.numel() // _WORTH_A_THREAD, outputs // 16))
     cuts = [outputs * thread // threads // 16 * 16 for thread in range(threads)] + [outputs]
     step = -(-most // 16) * 16
 
@@ -32,11 +33,7 @@ def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, most: in
         for start in range(cuts[thread], cuts[thread + 1], step):
             work(start, min(start + step, cuts[thread + 1]))
 
-    # A new pool each time, because a kept one would not survive a fork.
-    with ThreadPoolExecutor(threads) as pool:
-        others = pool.map(share, range(1, threads))
-        share(0)
-        list(others)
+    on_threads(share, threads)
 
 
 def _words(out: np.ndarray, bits: int) -> np.ndarray:

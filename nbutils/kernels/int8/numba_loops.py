@@ -1,42 +1,27 @@
 """The compiled CPU loops. They need no torch, so the converter starts without it."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-from nbutils.kernels.int8.numba_intrinsics import (
-    LANES,
-    is_finite,
-    larger,
-    round_and_scan,
-    round_four_rows,
-    round_half_away,
-    store_sm80_tile,
-    store_transposed,
-)
+from nbutils.kernels.floats import narrow, widen
+from nbutils.kernels.int8 import numba_intrinsics as llvm
+from nbutils.kernels.int8.numba_intrinsics import LANES, larger
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.numba_common import narrow, widen
+from nbutils.kernels.vectors import compiled
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "1ef8136ef909"
+INTRINSICS_DIGEST = "d5cf13683714"
 
 _inlined = njit(forceinline=True, error_model="numpy")
-
-
-def _compiled(function: Any, **options: Any) -> Any:
-    """No GIL, so plain threads can share the work: numba's own pool may abort under concurrent callers."""
-    compiled = njit(function, nogil=True, error_model="numpy", **options)
-    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
-        compiled.enable_caching()
-    return compiled
 
 
 @_inlined
 def _choose_scale(peak_bits: Any, scale: Any, row: int, group: int, top: Any, may_clip: bool) -> Any:
     """Stores the scale. Returns what to divide by, and whether the result needs clipping."""
-    peak = widen(peak_bits) if is_finite(peak_bits) else np.float32(np.inf)
+    peak = widen(peak_bits)
+    peak = peak if np.isfinite(peak) else np.float32(np.inf)
     scale[row, group] = narrow(peak / top, scale)
     if peak == 0:
         return np.float32(1), False
@@ -49,10 +34,10 @@ def _choose_scale(peak_bits: Any, scale: Any, row: int, group: int, top: Any, ma
 
 @_inlined
 def _clipped_level(bits: Any, divisor: Any, top: Any) -> Any:
-    return round_half_away(min(max(widen(bits) / divisor, -top), top))
+    return llvm.round_half_away(min(max(widen(bits) / divisor, -top), top))
 
 
-@_compiled
+@compiled
 def quantize_rows(weight: Any, values: Any, scale: Any, width: int, bits: int, may_clip: bool) -> None:
     """Contiguous `[out, in]` to int8.
 
@@ -72,14 +57,13 @@ def quantize_rows(weight: Any, values: Any, scale: Any, width: int, bits: int, m
             divisor, clips = _choose_scale(peaks[group], scale, n, group, top, may_clip)
             start, size = n * inputs + group * width, min(width, inputs - group * width)
             vectors = 0 if clips else size // LANES
-            peak = round_and_scan(source, target, start, vectors, start + ahead, divisor)
+            peaks[group] = llvm.round_and_scan(source, target, start, vectors, start + ahead, divisor)
             for k in range(start + vectors * LANES, start + size):
-                peak = larger(peak, source[k + ahead])
+                peaks[group] = larger(peaks[group], source[k + ahead])
                 target[k] = _clipped_level(source[k], divisor, top)
-            peaks[group] = peak
 
 
-@_compiled
+@compiled
 def pack_rows_sm80(values: Any, out: Any) -> None:
     """Contiguous int8 `[out, in]` to flat words of four values."""
     outputs, inputs = values.shape
@@ -87,10 +71,10 @@ def pack_rows_sm80(values: Any, out: Any) -> None:
     for n in range(outputs):
         first = n // together * together * tiles + n % together
         for tile in range(tiles):
-            store_sm80_tile(flat, n * inputs + tile * TILE, out, 16 * (first + tile * together))
+            llvm.store_sm80_tile(flat, n * inputs + tile * TILE, out, 16 * (first + tile * together))
 
 
-@_compiled
+@compiled
 def pack_rows_sm70(values: Any, out: Any, bits: int) -> None:
     """Int8 `[out, in]` to `[in, words]`, where a 32-bit word holds neighbouring outputs, even ones first."""
     per_word, inputs = 32 // bits, values.shape[1]
@@ -117,7 +101,7 @@ def _column_peaks(x: Any, first_row: int, last_row: int, start: int, count: int)
     return peaks
 
 
-@_compiled
+@compiled
 def quantize_columns(
     x: Any,
     start: int,
@@ -152,11 +136,8 @@ def quantize_columns(
         for k in range(first, last, TILE):
             starts = (k + order) * pitch + start
             for w in range(16):
-                four, word = (
-                    (starts[4 * w], starts[4 * w + 1], starts[4 * w + 2], starts[4 * w + 3]),
-                    words[w],
-                )
-                round_four_rows(flat, four, ahead, divisors, word)
+                four, word = starts[4 * w : 4 * w + 4], words[w]
+                llvm.round_four_rows(flat, four, ahead, divisors, word)
                 for n in clipped:
                     word[n] = 0
                     for place in range(4):
@@ -165,10 +146,10 @@ def quantize_columns(
                 for n in range(count if signed else 0):
                     word[n] ^= 0x80808080
             for n in range(0, count, 16):
-                store_transposed(words, n, out, places, 16 * together * (k // TILE))
+                llvm.store_transposed(words, n, out, places, 16 * together * (k // TILE))
 
 
-@partial(_compiled, fastmath={"reassoc"})
+@partial(compiled, fastmath={"reassoc"})
 def squared_sums(weight: Any, values: Any, scale: Any, width: int) -> tuple[float, float]:
     """The sums of the squared errors and of the squared weights."""
     errors = weights = 0.0

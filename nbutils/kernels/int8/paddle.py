@@ -4,6 +4,7 @@ import torch
 from nbutils.kernels.int8 import dispatch, layouts
 from nbutils.kernels.int8.quantized import dequantize
 from nbutils.kernels.int8.scheme import TILE, Scheme
+from nbutils.kernels.tensors import check_tensor
 
 _BITS = {"weight_only_int8": 8, "weight_only_int4": 4, "llm.int8": 8}
 _ARCHS = (70, 75, 80, 86, 89, 90)
@@ -57,10 +58,9 @@ def weight_quantize(
 def weight_unpack(packed: torch.Tensor, algo: str = "weight_only_int8", arch: int = 80) -> torch.Tensor:
     """The signed integers that `weight_quantize` packed, as int8 `[in, out]`."""
     scheme = _scheme(algo, arch)
-    if not isinstance(packed, torch.Tensor):
-        raise TypeError(f"packed must be a torch.Tensor, not {type(packed).__name__}")
-    if packed.dtype != torch.int8 or packed.ndim != 2:
-        raise ValueError(f"packed must be an int8 matrix, not {packed.dtype} {list(packed.shape)}")
+    check_tensor(packed, "packed", (torch.int8,))
+    if packed.ndim != 2:
+        raise ValueError(f"packed must be a matrix, but its shape is {list(packed.shape)}")
     _check_shape(packed.shape[1], len(packed) * 8 // scheme.bits, scheme)
     return layouts.unpack(packed, scheme.bits, scheme.layout).T
 

@@ -1,12 +1,15 @@
 """The specification, in plain torch. Every other back end returns these bytes."""
 
 import torch
-from nbutils.kernels.dtypes import as_integers
-from nbutils.kernels.int8.dtypes import scale_dtype
 from nbutils.kernels.int8.layouts import pack
 from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
+from nbutils.kernels.tensors import as_integers
 
 _BLOCK = 2**24  # elements at a time, which bounds the float32 temporaries
+
+
+def scale_dtype(weight: torch.Tensor, scheme: Scheme) -> torch.dtype:
+    return torch.float32 if scheme.float32_scale else weight.dtype
 
 
 def _scale(peak: torch.Tensor, dtype: torch.dtype, scheme: Scheme) -> torch.Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from nbutils.kernels.dtypes import as_integers, dtype_name
-from nbutils.kernels.int8.dtypes import scale_dtype
+from nbutils.kernels.int8.reference import scale_dtype
 from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
+from nbutils.kernels.tensors import as_integers, dtype_name
 
 _ALMOST_HALF = tl.constexpr(ALMOST_HALF)
 

@@ -120,5 +120,5 @@ def test_unpacking_refuses_what_does_not_fit():
     packed, scale = nbutils.weight_quantize(torch.ones(128, 16), group_size=64)
     with pytest.raises(ValueError, match=r"scale is \[2, 16\].*needs \[16\]"):
         nbutils.weight_dequantize(packed, scale)
-    with pytest.raises(ValueError, match="int8 matrix"):
+    with pytest.raises(ValueError, match=r"must be torch\.int8"):
         nbutils.weight_unpack(scale)

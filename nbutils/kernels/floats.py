@@ -1,4 +1,4 @@
-"""What the numba kernels share: aligned memory, prefetches, and 16-bit floats, which numba lacks.
+"""16-bit floats for the numba kernels, because numba lacks them.
 
 Floats arrive as their bits, in the integer types of `CARRIERS`. All of it is portable LLVM IR.
 """
@@ -8,30 +8,15 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 CARRIERS = {"float32": np.uint32, "bfloat16": np.uint16, "float16": np.int16}
 FLOAT, BYTE, SHORT, WORD = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
 
-def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
-    memory = np.empty(count + 63, np.int8)
-    return memory[-memory.ctypes.data % 64 :][:count]
-
-
 def in_lanes(element: Any, like: Any) -> Any:
     """`element`, in as many lanes as the value `like` has."""
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
-
-
-def emit_prefetch(builder: Any, here: Any, bytes_ahead: Any) -> None:
-    """It may point past the array: a prefetch never faults."""
-    pointer = builder.gep(builder.bitcast(here, BYTE.as_pointer()), [bytes_ahead])
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, WORD, WORD, WORD])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, WORD(0), WORD(2), WORD(1)])  # read, into L2, data
 
 
 def _converts_float16(context: Any) -> bool:

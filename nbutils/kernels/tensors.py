@@ -1,0 +1,35 @@
+"""What every kernel does with a caller's tensor: check it, see its bits, and find the back end for it."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from nbutils.extras import naming_missing_extra
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, torch.float64)) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise ValueError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+
+
+@cache
+def load_backend(kernel: str, backend: str) -> ModuleType:
+    """Each kernel has an extra of its own name."""
+    with naming_missing_extra(f"backend {backend!r}", kernel.replace("_", "-")):
+        return import_module(f"nbutils.kernels.{kernel}.{backend}_backend")
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def as_integers(floats: torch.Tensor) -> torch.Tensor:
+    """A view of the same bits."""
+    return floats.view(torch.int32 if floats.dtype == torch.float32 else torch.int16)

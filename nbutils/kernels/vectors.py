@@ -1,0 +1,91 @@
+"""What the numba kernels share: loads, stores and prefetches of vectors, in portable LLVM IR."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from nbutils.kernels.floats import BYTE, WORD, emit_narrow, emit_widen
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+INDEX = ir.IntType(64)
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
+    memory = np.empty(count + 63, np.int8)
+    return memory[-memory.ctypes.data % 64 :][:count]
+
+
+def compiled(function: Any, **options: Any) -> Any:
+    """No GIL, so plain threads can share the work: numba's own pool may abort under concurrent callers."""
+    loop = njit(function, nogil=True, error_model="numpy", **options)
+    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
+        loop.enable_caching()
+    return loop
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+class Array:
+    """A contiguous array while code is emitted. Its indices are flat, whatever its shape."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self._context, self._builder, self._dtype = context, builder, kind.dtype
+        array = context.make_array(kind)(context, builder, value)
+        self.data, self.shape = array.data, cgutils.unpack_tuple(builder, array.shape)
+        self.bits: int = kind.dtype.bitwidth
+
+    def _place(self, index: Any, kind: Any) -> Any:
+        return self._builder.bitcast(self._builder.gep(self.data, [index]), kind.as_pointer())
+
+    def load(self, index: Any, lanes: int) -> Any:
+        vector = ir.VectorType(self._context.get_data_type(self._dtype), lanes)
+        return self._builder.load(self._place(index, vector), align=1)
+
+    def load_floats(self, index: Any, lanes: int) -> Any:
+        return emit_widen(self._context, self._builder, self._dtype, self.load(index, lanes))
+
+    def store(self, index: Any, vector: Any, streamed_on: int = 0) -> None:
+        """A streamed store goes past the cache, which saves reading the line. It needs its alignment."""
+        store = self._builder.store(vector, self._place(index, vector.type), align=streamed_on or 1)
+        if streamed_on:
+            store.set_metadata("nontemporal", self._builder.module.add_metadata([WORD(1)]))
+
+    def store_floats(self, index: Any, floats: Any, streamed_on: int = 0) -> None:
+        self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), streamed_on)
+
+    def prefetch(self, index: Any, lanes: int, bytes_ahead: Any) -> None:
+        """The lines of so many elements. They may lie past the array: a prefetch never faults."""
+        first = self._builder.gep(self._place(index, BYTE), [bytes_ahead])
+        for line in range(0, lanes * self.bits // 8, 64):
+            place = self._builder.gep(first, [INDEX(line)])
+            call(self._builder, "llvm.prefetch.p0", ir.VoidType(), place, WORD(0), WORD(2), WORD(1))  # to L2
+
+
+def emitted(returns: Any = types.void) -> Callable[[Any], Any]:
+    """Lets a compiled loop call `function(builder, ...)`. Arrays arrive as `Array`, and integers as INDEX."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def typed(_typing: Any, *kinds: Any) -> Any:
+            def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+                given = (
+                    Array(context, builder, kind, value) if isinstance(kind, types.Array) else value
+                    for kind, value in zip(kinds, values, strict=True)
+                )
+                return function(builder, *given)
+
+            widened = (types.int64 if isinstance(kind, types.Integer) else kind for kind in kinds)
+            return returns(*widened), emit
+
+        return intrinsic(typed)
+
+    return decorate

@@ -55,8 +55,9 @@ def environment() -> dict[str, str]:
         "OPENCL_LAYERS": str(_layer()),
         "LD_PRELOAD": str(_LIB / "libtbb.so.12"),  # the runtime needs its own TBB, not OpenVINO's
         "CL_CONFIG_CPU_SUB_GROUP_CONSTRUCTION": "-1",  # without it MatMul is silently wrong
-        # Unrolling the plugin's loops changes no value, and makes compiling six times as slow.
-        "CL_CONFIG_LLVM_OPTIONS": "-pragma-unroll-threshold=0 -unroll-threshold=0",
+        # Neither changes a value. Unrolling the plugin's loops makes compiling six times as slow, and
+        # allocating registers well a third slower again.
+        "CL_CONFIG_LLVM_OPTIONS": "-pragma-unroll-threshold=0 -unroll-threshold=0 -optimize-regalloc=false",
     }
 
 

@@ -1,6 +1,7 @@
 """Which physical devices a device string stands for, on this machine or a described one."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -31,10 +32,17 @@ class Device:
         object.__setattr__(self, "name", normalize_device(self.name))
 
     @property
+    def is_foreign_gpu(self) -> bool:
+        return family(self.name) == "GPU" and not self.vendor.lower().startswith("intel")
+
+    @property
+    def label(self) -> str:
+        return self.product + ", not Intel's" * self.is_foreign_gpu
+
+    @property
     def skipped_by_auto(self) -> bool:
         """AUTO uses NPUs and other makers' GPUs only when they are named."""
-        foreign = not self.vendor.lower().startswith("intel")
-        return family(self.name) == "NPU" or (family(self.name) == "GPU" and foreign)
+        return family(self.name) == "NPU" or self.is_foreign_gpu
 
 
 Available = Iterable[str | Device | Mapping[str, str]]
@@ -101,7 +109,7 @@ def resolve_device(device: str, available: Available | None = None) -> list[str]
     """The physical devices that may run `device`, best first.
 
     `available` replaces the machine's devices: names (taken as Intel's, integrated),
-    `Device` objects, or dicts of their fields.
+    `Device` objects, or dicts of their fields. Choosing another maker's GPU gives a `RuntimeWarning`.
     """
     if isinstance(available, str):
         raise TypeError(f"available must be a list of devices, such as [{available!r}]")
@@ -113,10 +121,16 @@ def resolve_device(device: str, available: Available | None = None) -> list[str]
         # AUTO's list is one of preferences, so it may name devices that only other machines have.
         if not found and parsed.mode != "AUTO":
             raise ValueError(f"device {name!r} is not present; {_listing(devices)}")
-        candidates += found
+        # The GPU plugin ranks every Intel GPU before any other maker's (get_device_priority in its source).
+        candidates += sorted(found, key=lambda d: d.is_foreign_gpu)
     if not parsed.named:
         candidates = sorted((d for d in devices if not d.skipped_by_auto), key=_auto_rank)
-    names = [d.name for d in candidates if not any(covers(pattern, d.name) for pattern in parsed.excluded)]
-    if not names:
+    kept = [d for d in candidates if not any(covers(pattern, d.name) for pattern in parsed.excluded)]
+    if not kept:
         raise ValueError(f"no device that {parsed.text!r} allows is present; {_listing(devices)}")
-    return list(dict.fromkeys(names))
+    # AUTO chooses its first device, where the other modes use them all.
+    for used in kept[:1] if parsed.mode == "AUTO" else kept:
+        if used.is_foreign_gpu:
+            message = f"{used.name} is not Intel's ({used.vendor}), and OpenVINO supports only Intel's GPUs"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)  # from one place, so that it is shown once
+    return list(dict.fromkeys(d.name for d in kept))

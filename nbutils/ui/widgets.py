@@ -105,7 +105,7 @@ def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]
     from nbutils.openvino.devices import present_devices, resolve_device
     from nbutils.openvino.strings import normalize_device
 
-    products = {device.name: device.product for device in present_devices()}
+    products = {device.name: device.label for device in present_devices()}
 
     def describe(text: str) -> tuple[str, str]:
         best = resolve_device(text)[0]

@@ -1,13 +1,17 @@
+import warnings
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbutils import Device, device_config, normalize_device, resolve_device
+from nbutils import Device, describe_machine, device_config, device_selector, normalize_device, resolve_device
 
 NO_GPU = ["CPU"]
 LAPTOP = ["CPU", "GPU", "NPU"]
 TWO_GPUS = ["CPU", "GPU.0", Device("GPU.1", kind="discrete")]
 NVIDIA = ["CPU", {"name": "GPU", "vendor": "NVIDIA", "kind": "discrete"}]
 MIXED = ["CPU", "GPU.0", Device("GPU.1", "NVIDIA", "discrete")]
+FOREIGN_FIRST = ["CPU", Device("GPU.0", "NVIDIA", "discrete"), "GPU.1"]
+pytestmark = pytest.mark.filterwarnings("ignore:.*is not Intel's")
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,10 @@ def test_normalize(typed, spelled):
         ("AUTO:GPU,CPU", NO_GPU, ["CPU"]),
         ("AUTO:GPU,CPU", NVIDIA, ["GPU", "CPU"]),
         ("AUTO:GPU,CPU", TWO_GPUS, ["GPU.0", "GPU.1", "CPU"]),
+        ("AUTO:GPU,CPU", FOREIGN_FIRST, ["GPU.1", "GPU.0", "CPU"]),
+        ("AUTO:GPU.0,GPU.1", FOREIGN_FIRST, ["GPU.0", "GPU.1"]),
+        ("AUTO", FOREIGN_FIRST, ["GPU.1", "CPU"]),
+        ("MULTI:GPU", FOREIGN_FIRST, ["GPU.1", "GPU.0"]),
         ("AUTO:CPU,GPU", LAPTOP, ["CPU", "GPU"]),
         ("AUTO:NPU,GPU", LAPTOP, ["NPU", "GPU"]),
         ("AUTO:GPU.1,GPU", TWO_GPUS, ["GPU.1", "GPU.0"]),
@@ -91,6 +99,26 @@ def test_resolve(device, machine, expected):
 def test_a_mistake_names_its_cause_and_lists_the_devices(device, cause):
     with pytest.raises(ValueError, match=f"{cause}.*available devices: CPU, GPU$"):
         resolve_device(device, ["CPU", "GPU"])
+
+
+@pytest.mark.parametrize(
+    ("device", "is_foreign"),
+    [
+        *((device, True) for device in ("GPU", "AUTO:GPU.0,CPU", "AUTO:GPU,-GPU.1", "HETERO:CPU,GPU")),
+        *((device, False) for device in ("GPU.1", "AUTO", "AUTO:GPU,CPU", "AUTO:CPU,GPU.0")),
+    ],
+)
+def test_choosing_another_makers_gpu_is_said(device, is_foreign):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        resolve_device(device, FOREIGN_FIRST)
+    assert ["GPU.0 is not Intel's (NVIDIA)" in str(item.message) for item in caught] == [True] * is_foreign
+
+
+def test_the_machine_and_its_dropdown_mark_another_makers_gpu(monkeypatch):
+    present = [Device("CPU", product="Core"), Device("GPU", "NVIDIA", product="GeForce")]
+    monkeypatch.setattr("nbutils.openvino.devices.present_devices", lambda: present)
+    assert "GeForce, not Intel's" in describe_machine("openvino")
+    assert ("GPU (GeForce, not Intel's)", "GPU") in device_selector().options
 
 
 def test_a_widget_in_place_of_its_value_is_explained():

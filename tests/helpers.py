@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import nbutils
@@ -10,11 +11,14 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 from nbutils.float16.graphs.probes import NO_SNIPPETS
+from nbutils.store.cache import cached
+from packaging.requirements import Requirement
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "notebooks" / "mini_sana"
+OLD_TRANSFORMERS = metadata.version("transformers").startswith("5.5.")
 X = {"x": np.full((1, 8), 100, np.float32)}
 Y = 1920.0
 SCALE = {"ACTIVATIONS_SCALE_FACTOR": "64"}
@@ -44,15 +48,18 @@ def python(*arguments, env=None, timeout=900):
     )
 
 
-def uses_openvino(notebook):
-    """A notebook that needs torch alone says so in its first cell."""
-    return 'describe_machine(\\"torch\\"' not in notebook.read_text(encoding="utf-8")
-
-
-def run_under_nbval(notebook, **variables):
-    options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=600", "-x", "-q"]
-    result = python("-m", "pytest", *options, notebook, env={"NBUTILS_MODEL": "mini", **variables})
-    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
+def needed_by(extras):
+    """Every requirement that these extras bring, at any depth."""
+    found, waiting = set(), [Requirement(f"accelerator-notebooks[{extras}]")]
+    while waiting:
+        if (wanted := waiting.pop()) not in found:
+            found.add(wanted)
+            for needed in map(Requirement, metadata.requires(wanted.name) or []):
+                if not needed.marker or any(
+                    needed.marker.evaluate({"extra": e}) for e in {"", *wanted.extras}
+                ):
+                    waiting.append(needed)
+    return found
 
 
 def run_in_float32(model, inputs):
@@ -76,13 +83,16 @@ def picture_like(seed):
     return {"x": np.random.default_rng(seed).standard_normal((1, 16, 16, 16), np.float32)}
 
 
-def healthy_mini(folder):
+def healthy_mini():
     """A converted mini Sana without the gain that train.py put into its attention."""
-    source = shutil.copytree(MINI / "sana", folder / "healthy")
-    file = source / "transformer" / "diffusion_pytorch_model.safetensors"
-    weights = {name: w / 64 if ".attn1.norm_" in name else w for name, w in load_file(file).items()}
-    save_file(weights, file, {"format": "pt"})
-    return nbutils.convert_sana(source)
+
+    def build(folder):
+        shutil.copytree(MINI / "sana", folder, dirs_exist_ok=True)
+        file = folder / "transformer" / "diffusion_pytorch_model.safetensors"
+        weights = {name: w / 64 if ".attn1.norm_" in name else w for name, w in load_file(file).items()}
+        save_file(weights, file, {"format": "pt"})
+
+    return nbutils.convert_sana(cached("healthy", {}, build))  # one folder, so that it is converted once
 
 
 def from_hub(load, *arguments):

@@ -1,5 +1,7 @@
 """One forward pass for every family's layer. It reads the layer and never writes to it."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -29,7 +31,8 @@ class PatchedLayer(torch.nn.Module):
         output_attentions: bool | None = False,
         always_partition: bool | None = False,
     ) -> tuple[torch.Tensor, ...]:
-        x, attend = hidden_states, (input_dimensions, always_partition, output_attentions)
+        x = hidden_states
+        attend = input_dimensions, always_partition, {"output_attentions": output_attentions}
         if self.family.normalizes_first:
             attended, weights = self._attend(self.layernorm_before(x), *attend)
             x = x + self.drop_path(attended)
@@ -55,7 +58,7 @@ class PatchedLayer(torch.nn.Module):
         x: torch.Tensor,
         size: tuple[int, int],
         always_partition: bool | None,
-        output_attentions: bool | None,
+        options: Mapping[str, Any],
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         (height, width), (batch, _, channels) = size, x.shape
         window, shift = self._window_and_shift(height, width, always_partition)
@@ -68,14 +71,14 @@ class PatchedLayer(torch.nn.Module):
         if shift is not None:
             x = x.roll((-shift, -shift), (1, 2))
             mask = self.mask_cache.get(shift_mask, x, rows, columns, window, shift, self.window_size)
-        windows, weights = self._within_windows(split_windows(x, window), window, mask, output_attentions)
+        windows, weights = self._within_windows(split_windows(x, window), window, mask, options)
         x = join_windows(windows, rows, columns, window)
         if shift is not None:
             x = x.roll((shift, shift), (1, 2))
         return x[:, :height, :width].reshape(batch, height * width, channels), weights
 
     def _within_windows(
-        self, windows: torch.Tensor, used: int, mask: torch.Tensor | None, output_attentions: bool | None
+        self, windows: torch.Tensor, used: int, mask: torch.Tensor | None, options: Mapping[str, Any]
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         full, channels = self.window_size, windows.shape[-1]
         is_small = torch.is_tensor(used) or used < full
@@ -84,15 +87,16 @@ class PatchedLayer(torch.nn.Module):
             windows = pad(windows, (0, 0, 0, full - used, 0, full - used))
             corner = self.mask_cache.get(corner_mask, windows, used, full)
             mask = corner if mask is None else mask + corner
-        tokens = windows.reshape(-1, full * full, channels)
-        outputs = self.attention(tokens, mask, output_attentions=output_attentions)
-        attended, weights = outputs[0], outputs[1] if output_attentions else None
+        attended, weights = self._attention(windows.reshape(-1, full * full, channels), mask, options)
         if not is_small:
             return attended, weights
         if weights is not None:
             weights = weights.reshape(*weights.shape[:2], full, full, full, full)
             weights = weights[..., :used, :used, :used, :used].flatten(4).flatten(2, 3)
         return attended.reshape(-1, full, full, channels)[:, :used, :used], weights
+
+    def _attention(self, tokens: torch.Tensor, mask: torch.Tensor | None, options: Mapping[str, Any]) -> Any:
+        return (*self.attention(tokens, mask, **options), None)[:2]
 
     def _apply(self, *args: Any, **kwargs: Any) -> "PatchedLayer":
         self.mask_cache.clear()  # after .to(), the masks would hold memory on the old device
@@ -102,12 +106,31 @@ class PatchedLayer(torch.nn.Module):
         return _blank_layer, (self.stock_class, self.family), self.__getstate__()
 
 
+class PatchedNewLayer(PatchedLayer):
+    """For the layers that transformers has rewritten since 5.5: they have an `mlp`, and pass options on."""
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Any, input_dimensions: Any, always_partition: bool = False, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        x = hidden_states
+        attended, weights = self._attend(self.layernorm_before(x), input_dimensions, always_partition, kwargs)
+        x = x + self.drop_path(attended)
+        return x + self.dropout(self.mlp(self.layernorm_after(x))), weights
+
+    def _attention(self, tokens: torch.Tensor, mask: torch.Tensor | None, options: Mapping[str, Any]) -> Any:
+        attended, weights = self.attention(tokens, mask, **options)
+        return self.dropout(attended), weights
+
+
+def is_rewritten(stock_class: Any) -> bool:
+    return "output_attentions" not in inspect.signature(stock_class.forward).parameters
+
+
 @cache
 def patched_class(stock_class: type, family: Family) -> type:
     """It keeps the stock name, by which accelerate and FSDP find the layers that must not be split."""
-    return type(
-        stock_class.__name__, (PatchedLayer, stock_class), {"family": family, "stock_class": stock_class}
-    )
+    bases = PatchedNewLayer if is_rewritten(stock_class) else PatchedLayer, stock_class
+    return type(stock_class.__name__, bases, {"family": family, "stock_class": stock_class})
 
 
 def _blank_layer(stock_class: type, family: Family) -> Any:

@@ -43,7 +43,7 @@ def shift_mask(
 def corner_mask(like: torch.Tensor, used: int, window: int) -> torch.Tensor:
     """Hides every token of a window but its first `used` rows and columns."""
     outside = torch.arange(window, device=like.device) >= used
-    absent = (outside[:, None] | outside).reshape(1, 1, -1)
+    absent = (outside[:, None] | outside).flatten().expand(1, window * window, -1)
     return torch.zeros_like(absent, dtype=like.dtype).masked_fill(absent, _ABSENT)
 
 

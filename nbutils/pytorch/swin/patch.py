@@ -1,10 +1,9 @@
 """Finds a model's Swin layers, and gives each the patched forward pass."""
 
-import inspect
 from typing import TypeVar
 
 import torch
-from nbutils.pytorch.swin.layer import Family, PatchedLayer, patched_class
+from nbutils.pytorch.swin.layer import Family, PatchedLayer, is_rewritten, patched_class
 from nbutils.pytorch.swin.masks import MaskCache
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -16,9 +15,8 @@ _FAMILIES = {
     "Swinv2Layer": Family(normalizes_first=False, shrinks_window=False),
     "Swin2SRLayer": Family(normalizes_first=False, shrinks_window=False),
 }
-_ARGUMENTS = ["self", "hidden_states", "input_dimensions", "output_attentions"]
-_PARTS = {"layernorm_before", "attention", "drop_path", "layernorm_after", "intermediate", "output"}
-_REPLACED = ("forward", "get_attn_mask", "maybe_pad", "set_shift_and_window_size")
+_PARTS = {"layernorm_before", "attention", "drop_path", "layernorm_after"}
+_REPLACED = ("forward", "get_attn_mask", "maybe_pad", "set_shift_and_window_size", "cyclic_shift")
 
 
 def _library_class(module: torch.nn.Module) -> type | None:
@@ -29,15 +27,13 @@ def _library_class(module: torch.nn.Module) -> type | None:
 
 
 def _check(name: str, layer: torch.nn.Module, library_class: type) -> None:
-    arguments = list(inspect.signature(library_class.forward).parameters)  # type: ignore[attr-defined]
-    if arguments[:4] != _ARGUMENTS or not set(layer._modules) >= _PARTS:
-        raise ValueError(
-            f"{name} is not laid out as in transformers 5.5: pip install 'transformers>=5.5,<5.6'"
-        )
+    rewritten = is_rewritten(library_class)
+    parts = _PARTS | ({"mlp", "dropout"} if rewritten else {"intermediate", "output"})
+    if not parts <= set(layer._modules) or (rewritten and library_class.__name__ != "SwinLayer"):
+        raise ValueError(f"{name} is laid out as in no transformers that the patch knows, 5.5 to 5.27")
     for method in _REPLACED:
-        if method in vars(layer) or getattr(type(layer), method, None) is not getattr(
-            library_class, method, None
-        ):
+        own, stock = (getattr(owner, method, None) for owner in (type(layer), library_class))
+        if method in vars(layer) or own is not stock:
             raise ValueError(
                 f"{name} has its own {method}, which the patch would bypass: "
                 "patch the model before anything wraps or overrides it"
@@ -47,7 +43,8 @@ def _check(name: str, layer: torch.nn.Module, library_class: type) -> None:
 def _undo_state_bug(model: torch.nn.Module, layers: set[torch.nn.Module]) -> None:
     """A small feature map takes the window size and the shift from every block of a stage, for good."""
     for layer in layers:
-        layer.window_size, layer.shift_size = layer.attention.self.window_size[0], int(layer.shift_size)
+        bias = next(part for part in layer.attention.modules() if hasattr(part, "relative_position_index"))
+        layer.window_size, layer.shift_size = bias.window_size[0], int(layer.shift_size)
     for stage in model.modules():
         blocks = getattr(stage, "blocks", None)
         if not isinstance(blocks, torch.nn.ModuleList) or not layers.issuperset(blocks):

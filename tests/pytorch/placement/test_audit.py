@@ -293,7 +293,7 @@ def test_a_transformers_sync_is_traced_to_its_file():
     ids = torch.tensor([[1, 2, 3]])
     inputs = transformers.BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     (sync,) = nbutils.audit_placement(llama(), inputs, "cpu").syncs
-    assert sync.short_location.startswith("masking_utils.py:") and ".all()" in sync.source
+    assert sync.short_location.startswith("masking_utils.py:") and "all(" in sync.source
 
 
 @pytest.mark.parametrize(

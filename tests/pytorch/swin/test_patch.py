@@ -10,6 +10,7 @@ from nbutils.pytorch.swin import masks
 from torch.testing import assert_close
 from transformers.models.swin.modeling_swin import SwinLayer
 
+from tests.helpers import OLD_TRANSFORMERS
 from tests.pytorch.swin.models import FAMILIES, build, picture, shallow
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -34,7 +35,7 @@ def test_no_host_traffic_is_left(family, uploads):
     inputs = {"pixel_values": picture(model.config.image_size)}
     before = nbutils.audit_placement(model, inputs, "cpu")
     after = nbutils.audit_placement(nbutils.patch_swin(model), inputs, "cpu")
-    assert (len(before.uploads), before.syncs, after.events) == (uploads, [], [])
+    assert (len(before.uploads), before.syncs, after.events) == (uploads * OLD_TRANSFORMERS, [], [])
     assert after.operations < before.operations
     assert torch.equal(after.output[0], before.output[0])
     assert cached_masks(model) == []
@@ -66,19 +67,20 @@ def with_windows_cut_to(model, height, width):
     for depth, stage in enumerate(model.encoder.layers):
         side = min(7, -(-min(height, width) // (4 << depth)))
         for block in stage.blocks:
-            attention = block.attention.self
-            attention.window_size = (side, side)
-            index = attention.relative_position_index.reshape(7, 7, 7, 7)
-            attention.relative_position_index = index[:side, :side, :side, :side].contiguous()
+            bias = block.attention.self if OLD_TRANSFORMERS else block.attention.relative_position_bias
+            bias.window_size, bias.window_area = (side, side), side * side
+            index = bias.relative_position_index.reshape(7, 7, 7, 7)
+            bias.relative_position_index = index[:side, :side, :side, :side].flatten()
     return model
 
 
 @pytest.mark.parametrize("size", [(96, 96), (112, 112), (192, 192), (32, 32), (64, 300)])
 def test_small_inputs_use_the_bias_of_their_true_offsets(size):
     inputs = {"pixel_values": picture(*size, batch=2), "output_attentions": True}
-    expected = with_windows_cut_to(shallow("Swin"), *size)(**inputs)
-    report = nbutils.audit_placement(nbutils.patch_swin(shallow("Swin")), inputs, "cpu")
-    assert report.events == []
+    expected = with_windows_cut_to(shallow("Swin", attn_implementation="eager"), *size)(**inputs)
+    model = nbutils.patch_swin(shallow("Swin", attn_implementation="eager"))
+    report = nbutils.audit_placement(model, inputs, "cpu")
+    assert report.events == [] and len(expected.attentions) == 4
     assert_close(report.output.last_hidden_state, expected.last_hidden_state, atol=2e-4, rtol=0)
     assert_close(report.output.attentions, expected.attentions, atol=2e-4, rtol=0)
 
@@ -130,6 +132,9 @@ def test_the_cache_is_bounded(monkeypatch):
 @every_family
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_trains_as_the_stock_model_after_inference_mode(family, checkpointing):
+    def dropping():
+        return shallow(family, hidden_dropout_prob=0.1)
+
     def gradients(model):
         if checkpointing:
             model.gradient_checkpointing_enable()
@@ -137,11 +142,11 @@ def test_trains_as_the_stock_model_after_inference_mode(family, checkpointing):
         model.train()(x)[0].pow(3).mean().backward()
         return {name: weight.grad for name, weight in model.named_parameters()}
 
-    x, model = picture(32 if family == "Swin2SR" else 224, batch=2), nbutils.patch_swin(shallow(family))
+    x, model = picture(32 if family == "Swin2SR" else 224, batch=2), nbutils.patch_swin(dropping())
     with torch.inference_mode():
         model(x)
     assert not any(mask.is_inference() for mask in cached_masks(model))
-    assert_close(gradients(model), gradients(shallow(family)), atol=1e-4, rtol=1e-4)
+    assert_close(gradients(model), gradients(dropping()), atol=1e-4, rtol=1e-4)
 
 
 @every_family
@@ -162,6 +167,7 @@ def test_moves_copies_and_saves(family, tmp_path):
     assert all(cached_masks(twin) == [] and torch.equal(run(twin, 96), expected) for twin in copies)
 
 
+@pytest.mark.slow
 @every_family
 def test_compiles_to_one_graph(family):
     torch.compiler.reset()
@@ -171,6 +177,7 @@ def test_compiles_to_one_graph(family):
         assert_close(run(compiled, *size), run(model, *size))
 
 
+@pytest.mark.slow
 def test_compiles_with_the_default_back_end_and_exports():
     torch.compiler.reset()
     model = nbutils.patch_swin(build("Swin", depths=[2]))

@@ -4,6 +4,7 @@ Usage: python benchmarks/int8_checkpoint.py [versus] [scaling]. Linux only; it n
 Notebook 05 measures the perplexity.
 """
 
+import dataclasses
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbutils.checkpoint.source import INDEX, SINGLE, open_source
-from nbutils.checkpoint.tensor_files import Tensor, Writer, read_blocks
+from nbutils.checkpoint.tensor_files import Writer, read_blocks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
@@ -65,16 +66,14 @@ def versus(work: Path) -> None:
 def synthesize(folder: Path, times: int, shards: int) -> None:
     """SmolLM2 with its layers repeated until it is `times` as large."""
     source = open_source(MODEL)
-    (weights,), depth = source.shards, source.config["num_hidden_layers"]
+    depth = source.config["num_hidden_layers"]
     layers = [tensor for tensor in source.tensors if ".layers." in tensor.name]
     tensors = [tensor for tensor in source.tensors if tensor not in layers]
     total, per_layer = sum(t.nbytes for t in source.tensors), sum(t.nbytes for t in layers) / depth
     new_depth = depth + round((times - 1) * total / per_layer)
     for index in range(new_depth):
         for t in (t for t in layers if f".layers.{index % depth}." in t.name):
-            tensors.append(
-                Tensor(re.sub(r"\d+", str(index), t.name, count=1), t.dtype, t.shape, t.nbytes, t.start)
-            )
+            tensors.append(dataclasses.replace(t, name=re.sub(r"\d+", str(index), t.name, count=1)))
 
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps({**source.config, "num_hidden_layers": new_depth}))
@@ -82,10 +81,10 @@ def synthesize(folder: Path, times: int, shards: int) -> None:
         [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else [SINGLE]
     )
     for i, name in enumerate(names):
-        with weights.open("rb") as reading, (folder / name).open("wb") as writing:
+        with (folder / name).open("wb") as writing:
             writer = Writer(writing, tensors[i::shards])
             for tensor in tensors[i::shards]:
-                for block in read_blocks(reading, tensor):
+                for block in read_blocks(tensor):
                     writer.append(tensor.name, block)
     if shards > 1:
         weight_map = {tensor.name: names[i % shards] for i, tensor in enumerate(tensors)}

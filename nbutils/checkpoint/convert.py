@@ -1,13 +1,13 @@
 """`convert_checkpoint`: a safetensors checkpoint to compressed-tensors, a few megabytes at a time."""
 
 import json
-import re
 import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nbutils.checkpoint.outline import natural_order
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
@@ -28,9 +28,9 @@ def _write_shards(source: Source, plan: Plan, folder: Path, size: int) -> dict[s
     weight_map: dict[str, str] = {}
     count = len(source.shards)
     with PassingBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
-        for number, (path, tensors) in enumerate(source.shards.items(), start=1):
+        for number, tensors in enumerate(source.shards, start=1):
             name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
-            errors.update(convert_shard(path, tensors, folder / name, plan, bar.update))
+            errors.update(convert_shard(tensors, folder / name, plan, bar.update))
             weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
         _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
@@ -45,10 +45,6 @@ def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
         copy = folder / path.relative_to(source.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
-
-
-def _layer_order(name: str) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def convert_checkpoint(
@@ -79,7 +75,7 @@ def convert_checkpoint(
         group_size=plan.scheme.group_size,
         source_bytes=found.nbytes,
         target_bytes=size,
-        errors={name: errors[name] for name in sorted(errors, key=_layer_order)},
+        errors={name: errors[name] for name in sorted(errors, key=natural_order)},
         left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
         seconds=time.perf_counter() - start,
     )

@@ -9,6 +9,7 @@ from nbutils.checkpoint.tensor_files import Tensor
 EMBEDDING = "embedding: a table that is looked up, not multiplied"
 HEAD = "output head: often tied to the embedding, and its error goes straight into the result"
 VECTOR = "norm, bias or other vector: small and sensitive"
+CONVERTED = "converted before"
 UNUSED = "not a weight that this architecture loads"
 
 # Their names say it all, which saves the seconds that importing transformers takes. A test holds each
@@ -30,6 +31,11 @@ class Outline:
     other_linear: Sequence[str] = ()  # modules that must stay as they are
     packable: bool = True  # whether the model can be loaded while its layers have no `weight`
     renamed: Mapping[str, str] = field(default_factory=dict)  # the model's own name, by tensor name
+    stacked: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # what is stored in its place
+
+
+def natural_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def by_names(tensors: Sequence[Tensor]) -> Outline:

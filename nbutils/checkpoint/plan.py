@@ -1,11 +1,11 @@
 """Decides what becomes of each tensor, and says so in compressed-tensors' terms."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbutils.checkpoint.outline import LLAMA_LIKE, Outline, by_names
+from nbutils.checkpoint.outline import CONVERTED, LLAMA_LIKE, Outline, by_names
 from nbutils.checkpoint.source import Source
 from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.kernels.int8.scheme import Scheme
@@ -16,20 +16,21 @@ FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 @dataclass(frozen=True)
 class Plan:
     scheme: Scheme
-    packed: bool  # into int32 words; otherwise `weight` itself becomes int8
+    model: Outline
     left_alone: Mapping[str, str]  # reasons by tensor name
-    renamed: Mapping[str, str]
     quantization_config: Mapping[str, Any] | None  # None when every tensor is left alone
 
     def outputs(self, tensor: Tensor) -> list[Tensor]:
         """What is stored in its place: the values first, and then their scale."""
-        name = self.renamed.get(tensor.name, tensor.name)
+        if tensor.name in self.model.stacked:
+            return list(self.model.stacked[tensor.name])
+        name = self.model.renamed.get(tensor.name, tensor.name)
         if tensor.name in self.left_alone:
             return [replace(tensor, name=name)]
         rows, inputs = tensor.shape
         groups, words = self.scheme.groups(inputs), -(-inputs * self.scheme.bits // 32)
         scale = Tensor(f"{name}_scale", tensor.dtype, (rows, groups), tensor.nbytes // inputs * groups)
-        if not self.packed:
+        if not self.model.packable:
             return [Tensor(name, "I8", tensor.shape, rows * inputs), scale]
         values = Tensor(f"{name}_packed", "I32", (rows, words), 4 * rows * words)
         return [values, scale, Tensor(f"{name}_shape", "I64", (2,), 16)]
@@ -56,13 +57,18 @@ def _why_not(layer: Tensor, group_size: int | None) -> str | None:
     return None
 
 
-def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme) -> dict[str, Any]:
+def _quantization_config(model: Outline, keys: set[str], scheme: Scheme) -> dict[str, Any]:
     # Targets are names, not the class Linear, so that a new head on the same base is not taken for quantized.
     def pattern(module: str) -> str:
         return rf"re:({re.escape(model.prefix)}\.)?{re.escape(module)}$"
 
-    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
-    others = {*model.other_linear, *model.linear.values()} - chosen
+    def modules(keys: Collection[str]) -> set[str]:
+        """Also by their stored names, which are the modules' in an older transformers."""
+        stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
+        return {*(model.linear[key] for key in keys), *(key.removesuffix(".weight") for key in stored)}
+
+    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in modules(keys)})
+    others = {*model.other_linear, *modules(model.linear)} - modules(keys)
     caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
     weights = {
         "num_bits": scheme.bits,
@@ -85,7 +91,12 @@ def _quantization_config(model: Outline, chosen: set[str], scheme: Scheme) -> di
 
 
 def make_plan(source: Source, asked: Scheme) -> Plan:
-    model = outline(source.config, source.tensors)
+    config = dict(source.config)
+    earlier = config.pop("quantization_config", None)
+    model = outline(config, source.tensors)
+    if earlier:  # an earlier release's output, of which only the experts change
+        kept = {tensor.name: CONVERTED for tensor in source.tensors}
+        return Plan(asked, replace(model, renamed={}), kept, earlier)
     layers = [tensor for tensor in source.tensors if tensor.name in model.linear]
     scheme = Scheme(4, _int4_group(layers)) if asked == Scheme(4) else asked
     unfit = {layer.name: reason for layer in layers if (reason := _why_not(layer, scheme.group_size))}
@@ -93,11 +104,10 @@ def make_plan(source: Source, asked: Scheme) -> Plan:
         raise ValueError(f"no layer can be quantized as asked: {layers[0].name} has {unfit[layers[0].name]}")
     if scheme.bits == 4 and not model.packable:
         raise ValueError(
-            f"transformers cannot load a {source.config['model_type']} model from packed weights, so int4 "
-            "would take as much room as int8; use 8 bits"
+            f"not every transformers can load a {config['model_type']} model from packed weights, and "
+            "unpacked int4 would take as much room as int8; use 8 bits"
         )
-    chosen = {module for key, module in model.linear.items() if key not in unfit}
-    config = _quantization_config(model, chosen, scheme) if chosen else None
-    return Plan(
-        scheme, model.packable, {**model.left_alone, **unfit}, model.renamed if chosen else {}, config
-    )
+    chosen = model.linear.keys() - unfit
+    if not chosen:
+        return Plan(scheme, replace(model, renamed={}, stacked={}), model.left_alone, None)
+    return Plan(scheme, model, {**model.left_alone, **unfit}, _quantization_config(model, chosen, scheme))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbutils.checkpoint.outline import CONVERTED
 from nbutils.report import Report, Rows, byte_size, html_table, text_table
 
 _WHERE_IT_SAVES = (
@@ -37,6 +38,8 @@ class ConversionReport(Report):
 
     def _findings(self) -> list[str]:
         before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
+        if any(tensor.reason == CONVERTED for tensor in self.left_alone):
+            return [f"It was converted before, so {self.target.name} is the same with its experts stacked."]
         if not self.errors:
             return [f"Nothing was quantized, so nothing is saved: {self.target.name} is a copy, of {after}."]
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"

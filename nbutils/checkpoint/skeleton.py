@@ -4,20 +4,17 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from nbutils.checkpoint.loading_rules import NEEDS_OWN_NAMES, PARTS, LoadingRules
 from nbutils.checkpoint.outline import EMBEDDING, HEAD, UNUSED, VECTOR, Outline
 from nbutils.checkpoint.tensor_files import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-_PARTS = ("packed", "scale", "shape")
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
 
@@ -39,22 +36,6 @@ def _skeleton(config: Mapping[str, Any]) -> Any:
             return transformers.AutoModel.from_config(parsed, trust_remote_code=False)
     except Exception as error:  # each architecture rejects a config in its own way
         raise ValueError(f"transformers cannot make a {kind} model of this config.json: {error}") from error
-
-
-def _renamer(model: Any) -> Callable[[str], str | None]:
-    """Follows from_pretrained. The result is None for a tensor that it reshapes, merges or splits."""
-    rules, state, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    state |= {f"{key}_{part}": value for key, value in state.items() for part in _PARTS}
-
-    def rename(key: str) -> str | None:
-        renamed, converted = rename_source_key(key, renamings, converters, prefix, state)
-        if renamed not in state and key in state:
-            renamed, converted = rename_source_key(key, [], [], prefix, state)
-        return None if converted else renamed
-
-    return rename
 
 
 def _why_not(module: Any, name: str, is_head: bool, is_shared: bool) -> str | None:
@@ -87,23 +68,22 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
 
 def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
     model = _skeleton(config)
-    classes = {type(module).__name__ for module in model.modules()}
-    if swapped := classes.intersection(MODULES_TO_PATCH_FOR_QUANTIZATION):
-        raise ValueError(
-            f"in a quantized {config['model_type']} model, transformers replaces {min(swapped)} with layers "
-            "that this checkpoint has no weights for, so it cannot be converted"
-        )
-    rename, state, prefix = _renamer(model), model.state_dict(keep_vars=True), model.base_model_prefix
+    rules = LoadingRules(model)
+    stacked = rules.stack(tensors)
+    if obstacle := rules.obstacle([tensor for tensor in tensors if tensor.name not in stacked]):
+        release, kind = transformers.__version__, config["model_type"]
+        raise ValueError(f"in a quantized {kind} model, transformers {release} {obstacle}")
+    rename, state, prefix = rules.rename, model.state_dict(keep_vars=True), model.base_model_prefix
     modules, body = dict(model.named_modules(remove_duplicate=False)), set(model.base_model.modules())
     heads = {module for module in modules.values() if module not in body} | {model.get_output_embeddings()}
     uses, tied = Counter(map(id, state.values())), {*sum(model.all_tied_weights_keys.items(), ())}
 
     names = {tensor.name: rename(tensor.name) for tensor in tensors}
     claims = Counter(names.values())
-    # In a quantized model, transformers ignores the caller's dtype for any key that it has to rename.
     renamed = {
         key: name
         for key, name in names.items()
+        if NEEDS_OWN_NAMES
         if name and name in state and name not in names and claims[name] == 1 and rename(name) == name
     }
 
@@ -120,7 +100,8 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
             owner = name.rpartition(".")[0]
             module = modules[owner]
             reason = _why_not(module, name, module in heads, name in tied or uses[id(state[name])] > 1)
-            if not reason and any(rename(f"{stored}_{part}") != f"{name}_{part}" for part in _PARTS):
+            misses = any(rename(f"{stored}_{part}") != f"{name}_{part}" for part in PARTS)
+            if not reason and (misses or "weight" in owner):  # newer releases look for that word anywhere
                 reason = "transformers renames it by a rule that would miss its scale"
             if not reason:
                 linear[tensor.name] = owner
@@ -136,4 +117,5 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
         [name.removeprefix(f"{prefix}.") for name in others],
         _loads_without_weights(model, [modules[name] for name in chosen]),
         renamed,
+        stacked,
     )

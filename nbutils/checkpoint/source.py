@@ -22,18 +22,19 @@ _COMPANIONS = (
 _SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")  # the second are sentence-transformers' modules
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
 _QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
+_SEPARATE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 @dataclass(frozen=True)
 class Source:
     folder: Path
     config: Mapping[str, Any]
-    shards: Mapping[Path, Sequence[Tensor]]
+    shards: Sequence[Sequence[Tensor]]
     companions: Sequence[Path]  # the tokenizer and the like
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensors in self.shards.values() for tensor in tensors]
+        return [tensor for tensors in self.shards for tensor in tensors]
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +47,22 @@ def _says_quantized(config: Mapping[str, Any]) -> bool:
     return any(_says_quantized(value) for value in config.values() if isinstance(value, dict))
 
 
+def _is_our_output(config: Mapping[str, Any]) -> bool:
+    quantized = config.get("quantization_config") or {}
+    return (quantized.get("quant_method"), quantized.get("run_compressed")) == ("compressed-tensors", False)
+
+
+def _refuse_quantized(name: str, config: Mapping[str, Any], tensors: Sequence[Tensor] = ()) -> None:
+    if _is_our_output(config) and any(_SEPARATE_EXPERT.search(tensor.name) for tensor in tensors):
+        return  # an earlier release's, whose experts are still to be stacked
+    if _says_quantized(config):
+        raise ValueError(f"{name} is already quantized, says its config.json; convert the original")
+    for tensor in tensors:
+        narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
+        if narrow or _QUANTIZED_KEY.search(tensor.name):
+            raise ValueError(f"{name} is already quantized ({tensor.name}); convert the original")
+
+
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         hints = {
@@ -54,10 +71,7 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
         }
         hint = next((hint for file, hint in hints.items() if (folder / file).exists()), "")
         raise FileNotFoundError(f"{name} has no config.json to say which tensors are linear layers{hint}")
-    config = read_object(folder / "config.json")
-    if _says_quantized(config):
-        raise ValueError(f"{name} is already quantized, says its config.json; convert the original")
-    return config
+    return read_object(folder / "config.json")
 
 
 def _listed_shards(folder: Path, config: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
@@ -77,19 +91,16 @@ def _listed_shards(folder: Path, config: Mapping[str, Any]) -> tuple[list[str], 
     return shards, weight_map
 
 
-def _no_safetensors(name: str, pickles: Sequence[str]) -> ValueError:
-    if not pickles:
-        return ValueError(f"{name} has no safetensors weights")
-    return ValueError(
-        f"{name} has only pickled weights ({pickles[0]}), which can run code and are never read; if you "
-        "trust them, load the model with transformers, whose save_pretrained writes safetensors"
-    )
-
-
 def _unlisted_shards(name: str, folder: Path) -> list[str]:
     found = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
+    pickles = [path.name for pattern in _PICKLES for path in folder.glob(pattern)]
+    if pickles and not found:
+        raise ValueError(
+            f"{name} has only pickled weights ({pickles[0]}), which can run code and are never read; if you "
+            "trust them, load the model with transformers, whose save_pretrained writes safetensors"
+        )
     if not found:
-        raise _no_safetensors(name, [path.name for pattern in _PICKLES for path in folder.glob(pattern)])
+        raise ValueError(f"{name} has no safetensors weights")
     if numbered := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.safetensors", found[0]):
         stem, count = numbered.groups()
         return [f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
@@ -98,27 +109,23 @@ def _unlisted_shards(name: str, folder: Path) -> list[str]:
     return found
 
 
-def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> dict[Path, list[Tensor]]:
+def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> list[list[Tensor]]:
     files, weight_map = _listed_shards(folder, config)
     if not weight_map and files == [SINGLE] and not (folder / SINGLE).exists():
         files = _unlisted_shards(name, folder)
-    paths = [folder / file for file in files]
-    if missing := [path.name for path in paths if not path.is_file()]:
+    if missing := [file for file in files if not (folder / file).is_file()]:
         raise FileNotFoundError(f"{name} is missing {len(missing)} of its shards, first {missing[0]}")
-    shards = {path: read_header(path) for path in paths}
-    tensors = [tensor for tensors in shards.values() for tensor in tensors]
+    shards = [read_header(folder / file) for file in files]
+    tensors = [tensor for shard in shards for tensor in shard]
     counts = Counter(tensor.name for tensor in tensors)
     if not counts:
         raise ValueError(f"{name} holds no tensors")
     for key, shard in weight_map.items():
         if key not in counts:
             raise ValueError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
-    for tensor in tensors:
-        if counts[tensor.name] > 1:
-            raise ValueError(f"{name} has {tensor.name} in more than one shard")
-        narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
-        if narrow or _QUANTIZED_KEY.search(tensor.name):
-            raise ValueError(f"{name} is already quantized ({tensor.name}); convert the original")
+    if twice := [key for key, count in counts.items() if count > 1]:
+        raise ValueError(f"{name} has {twice[0]} in more than one shard")
+    _refuse_quantized(name, config, tensors)
     return shards
 
 
@@ -142,7 +149,8 @@ def _from_hub(name: str) -> Path:
     folder = hub.download(listing, _COMPANIONS, ["*/*", *_PICKLES])
     if listing.absence and not ((folder / "config.json").exists() and any(folder.glob("*.safetensors"))):
         raise listing.unavailable()  # a download that was cut short
-    shards, _ = _listed_shards(folder, _read_config(name, folder))  # refuses before gigabytes are fetched
+    _refuse_quantized(name, config := _read_config(name, folder))  # before gigabytes are fetched
+    shards, _ = _listed_shards(folder, config)
     wanted = [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)]
     hub.download(listing, wanted, _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):

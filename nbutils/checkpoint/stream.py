@@ -1,7 +1,7 @@
-"""Turns one shard into its quantized twin, holding a block of rows at a time."""
+"""Turns one shard into a quantized one, holding a block of rows at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -40,19 +40,19 @@ def _packed(values: np.ndarray, bits: int) -> np.ndarray:
     return (pairs | pairs >> 4).astype(np.uint8)
 
 
-def _quantize(tensor: Tensor, blocks: Iterable[np.ndarray], writer: Writer, plan: Plan) -> float:
+def _quantize(tensor: Tensor, writer: Writer, plan: Plan) -> float:
     """Returns the relative error, in the L2 norm."""
     scheme, inputs = plan.scheme, tensor.shape[1]
     stored_values, stored_scale, *stored_shape = plan.outputs(tensor)
     sums, done = np.zeros(2), 0
-    for block in blocks:
+    for block in read_blocks(tensor, unit=tensor.nbytes // tensor.shape[0]):
         weight = block.view(CARRIERS[FLOATS[tensor.dtype]]).reshape(-1, inputs)
         values = np.empty(weight.shape, np.int8)
         scale = np.empty((len(weight), scheme.groups(inputs)), weight.dtype)
         quantize_rows(weight, values, scale, scheme.width(inputs), scheme.bits, False)
         _check_range(tensor, done, weight, scale, scheme.top)
         sums += squared_sums(weight, values, scale, scheme.width(inputs))
-        writer.append(stored_values.name, _packed(values, scheme.bits) if plan.packed else values)
+        writer.append(stored_values.name, _packed(values, scheme.bits) if plan.model.packable else values)
         writer.append(stored_scale.name, scale)
         done += len(weight)
     for shape in stored_shape:
@@ -61,19 +61,18 @@ def _quantize(tensor: Tensor, blocks: Iterable[np.ndarray], writer: Writer, plan
 
 
 def convert_shard(
-    source: Path, tensors: Sequence[Tensor], target: Path, plan: Plan, advance: Callable[[int], object]
+    tensors: Sequence[Tensor], target: Path, plan: Plan, advance: Callable[[int], object]
 ) -> dict[str, float]:
     """Returns the errors by tensor name. `advance` hears of each tensor's size once it is done."""
     errors = {}
-    with source.open("rb") as reading, target.open("wb") as writing:
+    with target.open("wb") as writing:
         writer = Writer(writing, [output for tensor in tensors for output in plan.outputs(tensor)])
         for tensor in tensors:
             if tensor.name in plan.left_alone:
-                (stored,) = plan.outputs(tensor)
-                for block in read_blocks(reading, tensor):
-                    writer.append(stored.name, block)
+                for stored in plan.outputs(tensor):
+                    for block in read_blocks(stored):
+                        writer.append(stored.name, block)
             else:
-                rows = read_blocks(reading, tensor, unit=tensor.nbytes // tensor.shape[0])
-                errors[tensor.name] = _quantize(tensor, rows, writer, plan)
+                errors[tensor.name] = _quantize(tensor, writer, plan)
             advance(tensor.nbytes)
     return errors

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from nbutils.store.folders import check_safetensors
 
+Span = tuple[Path, int, int]  # a file, a start and a count of bytes
 _BLOCK = 2**21  # bytes: small enough to stay in the cache between the steps of a conversion
 
 
@@ -19,7 +20,7 @@ class Tensor:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     nbytes: int
-    start: int = 0  # in the file that it is read from
+    spans: tuple[Span, ...] = ()  # where it is read from
 
 
 def read_header(path: Path) -> list[Tensor]:
@@ -32,19 +33,22 @@ def read_header(path: Path) -> list[Tensor]:
     tensors = []
     for name, entry in header.items():
         start, stop = entry["data_offsets"]
-        tensors.append(Tensor(name, entry["dtype"], tuple(entry["shape"]), stop - start, 8 + length + start))
-    return sorted(tensors, key=lambda tensor: tensor.start)
+        span = path, 8 + length + start, stop - start
+        tensors.append(Tensor(name, entry["dtype"], tuple(entry["shape"]), stop - start, (span,)))
+    return sorted(tensors, key=lambda tensor: tensor.spans)
 
 
-def read_blocks(file: BinaryIO, tensor: Tensor, unit: int = 1) -> Iterator[np.ndarray]:
+def read_blocks(tensor: Tensor, unit: int = 1) -> Iterator[np.ndarray]:
     """The tensor's bytes, in multiples of `unit`. Each block overwrites the one before."""
     buffer = np.empty(max(1, min(_BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
-    file.seek(tensor.start)
-    for done in range(0, tensor.nbytes, len(buffer)):
-        block = buffer[: tensor.nbytes - done]
-        if file.readinto(block.data) != len(block):  # type: ignore[attr-defined]
-            raise ValueError(f"{file.name} was truncated while it was being read")
-        yield block
+    for path, start, nbytes in tensor.spans:
+        with path.open("rb") as file:
+            file.seek(start)
+            for done in range(0, nbytes, len(buffer)):
+                block = buffer[: nbytes - done]
+                if file.readinto(block.data) != len(block):
+                    raise ValueError(f"{path} was truncated while it was being read")
+                yield block
 
 
 class Writer:

@@ -22,6 +22,15 @@ MODELS = {
     "bert": lambda: tf.BertForMaskedLM(tf.BertConfig(**SIZES, vocab_size=100)),
     "vit": lambda: tf.ViTForImageClassification(tf.ViTConfig(**VISION, num_labels=50)),
     "mixtral": lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**DECODER, num_local_experts=2)),
+    "dinov2": lambda: tf.Dinov2Model(tf.Dinov2Config(**VISION)),
+    "frozen norms": lambda: tf.RTDetrModel(
+        tf.RTDetrConfig(
+            backbone_config=tf.RTDetrResNetConfig(
+                hidden_sizes=[8] * 4, depths=[1] * 4, out_indices=[2, 3, 4]
+            ),
+            **{"encoder_hidden_dim": 32, "d_model": 32, "decoder_in_channels": [32] * 3, "decoder_layers": 1},
+        )
+    ),
     # Saved under names that transformers changes while loading.
     "llava": lambda: tf.LlavaForConditionalGeneration(
         tf.LlavaConfig(vision_config=tf.CLIPVisionConfig(**VISION), text_config=tf.LlamaConfig(**DECODER))

@@ -2,16 +2,19 @@
 
 import dataclasses
 import json
+import re
 
 import nbutils
 import pytest
 import torch
 import transformers as tf
 from nbutils.checkpoint import outline, plan, skeleton
+from nbutils.checkpoint.loading_rules import LoadingRules
 from nbutils.checkpoint.source import open_source
+from nbutils.checkpoint.tensor_files import read_header
 
 from tests.checkpoint.models import DECODER, edit_json, edit_tensors, saved
-from tests.helpers import from_hub, python
+from tests.helpers import OLD_TRANSFORMERS, from_hub, python
 
 IDS = torch.arange(3, 19)[None]
 
@@ -24,6 +27,10 @@ def outputs(model):
 
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def read_all(folder):
+    return [tensor for file in folder.glob("*.safetensors") for tensor in read_header(file)]
 
 
 def load_and_check(original, report):
@@ -79,6 +86,50 @@ def test_bits_groups_and_shards(dtype, bits, asked, group_size, quantized, tmp_p
     assert index["metadata"]["total_size"] == report.target_bytes < report.source_bytes * 0.7
 
 
+def test_experts_are_stacked_in_order_across_shards(tmp_path, target):
+    """More than ten, because 10 sorts before 2 as text."""
+    original = tf.MixtralForCausalLM(tf.MixtralConfig(**DECODER, num_local_experts=11)).eval()
+    original.save_pretrained(tmp_path / "source", max_shard_size="100KB")
+    load_and_check(original, nbutils.convert_checkpoint(tmp_path / "source", target))
+    assert not [tensor for tensor in read_all(target) if ".experts.0." in tensor.name]
+
+
+def test_a_missing_expert_is_refused(tmp_path, target):
+    saved("mixtral", tmp_path / "source")
+    edit_tensors(
+        tmp_path / "source", lambda found: {k: v for k, v in found.items() if "experts.1.w3" not in k}
+    )
+    with pytest.raises(ValueError, match=r"make up model\.layers\.0\.mlp\.experts\.gate_up_proj"):
+        nbutils.convert_checkpoint(tmp_path / "source", target)
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "frozen norms"])
+def test_what_this_transformers_cannot_load_is_refused(kind, tmp_path, target, monkeypatch):
+    original = saved(kind, tmp_path / "source")
+    if OLD_TRANSFORMERS:
+        report = nbutils.convert_checkpoint(tmp_path / "source", target)
+        assert not type(original).from_pretrained(target, output_loading_info=True)[1]["missing_keys"]
+        assert report.errors and not [name for name in report.errors if "attention_weights" in name]
+        return
+    with pytest.raises(ValueError, match=r"fails to load .*weight; try transformers 5\.5"):
+        nbutils.convert_checkpoint(tmp_path / "source", target)
+    monkeypatch.setattr(LoadingRules, "obstacle", lambda *_: None)
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    with pytest.raises((ValueError, RuntimeError), match=r"many to one|conversion"):  # or it has been mended
+        type(original).from_pretrained(target)
+
+
+def test_targets_hold_the_names_that_transformers_5_5_has(tmp_path, target):
+    saved("vit", tmp_path / "source")
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    (group,) = json.loads((target / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ].values()
+    module = "vit.encoder.layer.1.attention.attention.query"
+    assert any(re.match(pattern[3:], module) for pattern in group["targets"])
+    assert f"{module}.weight_scale" in {tensor.name for tensor in read_all(target)}
+
+
 def test_blocks_leave_no_seam(tmp_path, target, monkeypatch):
     monkeypatch.setattr("nbutils.checkpoint.tensor_files._BLOCK", 1000)
     original = saved("odd llama", tmp_path / "source")
@@ -126,16 +177,17 @@ def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):
     assert len(report.errors) == 13
 
 
-@pytest.mark.parametrize("kind", ["t5", "vit"])
+@pytest.mark.parametrize("kind", ["t5", "vit"] if OLD_TRANSFORMERS else ["t5"])
 def test_models_that_cannot_load_packed_weights(kind, tmp_path, target, monkeypatch):
     source = tmp_path / "source"
     original = saved(kind, source)
     with pytest.raises(ValueError, match=f"{kind} model from packed weights.*use 8 bits"):
         nbutils.convert_checkpoint(source, target, bits=4)
-    monkeypatch.setattr(skeleton, "_loads_without_weights", lambda *_: True)
-    nbutils.convert_checkpoint(source, target)
-    with pytest.raises(AttributeError, match="weight"):
-        type(original).from_pretrained(target)
+    if OLD_TRANSFORMERS:
+        monkeypatch.setattr(skeleton, "_loads_without_weights", lambda *_: True)
+        nbutils.convert_checkpoint(source, target)
+        with pytest.raises(AttributeError, match="weight"):
+            type(original).from_pretrained(target)
 
 
 def test_an_encoder_decoder_generates_straight_after_loading(tmp_path, target):
@@ -145,7 +197,7 @@ def test_an_encoder_decoder_generates_straight_after_loading(tmp_path, target):
     assert relative_error(*(model.generate(IDS, **options).logits[0] for model in (loaded, original))) < 0.04
 
 
-def test_conv1d_would_be_garbage(tmp_path, target, monkeypatch):
+def test_conv1d_would_be_garbage_in_transformers_5_5(tmp_path, target, monkeypatch):
     original = saved("gpt2", tmp_path / "source")
     name = "transformer.h.0.mlp.c_fc.weight"
 
@@ -156,7 +208,7 @@ def test_conv1d_would_be_garbage(tmp_path, target, monkeypatch):
 
     monkeypatch.setattr(plan, "outline", careless)
     loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
-    assert not relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5
+    assert (relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5) != OLD_TRANSFORMERS
 
 
 @pytest.mark.parametrize("kind", outline.LLAMA_LIKE)
@@ -183,6 +235,7 @@ def test_a_config_with_no_architecture(tmp_path, target):
     assert len(report.errors) == 12
 
 
+@pytest.mark.slow
 def test_a_real_t5_answers_as_before_without_nbutils(target):
     from_hub(nbutils.convert_checkpoint, "google/flan-t5-small", target)
     code = f"""if True:

@@ -1,0 +1,75 @@
+"""What from_pretrained does with the keys of a quantized checkpoint. It has no public way to ask."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbutils.checkpoint.outline import natural_order
+from nbutils.checkpoint.tensor_files import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
+
+PARTS = ("packed", "scale", "shape")
+# The releases before this method ignore the caller's dtype for any key that they have to rename.
+NEEDS_OWN_NAMES = not hasattr(HfQuantizer, "get_new_dtype")
+# The releases that have this one dequantize by rules, and take every key that a rule meets for quantized.
+_DEQUANTIZES_BY_RULES = hasattr(HfQuantizer, "get_load_operations")
+# The rules that only lay whole tensors end to end.
+_STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)], [("Concatenate", 0)])
+
+
+class LoadingRules:
+    def __init__(self, model: Any) -> None:
+        self._model, self._state, rules = model, model.state_dict(), get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._state |= {f"{key}_{part}": value for key, value in self._state.items() for part in PARTS}
+
+    def _route(self, key: str) -> tuple[str, str | None]:
+        """The model's name for it, and the pattern of the rule that reshapes it, if one does."""
+        prefix = self._model.base_model_prefix
+        route = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
+        is_lost = route[0] not in self._state and key in self._state
+        return rename_source_key(key, [], [], prefix, self._state) if is_lost else route
+
+    def rename(self, key: str) -> str | None:
+        name, pattern = self._route(key)
+        return None if pattern else name
+
+    def stack(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+        """Experts as the model holds them, so that no rule meets them. A group's first stands for all."""
+        groups: dict[str, dict[str, list[Tensor]]] = {}
+        for tensor in sorted(tensors, key=lambda tensor: natural_order(tensor.name)):
+            name, pattern = self._route(tensor.name)
+            if pattern and name in self._state and self.rename(name) == name:
+                groups.setdefault(name, {}).setdefault(pattern, []).append(tensor)
+        stored: dict[str, list[Tensor]] = {}
+        for name, group in groups.items():
+            rule = next(rule for rule in self._converters if group.keys() <= {*rule.source_patterns})
+            if [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations] in _STACKING:
+                rows = zip(*(group.get(pattern, []) for pattern in rule.source_patterns), strict=False)
+                members = [tensor for row in rows for tensor in row]
+                stored |= _end_to_end(members, name, tuple(self._state[name].shape))
+        return stored
+
+    def obstacle(self, unstacked: Sequence[Tensor]) -> str | None:
+        """Why this release could not load the model once it is quantized."""
+        for kind in {type(module).__name__ for module in self._model.modules()}:
+            patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind)
+            if patch and "compressed-tensors" in patch["quantization_methods"]:
+                return f"replaces {kind} with layers that this checkpoint has no weights for"
+        keys = [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
+        keys += [self._route(tensor.name)[1] or "" for tensor in unstacked]
+        keys += [name for name, _ in self._model.named_buffers() if name in self._state]
+        lost = [key for key in keys if key.endswith(".weight") and _DEQUANTIZES_BY_RULES]
+        return f"fails to load {lost[0]}; try transformers 5.5" if lost else None
+
+
+def _end_to_end(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:
+    dtypes, size = {tensor.dtype for tensor in members}, sum(math.prod(tensor.shape) for tensor in members)
+    if len(dtypes) != 1 or size != math.prod(shape):
+        raise ValueError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
+    spans = tuple(span for tensor in members for span in tensor.spans)
+    whole = Tensor(name, members[0].dtype, shape, sum(tensor.nbytes for tensor in members), spans)
+    return {tensor.name: [] for tensor in members} | {members[0].name: [whole]}

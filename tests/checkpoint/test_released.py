@@ -1,0 +1,41 @@
+"""released/ holds what c6fc63d made of three tiny models, and their last logits in transformers 5.5.4."""
+
+import json
+from pathlib import Path
+
+import nbutils
+import pytest
+import torch
+import transformers as tf
+
+from tests.helpers import OLD_TRANSFORMERS
+
+RELEASED = Path(__file__).with_name("released")
+IDS = torch.arange(3, 7)[None]
+
+
+def assert_as_released(folder, kind):
+    config = tf.AutoConfig.from_pretrained(folder)
+    model, info = getattr(tf, config.architectures[0]).from_pretrained(folder, output_loading_info=True)
+    logits = model(IDS, **({"decoder_input_ids": IDS} if config.is_encoder_decoder else {})).logits
+    assert not any(info.values())
+    expected = json.loads((RELEASED / "logits.json").read_text())[kind]
+    assert logits[0, -1].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_both_formats_load_unchanged(kind):
+    assert_as_released(RELEASED / kind, kind)
+
+
+def test_separate_experts_are_stacked_by_converting_again(tmp_path):
+    if OLD_TRANSFORMERS:
+        assert_as_released(RELEASED / "mixtral", "mixtral")
+    else:
+        with pytest.raises(RuntimeError, match="conversion"):
+            assert_as_released(RELEASED / "mixtral", "mixtral")
+    report = nbutils.convert_checkpoint(RELEASED / "mixtral", tmp_path / "stacked")
+    assert_as_released(report.target, "mixtral")
+    assert report.target_bytes == report.source_bytes and "with its experts stacked" in str(report)
+    with pytest.raises(ValueError, match="already quantized"):
+        nbutils.convert_checkpoint(report.target, tmp_path / "again")

@@ -17,6 +17,7 @@ from nbutils.store.folders import check_safetensors, read_object
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
+_EXPORTED = ("text_encoder", "transformer", "vae_decoder")
 _RECIPE = 3  # raise it when export.py writes something else
 _LARGE = 1e9
 
@@ -68,10 +69,11 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
         elif file.partition("/")[0] not in PARTS:
             (target / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder / file, target / file)
-    with PassingBar(("text_encoder", "transformer", "vae_decoder"), unit="part") as parts:
-        for part in parts:
-            parts.set_description(f"Converting {part}")
-            run_exporter(part, "nbutils.sana.export", folder, part, target, compression, str(os.getpid()))
+    # Tracing never gives its memory back, so each part of a large model gets a process of its own.
+    with PassingBar(_EXPORTED if total > _LARGE else [",".join(_EXPORTED)], unit="step") as steps:
+        for parts in steps:
+            steps.set_description(f"Converting {parts}")
+            run_exporter(parts, "nbutils.sana.export", folder, parts, target, compression, str(os.getpid()))
 
 
 def _download(source: SanaSource, files: list[str]) -> Path:

@@ -1,4 +1,4 @@
-"""Exports one part of a Sana. Runs as a process of its own, because tracing never gives its memory back.
+"""Exports parts of a Sana. Runs as a process of its own, because tracing never gives its memory back.
 
 optimum's own entry point holds every part at once, and three copies of the VAE. This drives
 the same exporter one part at a time, and leaves out the VAE's encoder, which text-to-image never runs.
@@ -151,9 +151,10 @@ def _exit_with(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    source, name, target, compression, parent = sys.argv[1:]
+    source, names, target, compression, parent = sys.argv[1:]
     threading.Thread(target=_exit_with, args=(int(parent),), daemon=True).start()
     try:
-        export_part(Path(source), name, Path(target), compression)
+        for name in names.split(","):
+            export_part(Path(source), name, Path(target), compression)
     except Exception as error:
         sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))  # one line, for the parent to quote

@@ -17,7 +17,9 @@ SPRINT = "Efficient-Large-Model/Sana_Sprint_0.6B_1024px_diffusers"
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
 
-def test_the_default_comes_from_the_hub_then_from_each_cache(hub):
+@pytest.mark.slow
+def test_the_default_comes_from_the_hub_then_from_each_cache(hub, monkeypatch):
+    monkeypatch.setattr("nbutils.sana.convert._LARGE", 0)  # a process for each part, as the real one gets
     shutil.copy(hub.folder / WEIGHTS, hub.folder / WEIGHTS.replace(".safe", ".fp16.safe"))
     source = find_sana()
     assert (source.name, source.scale_factors) == (SPRINT, {"transformer": 96, "vae_decoder": 2560})
@@ -98,7 +100,7 @@ def drop_a_weight(folder):
             lambda folder: (folder / "model_index.json").write_text(json.dumps({"_class_name": "Flux"})),
             "Flux",
         ),
-        (drop_a_weight, "text_encoder failed.*lack norm.weight"),
+        pytest.param(drop_a_weight, "text_encoder.* failed.*lack norm.weight", marks=pytest.mark.slow),
     ],
 )
 def test_a_bad_source_is_named_and_leaves_nothing(copy_of_mini, empty_cache, damage, cause):
@@ -113,6 +115,7 @@ def test_an_unknown_compression():
         convert_sana("mini", "int2")
 
 
+@pytest.mark.slow
 def test_a_killed_kernel_leaves_no_exporter_and_no_entry(empty_cache):
     kernel = subprocess.Popen([sys.executable, "-c", "import nbutils; nbutils.convert_sana('mini')"])
     try:

@@ -12,6 +12,7 @@ from nbutils.openvino.models import load_model
 from notebooks.mini_sana import shapes
 from tests.helpers import MINI, on_cpu_in_float32
 
+pytestmark = pytest.mark.slow
 PROMPT = "a green triangle"
 
 

@@ -1,4 +1,5 @@
 import errno
+import os
 import subprocess
 import sys
 import time
@@ -100,6 +101,33 @@ def test_a_full_disk_or_an_interrupt_leaves_nothing(empty_cache, failure, messag
     with pytest.raises(type(failure), match=message):
         cache.cached("model", KEY, failing)
     assert states() == []
+
+
+def test_compiled_models_stay_within_their_limit_and_the_least_recently_used_go(empty_cache, monkeypatch):
+    inside = (
+        cache.cached("model", KEY, build) / "transformer" / "model_cache"
+    )  # where optimum-intel puts them
+    ages = {"read today": (1, 9), "new": (2, 2), "inside": (3, 3), "old": (4, 4)}  # of reading and of writing
+    files = {name: (inside if name == "inside" else cache.compiled_dir()) / name for name in ages}
+    for name, file in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(bytes(1000))
+        file.chmod(0o440)
+        os.utime(file, tuple(time.time() - days * 86400 for days in ages[name]))
+    for limit, kept in (("", 4), ("0.0000035", 3), (".000002", 2), ("0", 0)):
+        monkeypatch.setenv("NBUTILS_COMPILED_GB", limit)
+        cache.cached("model", KEY, pytest.fail)
+        assert [name for name, file in files.items() if file.exists()] == list(ages)[:kept]
+    monkeypatch.setenv("NBUTILS_COMPILED_GB", "4 GB")
+    with pytest.raises(ValueError, match="NBUTILS_COMPILED_GB='4 GB': expected a number"):
+        cache.trim_compiled()
+
+
+def test_the_first_releases_entries_and_leftovers_are_still_known(empty_cache):
+    entry = empty_cache / "nbutils-model-b9af626e525fa7ae"
+    entry.with_name(f"{entry.name}.partial-12").mkdir(parents=True)
+    assert states() == ["unfinished"]
+    assert cache.cached("model", KEY, build) == entry and states() == ["ready"]
 
 
 def test_the_command_lists_and_clears_only_its_own_folders(empty_cache, capsys):

@@ -2,6 +2,7 @@
 
     python start.py                                open JupyterLab
     python start.py test                           ruff, mypy, the tests and every notebook
+    python start.py test --fast                    ruff, mypy and the unit tests, with no downloads
     python start.py test --device D [NOTEBOOK...]  run the notebooks on your hardware
     python start.py refresh [NOTEBOOK...]          run notebooks and store their outputs
 
@@ -43,6 +44,7 @@ def main():
         default=[],
         help="for test: run the notebooks on OpenVINO's GPU or NPU, or on torch's cuda, xpu, mps or hpu",
     )
+    parser.add_argument("--fast", action="store_true", help="for test: leave out the slow tests")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--torch", choices=("cpu", "cuda", "xpu"), help="PyTorch's build; it is remembered")
     where.add_argument(
@@ -56,9 +58,7 @@ def main():
     from tools import commands
 
     try:
-        return commands.run(
-            arguments.command, arguments.notebooks, arguments.torch, arguments.current_env, arguments.device
-        )
+        return commands.run(arguments)
     except (ValueError, OSError) as error:
         parser.exit(2, "start.py: " + str(error) + "\n")
     except KeyboardInterrupt:

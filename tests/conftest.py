@@ -1,13 +1,34 @@
+import gc
 import os
 
 import nbutils
 import pytest
 import torch
+from huggingface_hub import constants
 
 # Triton reads this when it is first imported, which any test module may cause.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 _KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
+_SLOW_FOLDERS = {"browser", "newest", "notebooks", "software_gpu"}
+_SLOW_FIXTURES = {"mini_folder", "sprint_folder"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in _SLOW_FOLDERS or _SLOW_FIXTURES & {*item.fixturenames}:
+            item.add_marker(pytest.mark.slow)
+    gc.freeze()  # or each gc.collect() walks through every imported framework, for a second
+
+
+@pytest.fixture(autouse=True)
+def no_downloads_unless_slow(request, monkeypatch, tmp_path_factory):
+    if not request.node.get_closest_marker("slow"):
+        empty = str(tmp_path_factory.getbasetemp() / "empty hub")
+        for name, value in (("HF_HUB_OFFLINE", True), ("HF_HUB_CACHE", empty)):
+            monkeypatch.setattr(constants, name, value)
+            monkeypatch.setenv(name, str(value))
 
 
 @pytest.fixture(scope="session", autouse=True)

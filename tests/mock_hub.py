@@ -24,6 +24,10 @@ def serving(folder, tmp_path, monkeypatch):
             if name:
                 body = files[name].read_bytes()
                 state.downloaded += [name] * (self.command == "GET")
+            elif "/tree/" in self.path:  # the client's second major release lists files this way
+                listed = [(name, path.stat().st_size) for name, path in files.items()]
+                tree = [{"type": "file", "path": name, "size": size, "oid": name} for name, size in listed]
+                body = json.dumps(tree).encode()
             else:
                 siblings = [{"rfilename": name, "size": path.stat().st_size} for name, path in files.items()]
                 body = json.dumps({"id": "a/b", "sha": REVISION, "siblings": siblings}).encode()

@@ -1,43 +1,36 @@
-"""The rules of docs/contributing.md on what may import what."""
+"""What import-linter cannot see: whether an import is at the top of its module, and circles of modules."""
 
 import ast
 import graphlib
 
+import grimp
+
 from tests.helpers import ROOT
 
 
-def imports(path, at_top_only):
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    for node in tree.body if at_top_only else ast.walk(tree):
+def imported_at_the_top(path):
+    for node in ast.parse(path.read_text(encoding="utf-8")).body:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-MODULES = {".".join(p.relative_to(ROOT).with_suffix("").parts): p for p in (ROOT / "nbutils").rglob("*.py")}
-
-
-def importers(library, at_top_only):
-    """The parts of the package that import it."""
+def importers(library):
+    """The parts of the package that load it."""
     return {
-        name.split(".")[1]
-        for name, path in MODULES.items()
-        if any(f"{imported}.".startswith(f"{library}.") for imported in imports(path, at_top_only))
+        path.relative_to(ROOT).parts[1]
+        for path in (ROOT / "nbutils").rglob("*.py")
+        if any(f"{name}.".startswith(f"{library}.") for name in imported_at_the_top(path))
     }
 
 
-def test_imports_point_one_way():
-    assert importers("nbutils.ui", at_top_only=True) == {"ui"}
-    assert importers("nbutils.checkpoint", at_top_only=False) == {"checkpoint", "__main__"}
-    assert "openvino" not in importers("torch", at_top_only=True)
-    for library in ("openvino", "nbutils.openvino"):
-        assert not {"pytorch", "kernels"} & importers(library, at_top_only=False)
+def test_plots_and_torch_are_loaded_late():
+    assert importers("nbutils.ui") == {"ui"}
+    assert "pytorch" in importers("torch") and not {"openvino", "store"} & importers("torch")
 
 
-def test_there_is_no_circle_but_for_a_report_and_its_plot():
-    graph = {
-        name: {used for used in imports(path, False) if used in MODULES and not used.startswith("nbutils.ui")}
-        for name, path in MODULES.items()
-    }
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)  # a circle raises
+def test_there_is_no_circle():
+    package = grimp.build_graph("nbutils", cache_dir=None)
+    graph = {name: package.find_modules_directly_imported_by(name) for name in package.modules}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == package.modules  # a circle raises

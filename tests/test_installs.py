@@ -20,6 +20,7 @@ from nbutils.extras import LIBRARIES
 from tests.helpers import ROOT, X, overflowing_model
 from tools.commands import find_notebooks
 
+pytestmark = pytest.mark.slow
 FRAMEWORKS = {library.lower() for libraries in LIBRARIES.values() for library in libraries}
 
 

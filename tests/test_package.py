@@ -5,10 +5,9 @@ import nbutils
 import pytest
 from nbutils import extras
 from nbutils.ui import machine
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.helpers import python
+from tests.helpers import needed_by, python
 
 FRAMEWORKS = ("numpy", "openvino", "torch", "ipywidgets", "optimum")
 
@@ -100,21 +99,8 @@ def test_require(monkeypatch):
 
 
 def test_each_extra_installs_the_libraries_that_it_is_named_for():
-    def closure(requirement):
-        found = {canonicalize_name(requirement.name)}
-        for needed in map(Requirement, metadata.requires(requirement.name) or []):
-            if not needed.marker or any(
-                needed.marker.evaluate({"extra": e}) for e in {"", *requirement.extras}
-            ):
-                key = needed.name, frozenset(needed.extras)
-                if key not in seen:
-                    seen.add(key)
-                    found |= closure(needed)
-        return found
-
     providers = metadata.packages_distributions()
     for extra, libraries in extras.LIBRARIES.items():
-        seen = set()
-        installed = closure(Requirement(f"accelerator-notebooks[{extra}]"))
+        installed = {canonicalize_name(wanted.name) for wanted in needed_by(extra)}
         assert not [name for name in libraries if not installed & {*map(canonicalize_name, providers[name])}]
         assert ("torch" in installed) == ("torch" in libraries), extra

@@ -1,24 +1,34 @@
 """The commands of start.py. Standard library only."""
 
+import argparse
 import importlib.util
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
-from typing import IO
 
 from tools.install import ROOT, Environment
 
 NOTEBOOKS = ROOT / "notebooks"
 _NEEDS = {
     "lab": ("jupyterlab", "lazy_loader"),
-    "test": ("ruff", "mypy", "pytest", "nbval"),
+    "test": ("ruff", "mypy", "pytest", "nbval", "xdist", "importlinter"),
     "refresh": ("nbclient",),
     "hardware": ("nbclient", "ipykernel", "lazy_loader"),
 }
+_PACKAGES = {"xdist": "pytest-xdist", "importlinter": "import-linter"}
+_PYTEST_INTERRUPTED = 2
+_ON_GPU, _ON_NEWEST = "tests/software_gpu", "tests/newest"
+_USING_TRANSFORMERS = (
+    *("tests/checkpoint", "tests/pytorch/placement", "tests/pytorch/swin", "tests/results"),
+    *(
+        "tests/store/test_hub.py",
+        *(f"tests/test_docs.py::test_the_examples_run[{p}]" for p in ("int8", "swin")),
+    ),
+)
 
 
 def find_notebooks(names: list[str] | None = None) -> list[Path]:
@@ -61,8 +71,12 @@ def variables(python: Path) -> dict[str, str]:
     }
 
 
-def _call(command: list[str], python: Path, log: IO[str] | None = None) -> int:
-    with subprocess.Popen(command, cwd=ROOT, env=variables(python), stdout=log, stderr=log) as process:
+def _call(arguments: list[str], python: Path, first: Path | None = None) -> int:
+    """`first` is a folder of packages that win over the environment's."""
+    environment = variables(python)
+    if first:
+        environment["PYTHONPATH"] = f"{first}{os.pathsep}{environment['PYTHONPATH']}"
+    with subprocess.Popen(arguments, cwd=ROOT, env=environment) as process:
         while True:
             try:
                 return process.wait()
@@ -70,61 +84,67 @@ def _call(command: list[str], python: Path, log: IO[str] | None = None) -> int:
                 continue
 
 
-def _failures(checks: dict[str, list[str]], python: Path, log: IO[str] | None = None) -> list[str]:
-    failed = []
-    for name, arguments in checks.items():
-        print(f"\n== {name}", file=log, flush=True)
-        if status := _call([str(python), "-m", *arguments], python, log):
-            failed.append(name)
-        if status == -signal.SIGINT:
-            break
-    return failed
+def _checks(python: Path, fast: bool) -> dict[str, list[str]]:
+    pytest = ["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]
+    here = [*pytest, f"--ignore={_ON_GPU}", f"--ignore={_ON_NEWEST}"]
+    checks = {
+        "ruff": ["-m", "ruff", "check"],
+        "formatting": ["-m", "ruff", "format", "--check"],
+        "imports": ["-c", "from importlinter.cli import lint_imports_command as run; run(['--no-logo'])"],
+        "mypy": ["-m", "mypy"],
+    }
+    if fast:
+        return checks | {"unit tests": [*here, "-m", "not slow"]}
+    return checks | {
+        "tests and notebooks": here,
+        "software GPU": ["-m", "tools.software_gpu", str(python), *pytest, _ON_GPU],
+        "newest transformers": [*pytest, _ON_NEWEST, *_USING_TRANSFORMERS],
+    }
 
 
-def _test(python: Path) -> int:
-    notebooks, on_gpu = "tests/notebooks/test_runs.py", "tests/software_gpu"
-    shown = {
-        "ruff": ["ruff", "check"],
-        "formatting": ["ruff", "format", "--check"],
-        "mypy": ["mypy"],
-        "tests": ["pytest", f"--ignore={notebooks}", f"--ignore={on_gpu}"],
-    }
-    # Most tests use one core, so these run beside the rest.
-    beside = {
-        "software GPU": ["tools.software_gpu", str(python), "-m", "pytest", on_gpu],
-        "notebooks": ["pytest", notebooks],
-    }
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("a+", errors="replace") as log:
+def _test(python: Path, fast: bool, newest: Path | None) -> int:
+    checks, failed = _checks(python, fast), []
+    if not fast and not newest:
+        del checks["newest transformers"]
+        print("--current-env installs nothing, so the second run, on the newest transformers, is left out.")
+    with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the pytest runs share their conversions
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other run
-        with ThreadPoolExecutor(1) as pool:
-            others = pool.submit(_failures, beside, python, log)
-            failed = _failures(shown, python) + others.result()
-        log.seek(0)
-        print(log.read())
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other worker
+        for name, arguments in checks.items():
+            print(f"\n== {name}", flush=True)
+            start = time.monotonic()
+            status = _call([str(python), *arguments], python, newest if "newest" in name else None)
+            print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
+            failed += [name] * bool(status)
+            if status in (-signal.SIGINT, _PYTEST_INTERRUPTED):
+                break
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
     return 1 if failed else 0
 
 
-def run(command: str, names: list[str], torch: str | None, current_env: bool, devices: list[str]) -> int:
-    if devices and command != "test":
+def run(asked: argparse.Namespace) -> int:
+    if asked.device and asked.command != "test":
         raise ValueError("only test takes --device; elsewhere, set NBUTILS_DEVICE or NBUTILS_TORCH_DEVICE")
-    command = "hardware" if devices else command
+    command, names = "hardware" if asked.device else asked.command, asked.notebooks
+    if asked.fast and command != "test":
+        raise ValueError("only test takes --fast, and not together with --device")
     if names and command not in ("refresh", "hardware"):
         raise ValueError(f"only refresh and test --device take notebooks, so {names[0]!r} was not expected")
-    notebooks = find_notebooks(names)
-    if current_env:
+    notebooks, newest = find_notebooks(names), None
+    if asked.current_env:
         python = Path(sys.executable)
-        if missing := [name for name in _NEEDS[command] if not importlib.util.find_spec(name)]:
+        if missing := [_PACKAGES.get(n, n) for n in _NEEDS[command] if not importlib.util.find_spec(n)]:
             raise ValueError(
                 f"--current-env installs nothing, and this needs: pip install {' '.join(missing)}"
             )
     else:
-        python = Environment().set_up(torch, for_tests=command in ("test", "refresh"))
+        environment, in_full = Environment(), command == "test" and not asked.fast
+        python = environment.set_up(asked.torch, for_tests=in_full or command == "refresh")
+        newest = environment.add_newest() if in_full else None
     if command == "test":
-        return _test(python)
+        return _test(python, asked.fast, newest)
     if command == "hardware":
-        options = [f"--device={device}" for device in devices]
+        options = [f"--device={device}" for device in asked.device]
         return _call([str(python), "-m", "tools.hardware", *options, *map(str, notebooks)], python)
     if command == "refresh":
         return _call([str(python), "-m", "tools.refresh", *map(str, notebooks)], python)

@@ -34,6 +34,7 @@ class Environment:
     def __init__(self, root: Path = ROOT) -> None:
         self.root, self.folder = root, root / ".venv"
         self.python = self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+        self.newest = self.folder / "newest"  # a second transformers, for the tests
         self._record = self.folder / "installed.json"
         try:
             self._done: dict[str, str] = json.loads(self._record.read_text(encoding="utf-8"))
@@ -55,6 +56,12 @@ class Environment:
             self._install("the software GPU", ["-r", str(runtime)], runtime)
         return self.python
 
+    def add_newest(self) -> Path:
+        pins = self.root / "tests" / "newest" / "requirements.txt"
+        arguments = ["--no-deps", "--target", str(self.newest), "-r", str(pins)]
+        self._install("the newest transformers", arguments, pins, replacing=self.newest)
+        return self.newest
+
     def _create(self) -> None:
         # A virtual environment holds absolute paths, and packages for one version of Python.
         identity = f"{self.folder} {sys.version_info.major}.{sys.version_info.minor}"
@@ -70,7 +77,9 @@ class Environment:
             )
         self._note("venv", identity)
 
-    def _install(self, what: str, arguments: list[str], source: Path | None = None) -> None:
+    def _install(
+        self, what: str, arguments: list[str], source: Path | None = None, replacing: Path | None = None
+    ) -> None:
         digest = hashlib.sha256(
             repr(arguments).encode() + (source.read_bytes() if source else b"")
         ).hexdigest()
@@ -78,6 +87,8 @@ class Environment:
             return
         print(f"Installing {what}. This is skipped from now on, unless something changes.", flush=True)
         self._note(what, "unfinished")
+        if replacing:  # pip uninstalls nothing from a --target
+            shutil.rmtree(replacing, ignore_errors=True)
         self._forget_half_installed()
         if subprocess.call(
             [str(self.python), "-m", "pip", "install", "--disable-pip-version-check", *arguments]

@@ -1,50 +1,24 @@
-import contextlib
-import os
 import re
-import shutil
 import socket
 
 import nbformat
-import nbutils
 import pytest
 from nbclient import NotebookClient
 
-from tests.helpers import ROOT, python, run_under_nbval, uses_openvino
-from tools.commands import NOTEBOOKS, find_notebooks
-
-NOT_ON_GAUDI = ("openvino", "optimum", "nncf", "diffusers", "numba", "torchvision", "accelerate")
-DOWNLOADS = {
-    "03": ["google/flan-t5-small"],
-    "04": ["microsoft/swin-tiny-patch4-window7-224"],
-    "05": ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"],
-    "06": ["stabilityai/sd-vae-ft-mse"],
-    "07": ["facebook/dinov2-small"],
-}
+from tests.notebooks.running import DOWNLOADS, run_copy, run_copy_offline
+from tools.commands import find_notebooks
 
 
 @pytest.mark.parametrize("notebook", find_notebooks(), ids=lambda path: path.stem)
 def test_a_copy_runs_offline_with_no_clicks(notebook, tmp_path):
-    number = notebook.name[:2]
-    for name in DOWNLOADS.get(number, []):
-        with contextlib.suppress(FileNotFoundError):  # the notebook falls back, or fails with this error
-            nbutils.fetch_model(name)
-    if number == "07":
-        shutil.copytree(NOTEBOOKS / "method_results", tmp_path / "method_results")
-    variables = {"HF_HUB_OFFLINE": "1"}
-    if not uses_openvino(notebook):
-        blocked = [name for name in NOT_ON_GAUDI if (name, number) != ("accelerate", "07")]  # peft needs it
-        (tmp_path / "sitecustomize.py").write_text(
-            f"import sys; sys.modules.update(dict.fromkeys({blocked}))"
-        )
-        variables["PYTHONPATH"] = os.pathsep.join([str(tmp_path), str(ROOT)])
-        assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr
-    run_under_nbval(shutil.copy(notebook, tmp_path), **variables)
+    run_copy_offline(notebook, tmp_path)
 
 
-def test_sana_runs_with_other_picks():
+def test_sana_runs_with_other_picks(tmp_path):
     (notebook,) = find_notebooks(["02"])
-    run_under_nbval(
+    run_copy(
         notebook,
+        tmp_path,
         NBUTILS_MODEL="mini-sprint",
         NBUTILS_COMPRESSION="int4",
         NBUTILS_FIX="factor",

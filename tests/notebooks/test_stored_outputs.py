@@ -6,7 +6,7 @@ import re
 import nbformat
 import pytest
 
-from tests.helpers import uses_openvino
+from tests.notebooks.running import uses_openvino
 from tools import refresh
 from tools.commands import find_notebooks
 

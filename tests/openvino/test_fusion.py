@@ -124,6 +124,7 @@ class Block(torch.nn.Module):
         return self.layer_norm(self.flat(x.flatten(2)).transpose(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("dynamic", [False, True])

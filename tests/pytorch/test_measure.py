@@ -51,6 +51,7 @@ after_a_larger_block(nbutils.measure("cpu"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="this is about glibc's heap")
 def test_memory_that_an_earlier_block_left_resident_is_counted():
     output = subprocess.check_output([sys.executable, "-c", REUSING_THE_HEAP])

@@ -1,12 +1,13 @@
 import pytest
 
-from tests.helpers import python, run_under_nbval, uses_openvino
+from tests.helpers import python
+from tests.notebooks.running import run_copy, uses_openvino
 from tools.commands import find_notebooks
 
 
 @pytest.mark.parametrize("notebook", [*filter(uses_openvino, find_notebooks())], ids=lambda path: path.stem)
-def test_runs_on_the_software_gpu(notebook):
-    run_under_nbval(notebook, NBUTILS_DEVICE="AUTO")
+def test_runs_on_the_software_gpu(notebook, tmp_path):
+    run_copy(notebook, tmp_path, whole=False, NBUTILS_DEVICE="AUTO")
 
 
 def test_the_hardware_command_does_not_call_a_stand_in_real():

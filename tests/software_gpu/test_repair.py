@@ -29,7 +29,7 @@ def error_on_gpu(model, inputs, factor=None):
     return report.relative_error
 
 
-def test_the_repaired_mini_is_as_good_as_a_healthy_one(mini, tmp_path):
+def test_the_repaired_mini_is_as_good_as_a_healthy_one(mini):
     def quality(sana):
         reference = on_cpu_in_float32(sana).generate("a purple cross", seed=5)
         nbutils.configure_pipeline(sana.pipeline, "AUTO", {})
@@ -42,7 +42,7 @@ def test_the_repaired_mini_is_as_good_as_a_healthy_one(mini, tmp_path):
     with nbutils.record_inputs(on_cpu_in_float32(mini).pipeline) as recorded:
         mini.generate("a red triangle")
     assert mini.repair(recorded) == {}
-    repaired, healthy = quality(mini), quality(nbutils.Sana(healthy_mini(tmp_path)))
+    repaired, healthy = quality(mini), quality(nbutils.Sana(healthy_mini()))
     print(f"mini Sana: unrepaired {broken:.1f} dB, repaired {repaired:.1f} dB, healthy {healthy:.1f} dB")
     assert broken < 15
     assert repaired > healthy - 3 > 45

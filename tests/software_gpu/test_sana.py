@@ -8,7 +8,7 @@ import pytest
 from nbutils.store.cache import compiled_dir
 from PIL import Image
 
-from tests.helpers import on_cpu_in_float32
+from tests.helpers import on_cpu_in_float32, overflowing_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbutils.OverflowWarning")
 
@@ -59,6 +59,17 @@ def test_the_substring_recipe_misses_auto(mini, reference, device, ruined):
     mini.pipeline.transformer.ov_config = shared | (FACTOR if "GPU" in device else {})
     assert (nbutils.psnr(mini.generate(PROMPT), reference) < 12) == ruined
     assert mini.devices.items() >= ON_GPU.items()
+
+
+def test_compiling_trims_the_compiled_models(mini_folder, tmp_path, monkeypatch):
+    decoder = nbutils.configure_pipeline(nbutils.Sana(mini_folder).pipeline, "GPU", {}).vae_decoder
+    decoder.model = overflowing_model()  # it compiles in a second
+    monkeypatch.setenv("NBUTILS_CACHE_DIR", str(tmp_path))
+    for limit, is_kept in (("1", True), ("0", False)):
+        monkeypatch.setenv("NBUTILS_COMPILED_GB", limit)
+        decoder.clear_requests()
+        decoder.compile()
+        assert any(compiled_dir().iterdir()) == is_kept
 
 
 def test_a_larger_size_in_the_demo_is_repaired_again(sprint_folder):

@@ -32,6 +32,7 @@ def test_the_notebooks_that_fit_are_those_of_the_manual(name, runtime, product, 
     assert [cell == "-" for cell in documented] == [cell == "-" for cell in cells]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "verdict", "status"),
     [
@@ -62,6 +63,7 @@ def test_verdicts(code, verdict, status, tmp_path, monkeypatch, capsys):
         ("test --device cuda:7", "available devices: "),
         ("test --device AUTO", "takes one device"),
         ("refresh --device GPU", "only test takes --device"),
+        ("refresh --fast", "only test takes --fast"),
         ("test 01", "'01' was not expected"),
     ],
 )

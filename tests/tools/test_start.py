@@ -67,6 +67,18 @@ def test_the_torch_build_is_remembered_and_can_be_changed(project, monkeypatch):
     assert project.set_up("cpu") == ["--index-url"]
 
 
+def test_the_newest_transformers_replaces_the_last_one_whole(project):
+    pins = project.root / "tests/newest/requirements.txt"
+    pins.parent.mkdir(parents=True)
+    project.set_up()
+    for version, installs in (("1", 1), ("1", 0), ("2", 1)):
+        pins.write_text(f"transformers=={version}")
+        (stale := project.root / ".venv/newest/stale").mkdir(parents=True, exist_ok=True)
+        project.calls = []
+        install.Environment(project.root).add_newest()
+        assert (len(project.calls), stale.exists()) == (installs, not installs)
+
+
 def test_torch_arguments():
     pins = "torch==2.1.0\ntorchvision==0.16.0 ; os_name == 'nt'\ntorchao==1"
     expected = [
@@ -103,6 +115,7 @@ def test_requirements_pin_all_that_the_package_asks_for():
             assert pins[canonicalize_name(wanted.name)] in wanted.specifier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.11", "3.14"])
 @pytest.mark.parametrize(
     "system", ["x86_64-pc-windows-msvc", "aarch64-apple-darwin", "x86_64-manylinux_2_35"]

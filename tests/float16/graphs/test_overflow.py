@@ -121,6 +121,7 @@ def test_module_names():
     assert module_of("MatMul_12") == ""
 
 
+@pytest.mark.slow
 def test_flan_t5s_encoder_overflows_and_its_decoder_does_not():
     encoder, inputs = flan_t5("encoder", SENTENCE)
     report = find_overflow(encoder, inputs)
@@ -136,6 +137,7 @@ def test_flan_t5s_encoder_overflows_and_its_decoder_does_not():
     assert (report.hot, report.stamp_ignored) == ([], True)
 
 
+@pytest.mark.slow
 def test_no_false_alarms_in_swin_or_a_diffusion_decoder():
     """The layers of swin-tiny and sd-vae-ft-mse, with random weights."""
     torch.manual_seed(0)
@@ -150,8 +152,8 @@ def test_no_false_alarms_in_swin_or_a_diffusion_decoder():
         assert not report.hot
 
 
-def test_only_the_overflowing_minis_attention_is_reported(mini, tmp_path):
-    for sana, expected in ((nbutils.Sana(healthy_mini(tmp_path)), set()), (mini, {"attn1"})):
+def test_only_the_overflowing_minis_attention_is_reported(mini):
+    for sana, expected in ((nbutils.Sana(healthy_mini()), set()), (mini, {"attn1"})):
         with nbutils.record_inputs(on_cpu_in_float32(sana).pipeline) as recorded:
             sana.generate("a red circle")
         reports = [

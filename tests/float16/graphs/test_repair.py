@@ -92,6 +92,7 @@ def test_the_saved_repair_runs_without_nbutils(tmp_path):
     assert relative_error(np.load(tmp_path / "y.npy"), run_in_float32(model, inputs)) < 0.02
 
 
+@pytest.mark.slow
 def test_flan_t5_keeps_its_function_and_compresses_before_or_after():
     encoder, scanned = flan_t5("encoder", "Translate to German: The weather is lovely today.")
     unseen = flan_t5("encoder", "Which river flows through Paris?")[1]
@@ -132,6 +133,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, max_examples=80, deadline=None)
 @given(
     steps=st.lists(

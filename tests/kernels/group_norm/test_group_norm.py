@@ -72,6 +72,7 @@ def test_graphs_and_transforms_get_torchs_operations():
     assert nbutils.group_norm(X.to("meta"), 3).is_meta
 
 
+@pytest.mark.slow
 @both_layouts
 @pytest.mark.parametrize(("dtype", "side"), [(torch.float32, 512), (torch.bfloat16, 725)])
 def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dtype, side, last):
@@ -96,6 +97,7 @@ def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dty
     assert_right(streamed, in_float64(x, 8, weight, bias))
 
 
+@pytest.mark.slow
 def test_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
         import nbutils, torch

@@ -206,6 +206,7 @@ def test_threads_inside_and_out():
         assert_right(result, weight)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(psutil.virtual_memory().available < 8e9, reason="this needs 8 GB of free memory")
 @pytest.mark.parametrize("transposed", [False, True])
 def test_more_than_two_to_the_31_elements(transposed):
@@ -227,6 +228,7 @@ def test_offsets_past_two_to_the_31(backend):
         assert_right(backend.quantize(view), view.cpu())
 
 
+@pytest.mark.slow
 def test_numba_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
         import nbutils, torch
@@ -245,6 +247,7 @@ def test_numba_compiles_once_and_needs_no_float16_instruction(tmp_path):
     assert [python("-c", code, env=env).stdout.strip() for _ in range(2)] == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_numba_runs_with_nowhere_to_cache():
     code = "import nbutils, torch; print(nbutils.quantize(torch.ones(1, 1)).backend)"
     env = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}

@@ -6,9 +6,9 @@ from typing import Any
 
 from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
 from nbutils.float16.graphs.repair import RepairError, repair_overflow
+from nbutils.float16.graphs.roles import FLOAT16_MAX
 from nbutils.openvino.config import merge_per_device, settings_for
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.graph import FLOAT16_MAX
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs, saved_model
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import openvino as ov
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.graphs.probes import Scan, scan
-from nbutils.openvino.graph import FLOAT16_MAX, kind
+from nbutils.float16.graphs.roles import FLOAT16_MAX
+from nbutils.openvino.graph import kind
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
 from nbutils.report import Report, Rows
 

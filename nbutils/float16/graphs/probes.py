@@ -6,20 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.float16.graphs.roles import FLOAT16_MAX, REARRANGING, Roles, find_roles
 from nbutils.openvino.config import FLOAT32
-from nbutils.openvino.graph import (
-    FLOAT16_MAX,
-    REARRANGING,
-    Key,
-    Roles,
-    find_roles,
-    finite_peak,
-    key,
-    kind,
-    only_user,
-    plain_constant,
-    private_copy,
-)
+from nbutils.openvino.graph import Key, finite_peak, key, kind, only_user, plain_constant, private_copy
 from nbutils.openvino.models import Sample, require_finite, run_samples
 from nbutils.openvino.runtime import compile_model
 

@@ -11,19 +11,8 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.graphs.probes import Scan
-from nbutils.openvino.graph import (
-    COMPARING,
-    FLOAT16_MAX,
-    REARRANGING,
-    SELECTING,
-    Key,
-    finite_peak,
-    is_float,
-    key,
-    kind,
-    plain_constant,
-    scalar,
-)
+from nbutils.float16.graphs.roles import COMPARING, FLOAT16_MAX, REARRANGING, SELECTING
+from nbutils.openvino.graph import Key, finite_peak, is_float, key, kind, plain_constant, scalar
 
 LIMIT = 2.0**13  # an eighth of float16's range: the rest is headroom for inputs that were not scanned
 _COMFORTABLE = 2.0**7  # where a peak is put when it has to come back up

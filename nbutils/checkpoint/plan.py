@@ -94,6 +94,8 @@ def make_plan(source: Source, asked: Scheme) -> Plan:
     config = dict(source.config)
     earlier = config.pop("quantization_config", None)
     model = outline(config, source.tensors)
+    if earlier and not model.stacked:
+        raise ValueError(f"{source.folder} is already quantized, says its config.json; convert the original")
     if earlier:  # an earlier release's output, of which only the experts change
         kept = {tensor.name: CONVERTED for tensor in source.tensors}
         return Plan(asked, replace(model, renamed={}), kept, earlier)

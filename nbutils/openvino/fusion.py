@@ -78,11 +78,8 @@ def _trial_shape(x: ov.Output, groups: int, channels: int | None, primes: tuple[
 def _channels_of_the_scale(mvn: ov.Node) -> int | None:
     """Where the input's channels are dynamic, the first tensor after it that has them fixed tells."""
     node, restored = mvn, False
-    while len(users := _users(node.output(0))) == 1 and kind(node := users[0]) in (
-        "Reshape",
-        "Multiply",
-        "Add",
-    ):
+    while len(users := _users(node.output(0))) == 1 and kind(users[0]) in ("Reshape", "Multiply", "Add"):
+        node = users[0]
         restored |= kind(node) == "Reshape"
         shape = node.output(0).partial_shape
         if restored and shape.rank.is_static and len(shape) > 1 and shape[1].is_static:

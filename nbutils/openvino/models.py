@@ -51,11 +51,7 @@ def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
     """Checked samples, each with one array for every input of the model, in the model's order."""
     samples = [inputs] if isinstance(inputs, Mapping) else inputs
     try:
-        if (
-            not isinstance(samples, Sequence)
-            or not samples
-            or not all(isinstance(s, Mapping) for s in samples)
-        ):
+        if not (isinstance(samples, Sequence) and samples and all(isinstance(s, Mapping) for s in samples)):
             raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
         return [_checked_sample(model, sample) for sample in samples]
     except ValueError as error:
@@ -108,7 +104,8 @@ def run_samples(
     compiled: ov.CompiledModel, samples: list[Sample], keep_state: bool = False
 ) -> list[list[np.ndarray]]:
     """Each sample's outputs. A stateful model starts afresh for each, unless `keep_state`."""
-    request, ports, outputs = compiled.create_infer_request(), compiled.outputs, []
+    request, outputs = compiled.create_infer_request(), []
+    types = [port.element_type for port in compiled.outputs]
     for sample in samples:
         if not keep_state:
             for state in request.query_state():
@@ -117,12 +114,7 @@ def run_samples(
             results = request.infer(list(sample.values()))
         except RuntimeError as error:
             raise ValueError(f"the model cannot run on these inputs: {last_line(error)}") from error
-        outputs.append(
-            [
-                as_numbers(values, port.element_type)
-                for values, port in zip(results.to_tuple(), ports, strict=True)
-            ]
-        )
+        outputs.append(list(map(as_numbers, results.to_tuple(), types)))
     return outputs
 
 

@@ -42,7 +42,7 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
     if pipeline._device != normalize_device(device):
         pipeline.to(normalize_device(device))
     for name, part in parts.items():
-        config = _part_config(part, settings[name])
+        config = device_config(part._device, settings[name], _base_config(part))
         if config != part.ov_config or "compile" not in vars(part):
             part.clear_requests()
         part.ov_config = config  # until now, all parts shared one dict
@@ -63,13 +63,9 @@ def _base_config(part: Any) -> dict[str, Any]:
     return base
 
 
-def _part_config(part: Any, per_device: PerDevice) -> dict[str, Any]:
-    return device_config(part._device, per_device, _base_config(part))
-
-
 def _compile_part(part: Any, per_device: PerDevice) -> None:
     if part.request is None:
-        part.ov_config = _part_config(part, per_device)
+        part.ov_config = device_config(part._device, per_device, _base_config(part))
         part.request = compile_model(part.model, part._device, per_device, _base_config(part))
         trim_compiled()
 

@@ -47,10 +47,9 @@ def _compile_on_first_that_works(
     AUTO gets one device at a time: given several, it hides the cause, and can switch in mid-run.
     """
     shared = str(config.get("PERFORMANCE_HINT")).endswith("CUMULATIVE_THROUGHPUT")  # asks for all at once
+    device = f"AUTO:{','.join(candidates if shared else candidates[:1])}"
     try:
-        return core().compile_model(
-            model, f"AUTO:{','.join(candidates if shared else candidates[:1])}", config
-        ), ""
+        return core().compile_model(model, device, config), ""
     except RuntimeError as error:
         if len(candidates) == 1:
             raise

@@ -28,10 +28,7 @@ class Gauge:
 
 
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
 def _status(field: str) -> int:
@@ -54,8 +51,8 @@ def _malloc() -> list[Gauge]:
     mallinfo.restype = _Mallinfo2
 
     def in_use() -> int:
-        heap = mallinfo()
-        return heap.uordblks + heap.hblkhd
+        counts = mallinfo().counts
+        return counts[4] + counts[7]  # hblkhd, the mapped blocks, and uordblks, the heap in use
 
     return [Gauge("process memory", in_use)]
 

@@ -99,9 +99,8 @@ def _tracking(gauge: Gauge, history: list[int] | None) -> Iterator[_Track]:
 @contextmanager
 def _measuring(device: torch.device, history: list[int] | None) -> Iterator[Measurement]:
     synchronize(device)
-    if device.type in ("cuda", "xpu"):
-        # A sampling thread has its own current device.
-        device = torch.device(device.type, _index(device))
+    if device.type in ("cuda", "xpu") and device.index is None:  # a sampling thread has its own default
+        device = torch.device(device.type, getattr(torch, device.type).current_device())
     chosen = gauges.in_use(device) if history is None else [gauges.emptied_reserve(device)]
     result = Measurement(str(device), chosen[0].kind)
     with ExitStack() as stack:
@@ -114,10 +113,6 @@ def _measuring(device: torch.device, history: list[int] | None) -> Iterator[Meas
             result.seconds = time.perf_counter() - start
             rises = [rise for track in tracks if (rise := track.rise()) is not None]
             result.peak_bytes = max(rises, default=None)
-
-
-def _index(device: torch.device) -> int:
-    return getattr(torch, device.type).current_device() if device.index is None else device.index
 
 
 def measure(device: str | torch.device = "auto") -> AbstractContextManager[Measurement]:

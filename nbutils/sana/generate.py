@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openvino as ov
 import torch
 from nbutils.openvino.models import Sample
 from nbutils.openvino.runtime import execution_devices
@@ -126,7 +127,7 @@ class Sana:
             output_type="np",
         ).images
         for name in DRAWING_PARTS:
-            self._note_devices(name)
+            self.devices[name] = execution_devices(getattr(self.pipeline, name).request)
         if not all(finite) or np.isnan(pixels).any():
             part = "vae_decoder" if all(finite) else "transformer"
             message = (
@@ -160,7 +161,7 @@ class Sana:
                     complex_human_instruction=call.parameters["complex_human_instruction"].default,
                     **({} if self.is_sprint else {"negative_prompt": negative}),
                 )
-                self._note_devices("text_encoder")
+                self.devices["text_encoder"] = execution_devices(self.pipeline.text_encoder.request)
             if not all(tensor.isfinite().all() for tensor in tensors):
                 raise FloatingPointError(
                     f"the text encoder returned NaN or infinity on {self.devices['text_encoder'][0]}; "
@@ -171,10 +172,6 @@ class Sana:
             recent = list(self._embeddings.items())[1 - _KEPT_PROMPTS :]
             self._embeddings = dict([*recent, ((prompt, negative), dict(zip(names, tensors, strict=True)))])
         return self._embeddings[prompt, negative]
-
-    def _note_devices(self, name: str) -> None:
-        part = getattr(self.pipeline, name)
-        self.devices[name] = execution_devices(part.request)
 
     def _fix_shapes(self, batch: int, height: int, width: int, tokens: int) -> None:
         """A GPU compiles fixed shapes faster. optimum's reshape() doubles the batch, which breaks Sprint."""
@@ -189,10 +186,7 @@ class Sana:
             "guidance": [batch],
         }
         for part in (self.pipeline.transformer, self.pipeline.vae_decoder):
-            wanted = {port.any_name: shapes[port.any_name] for port in part.model.inputs}
-            if any(
-                port.partial_shape.is_dynamic or list(port.shape) != wanted[port.any_name]
-                for port in part.model.inputs
-            ):
+            wanted = {port.any_name: ov.PartialShape(shapes[port.any_name]) for port in part.model.inputs}
+            if any(port.partial_shape != wanted[port.any_name] for port in part.model.inputs):
                 part.model.reshape(wanted)
                 part.clear_requests()

@@ -23,12 +23,8 @@ def _decoder_memory(vae: Mapping[str, Any], pixels: int) -> float:
 
 
 def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
-    least, total = _LIBRARIES + _decoder_memory(vae, width * height) / 2, psutil.virtual_memory().total
-    if least > total:
-        raise MemoryError(
-            f"a picture of {width} × {height} needs at least {byte_size(least)} of memory, "
-            f"and this machine has {byte_size(total)}; choose a smaller size"
-        )
+    least = _LIBRARIES + _decoder_memory(vae, width * height) / 2
+    _check_memory(f"a picture of {width} × {height}", least, "choose a smaller size")
 
 
 def check_for_conversion(source: SanaSource, folder: Path, compression: str, cache: Path) -> None:
@@ -37,12 +33,14 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     vae, transformer = (read_object(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
     drawing = sum(parts[1:]) + _decoder_memory(vae, side**2)
-    _check_memory(source.name, _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing))
+    memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)
+    _check_memory(source.name, memory, "choose a smaller model, or call convert_sana with check_room=False")
+    if memory > (free := psutil.virtual_memory().available):
+        print(f"{source.name} needs about {byte_size(memory)} of memory, and {byte_size(free)} is free.")
 
     # A part that is compressed or reworked is on the disk twice for a while.
-    needs = [
-        (cache, "NBUTILS_CACHE_DIR", sum(parts) + max(parts[1], (compression != "none") * max(parts) / 2))
-    ]
+    twice = max(parts[1], (compression != "none") * max(parts) / 2)
+    needs = [(cache, "NBUTILS_CACHE_DIR", sum(parts) + twice)]
     if source.folder is None:
         missing = sum(size for file, size in source.files.items() if not (folder / file).exists())
         needs.append((Path(hub.constants.HF_HUB_CACHE), "HF_HOME", missing))
@@ -55,12 +53,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
             )
 
 
-def _check_memory(name: str, needed: float) -> None:
-    memory = psutil.virtual_memory()
-    if needed > memory.total:
-        raise MemoryError(
-            f"{name} needs about {byte_size(needed)} of memory, and this machine has "
-            f"{byte_size(memory.total)}; choose a smaller model, or call convert_sana with check_room=False"
-        )
-    if needed > memory.available:
-        print(f"{name} needs about {byte_size(needed)} of memory, and {byte_size(memory.available)} is free.")
+def _check_memory(name: str, needed: float, remedy: str) -> None:
+    if needed > (total := psutil.virtual_memory().total):
+        need, has = byte_size(needed), byte_size(total)
+        raise MemoryError(f"{name} needs about {need} of memory, and this machine has {has}; {remedy}")

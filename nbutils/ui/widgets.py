@@ -35,8 +35,6 @@ class Dropdown(ipywidgets.Dropdown):
 
 def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
     """The parsed variable, or None when it is not set or is blank."""
-    if not isinstance(name, str) or not name.strip():
-        raise ValueError(f"a widget needs a name such as 'steps', not {name!r}")
     variable = "NBUTILS_" + re.sub(r"\W", "_", name).upper()
     text = os.environ.get(variable, "").strip()
     try:

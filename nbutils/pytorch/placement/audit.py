@@ -1,6 +1,6 @@
 """Runs a model twice, and records the second pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -56,18 +56,6 @@ def _own_copy(inputs: Mapping[str, Any], move: Move) -> dict[str, Any]:
     return {name: copied(value, own, memo) for name, value in inputs.items()}
 
 
-def _random_state_restorer(device: torch.device) -> Callable[[], None]:
-    host, backend = torch.get_rng_state(), getattr(torch, device.type, None)
-    state = backend.get_rng_state(device) if backend and device.type != "cpu" else None
-
-    def restore() -> None:
-        torch.set_rng_state(host)
-        if backend and state is not None:
-            backend.set_rng_state(state, device)
-
-    return restore
-
-
 def _record(
     model: torch.nn.Module, inputs: Mapping[str, Any], device: torch.device, cpu_branches: bool = False
 ) -> PlacementReport:
@@ -77,9 +65,10 @@ def _record(
         return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
 
     warm_up, measured = _own_copy(inputs, move), _own_copy(inputs, move)
-    recorder, restore_random_state = Recorder(model), _random_state_restorer(device)
+    recorder = Recorder(model)
+    fork_rng = partial(torch.random.fork_rng, [] if on_stand_in else [device], device_type=device.type)
     with ExitStack() as stack:  # each mode passes its operations on to those that were entered before it
-        stack.callback(restore_random_state)
+        stack.enter_context(fork_rng())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(stand_in.running())
         stack.enter_context(borrowed(model, move))
@@ -90,9 +79,9 @@ def _record(
         stack.enter_context(ExplicitCopies(recorder))
         if on_stand_in and not cpu_branches:
             stack.enter_context(as_an_accelerator())
-        recorder.watch(partial(model, **warm_up))
-        synchronize(device)
-        restore_random_state()
+        with fork_rng():
+            recorder.watch(partial(model, **warm_up))
+            synchronize(device)
         output = recorder.watch(partial(model, **measured))
         events, operations = list(recorder.events), recorder.operations
         synchronize(device)

@@ -4,8 +4,11 @@ from tests.helpers import python
 from tests.notebooks.running import run_copy, uses_openvino
 from tools.commands import find_notebooks
 
+# The later ones take longest, and an idle worker can only take over the end of the other's queue.
+NOTEBOOKS = [*filter(uses_openvino, reversed(find_notebooks()))]
 
-@pytest.mark.parametrize("notebook", [*filter(uses_openvino, find_notebooks())], ids=lambda path: path.stem)
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_on_the_software_gpu(notebook, tmp_path):
     run_copy(notebook, tmp_path, whole=False, NBUTILS_DEVICE="AUTO")
 

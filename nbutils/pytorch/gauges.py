@@ -28,7 +28,10 @@ class Gauge:
 
 
 class _Mallinfo2(ctypes.Structure):
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
 
 
 def _status(field: str) -> int:
@@ -51,8 +54,8 @@ def _malloc() -> list[Gauge]:
     mallinfo.restype = _Mallinfo2
 
     def in_use() -> int:
-        counts = mallinfo().counts
-        return counts[4] + counts[7]  # hblkhd, the mapped blocks, and uordblks, the heap in use
+        heap = mallinfo()
+        return heap.uordblks + heap.hblkhd
 
     return [Gauge("process memory", in_use)]
 

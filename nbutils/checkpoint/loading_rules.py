@@ -59,10 +59,12 @@ class LoadingRules:
             patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind)
             if patch and "compressed-tensors" in patch["quantization_methods"]:
                 return f"replaces {kind} with layers that this checkpoint has no weights for"
+        if not _DEQUANTIZES_BY_RULES:
+            return None
         keys = [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
         keys += [self._route(tensor.name)[1] or "" for tensor in unstacked]
         keys += [name for name, _ in self._model.named_buffers() if name in self._state]
-        lost = [key for key in keys if key.endswith(".weight") and _DEQUANTIZES_BY_RULES]
+        lost = [key for key in keys if key.endswith(".weight")]
         return f"fails to load {lost[0]}; try transformers 5.5" if lost else None
 
 

@@ -67,8 +67,9 @@ def _quantization_config(model: Outline, keys: set[str], scheme: Scheme) -> dict
         stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
         return {*(model.linear[key] for key in keys), *(key.removesuffix(".weight") for key in stored)}
 
-    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in modules(keys)})
-    others = {*model.other_linear, *modules(model.linear)} - modules(keys)
+    chosen = modules(keys)
+    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
+    others = {*model.other_linear, *modules(model.linear)} - chosen
     caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
     weights = {
         "num_bits": scheme.bits,

@@ -65,8 +65,9 @@ def _base_config(part: Any) -> dict[str, Any]:
 
 def _compile_part(part: Any, per_device: PerDevice) -> None:
     if part.request is None:
-        part.ov_config = device_config(part._device, per_device, _base_config(part))
-        part.request = compile_model(part.model, part._device, per_device, _base_config(part))
+        base = _base_config(part)
+        part.ov_config = device_config(part._device, per_device, base)
+        part.request = compile_model(part.model, part._device, per_device, base)
         trim_compiled()
 
 

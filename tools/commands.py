@@ -23,11 +23,13 @@ _PACKAGES = {"xdist": "pytest-xdist", "importlinter": "import-linter"}
 _PYTEST_INTERRUPTED = 2
 _ON_GPU, _ON_NEWEST = "tests/software_gpu", "tests/newest"
 _USING_TRANSFORMERS = (
-    *("tests/checkpoint", "tests/pytorch/placement", "tests/pytorch/swin", "tests/results"),
-    *(
-        "tests/store/test_hub.py",
-        *(f"tests/test_docs.py::test_the_examples_run[{p}]" for p in ("int8", "swin")),
-    ),
+    "tests/checkpoint",
+    "tests/pytorch/placement",
+    "tests/pytorch/swin",
+    "tests/results",
+    "tests/store/test_hub.py",
+    "tests/test_docs.py::test_the_examples_run[int8]",
+    "tests/test_docs.py::test_the_examples_run[swin]",
 )
 
 
@@ -113,7 +115,7 @@ def _test(python: Path, fast: bool, newest: Path | None) -> int:
         for name, arguments in checks.items():
             print(f"\n== {name}", flush=True)
             start = time.monotonic()
-            status = _call([str(python), *arguments], python, newest if "newest" in name else None)
+            status = _call([str(python), *arguments], python, newest if _ON_NEWEST in arguments else None)
             print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
             failed += [name] * bool(status)
             if status in (-signal.SIGINT, _PYTEST_INTERRUPTED):

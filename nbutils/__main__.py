@@ -58,21 +58,23 @@ def _parser() -> _Parser:
 
     check = commands.add_parser(
         "check",
-        help="find and repair float16 overflow in a model",
-        epilog="Exit status: 0 MODEL is healthy, 1 it overflows or differs from the CPU, 2 a mistake.",
+        help="say whether a model is right in float16, and repair it; needs no GPU",
+        epilog="Exit status: 0 MODEL is right, 1 it is wrong in float16 or on the device, 2 a mistake.",
     )
-    check.add_argument("model", type=as_path, metavar="MODEL", help="an .xml or .onnx file")
+    check.add_argument("model", metavar="MODEL", help="a folder, a hub id, or an .xml or .onnx file")
     check.add_argument(
         "--inputs",
         type=as_path,
         action="append",
         default=[],
         metavar="FILE.npz",
-        help="one sample's arrays, by input name; repeat it for more samples",
+        help="one sample's arrays, by input name; repeat it for more. Only a file needs it",
     )
     check.add_argument("--device", help="also hold this device against the CPU in float32")
     check.add_argument("--tolerance", type=float, default=0.05, help="relative error allowed (default 0.05)")
-    check.add_argument("--repair", type=as_path, metavar="OUT.xml", help="write a repaired model")
+    check.add_argument(
+        "--repair", type=as_path, metavar="OUT", help="write a repaired .xml file, or a folder"
+    )
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     check.set_defaults(run=_check)
 

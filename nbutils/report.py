@@ -1,6 +1,7 @@
 """What every report shares: it is text in a terminal, HTML in a notebook and JSON for a program."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
@@ -67,6 +68,10 @@ def html_table(rows: Rows) -> str:
         tag = "td" if lines else "th"
         lines.append("".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row))
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+
+
+def percent(error: float) -> str:
+    return f"{error * 100:.3g}%" if math.isfinite(error) else "NaN or infinite"
 
 
 def byte_size(nbytes: float) -> str:

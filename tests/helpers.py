@@ -10,7 +10,6 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from nbutils.float16.graphs.probes import NO_SNIPPETS
 from nbutils.store.cache import cached
 from packaging.requirements import Requirement
 from safetensors.numpy import load_file, save_file
@@ -21,6 +20,8 @@ MINI = ROOT / "notebooks" / "mini_sana"
 OLD_TRANSFORMERS = metadata.version("transformers").startswith("5.5.")
 X = {"x": np.full((1, 8), 100, np.float32)}
 Y = 1920.0
+# OpenVINO 2026.4 can crash while it fuses two small linear layers.
+NO_SNIPPETS = {"SNIPPETS_MODE": "DISABLE"}
 SCALE = {"ACTIVATIONS_SCALE_FACTOR": "64"}
 
 

@@ -10,7 +10,7 @@ from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Inputs, ModelSource, Sample
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
-from nbutils.report import Report, Rows
+from nbutils.report import Report, Rows, percent
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,8 +37,7 @@ class Comparison(Report):
         return [f"{self.device} (ran on {where}) {verdict} the CPU in float32, at {limit}"]
 
     def _rows(self) -> Rows:
-        shown = (f"{e * 100:.3g}%" if math.isfinite(e) else "NaN or infinite" for e in self.errors.values())
-        return [("output", "relative error"), *zip(self.errors, shown, strict=True)]
+        return [("output", "relative error"), *((name, percent(e)) for name, e in self.errors.items())]
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -52,12 +51,17 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
 
 
+def check_tolerance(tolerance: float) -> None:
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+
+
 def _run(
-    model: ModelSource, samples: list[Sample], device: str, per_device: PerDevice | None
+    model: ModelSource, samples: list[Sample], device: str, per_device: PerDevice | None, keep_state: bool
 ) -> tuple[list[list[np.ndarray]], list[str]]:
     """Lets go of the compiled model on return, so that only one is ever in memory."""
     compiled = compile_model(model, device, per_device)
-    return models.run_samples(compiled, samples), execution_devices(compiled)
+    return models.run_samples(compiled, samples, keep_state), execution_devices(compiled)
 
 
 def compare_to_cpu(
@@ -67,16 +71,16 @@ def compare_to_cpu(
     per_device: PerDevice | None = None,
     *,
     tolerance: float = 0.05,
+    keep_state: bool = False,
 ) -> Comparison:
     """Runs `inputs` on `device` and on the CPU in float32, and reports the worst output."""
-    if not tolerance >= 0:
-        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+    check_tolerance(tolerance)
     resolve_device(device)
     model = models.load_model(model)
     samples = models.load_inputs(model, inputs)
     names = [models.port_name(port) for port in model.outputs]
-    actual, devices = _run(model, samples, device, per_device)
-    expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32})
+    actual, devices = _run(model, samples, device, per_device, keep_state)
+    expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32}, keep_state)
     errors: dict[str, float] = {}
     for got, wanted in zip(actual, expected, strict=True):
         models.require_finite(model, wanted)

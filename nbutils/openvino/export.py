@@ -1,15 +1,31 @@
 """Converts a transformers model with optimum-intel, once."""
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 
 from nbutils.extras import versions
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
-from nbutils.store.folders import file_sizes, revision
-from nbutils.store.hub import fetch_model
+from nbutils.store.folders import file_sizes, read_object, revision
+from nbutils.store.hub import MODEL_FILES, SMALL_FILES, download, fetch_model, look_up, snapshots
 from nbutils.store.names import Name, locate
 
 _CLI = "optimum.commands.optimum_cli"
+_TASKS = {  # by how the name of the model's class ends
+    "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
+    "ForConditionalGeneration": "text2text-generation-with-past",
+    "ForCausalLM": "text-generation-with-past",
+    "LMHeadModel": "text-generation-with-past",
+    "VisionEncoderDecoderModel": "image-to-text-with-past",
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForMaskedLM": "fill-mask",
+    "ForImageClassification": "image-classification",
+    "ForCTC": "automatic-speech-recognition",
+    "": "feature-extraction",
+}
 
 
 def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Path:
@@ -32,3 +48,32 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     if weight_format != "fp32":
         key["weight_format"] = weight_format
     return cached(Path(name).name, key, build)
+
+
+def _is_export(files: Collection[str]) -> bool:
+    pattern = r"(.+/)?openvino.*\.xml" if "model_index.json" in files else r"[^/]+\.xml"
+    return any(re.fullmatch(pattern, file) for file in files)
+
+
+def find_export(name: Name) -> Path:
+    """The folder or the hub model if it is an export already. Otherwise it is exported, once."""
+    folder = source = locate(name, ", nor an .xml or .onnx file")
+    if isinstance(folder, str):
+        listing = look_up(folder)
+        files = listing.sizes or next(map(file_sizes, snapshots(folder)), {})
+        if _is_export(files):
+            folder = download(listing, [*SMALL_FILES, "*.xml", "*openvino*.bin"])
+        elif "model_index.json" in files:
+            folder = source = download(listing, [*SMALL_FILES, *(f"*/{file}" for file in MODEL_FILES)])
+        elif listing.absence and not files:
+            raise listing.unavailable()
+        else:
+            folder = fetch_model(folder)
+    if _is_export(files := file_sizes(folder)):
+        return folder
+    if "model_index.json" in files:
+        return export_model(source, "text-to-image", weight_format="fp16")
+    classes = read_object(folder / "config.json").get("architectures") if "config.json" in files else None
+    if not classes:
+        raise ValueError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline")
+    return export_model(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)))

@@ -61,7 +61,7 @@ def fold(tensor: ov.Output, shapes: Shapes) -> np.ndarray | None:
         result = _evaluate(tensor, shapes)
     except (NotConstantError, RuntimeError):
         return None
-    return as_numbers(result.data, tensor.element_type).copy()
+    return as_numbers(result).copy()
 
 
 def reshaped(reshape: ov.Node, shapes: Shapes) -> Shape | None:

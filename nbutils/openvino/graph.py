@@ -7,6 +7,11 @@ import openvino as ov
 from nbutils.openvino.models import as_numbers
 
 Key = tuple[str, int]
+VARYING = ("Parameter", "ReadValue", "RandomUniform")
+REARRANGING = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert", "Broadcast", "Tile"})
+SELECTING = frozenset(
+    {"Slice", "StridedSlice", "Split", "VariadicSplit", "Gather", "GatherND", "GatherElements"}
+)
 
 
 def key(tensor: ov.Output) -> Key:
@@ -39,7 +44,7 @@ def plain_constant(tensor: ov.Output) -> np.ndarray | None:
         node = node.input_value(0).node
     if kind(node) != "Constant" or not is_float(node.output(0)) or node.output(0).element_type.bitwidth < 16:
         return None
-    return as_numbers(node.data, node.output(0).element_type)
+    return as_numbers(node.get_tensor_view())
 
 
 def finite_peak(values: np.ndarray) -> float:
@@ -51,9 +56,26 @@ def scalar(tensor: ov.Output) -> float | None:
     node = tensor.node.input_value(0).node if kind(tensor.node) == "Convert" else tensor.node
     if kind(node) != "Constant" or math.prod(node.shape) != 1:
         return None
-    return float(as_numbers(node.data, node.output(0).element_type).item())
+    return float(as_numbers(node.get_tensor_view()).item())
+
+
+def sources(node: ov.Node) -> list[ov.Node]:
+    return [tensor.node for tensor in node.input_values()]
+
+
+def users(node: ov.Node) -> list[ov.Node]:
+    return [use.get_node() for tensor in node.outputs() for use in tensor.get_target_inputs()]
 
 
 def only_user(node: ov.Node, *kinds: str) -> ov.Node | None:
-    users = [use.get_node() for use in node.output(0).get_target_inputs()]
-    return users[0] if len(users) == 1 and kind(users[0]) in kinds else None
+    found = users(node)
+    return found[0] if len(found) == 1 and kind(found[0]) in kinds else None
+
+
+def constant_keys(model: ov.Model) -> set[Key]:
+    """The tensors that depend on no input."""
+    found: set[Key] = set()
+    for node in model.get_ordered_ops():
+        if kind(node) not in VARYING and all(key(tensor) in found for tensor in node.input_values()):
+            found.update(map(key, node.outputs()))
+    return found

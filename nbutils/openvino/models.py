@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 from nbutils.openvino.devices import core
 from nbutils.store.names import Name, as_path
 
@@ -47,13 +48,13 @@ def port_name(port: ov.Output) -> str:
     return (port.node.input_value(0) if is_result else port).node.friendly_name
 
 
-def load_inputs(model: ov.Model, inputs: Inputs) -> list[Sample]:
+def load_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list[Sample]:
     """Checked samples, each with one array for every input of the model, in the model's order."""
     samples = [inputs] if isinstance(inputs, Mapping) else inputs
     try:
         if not (isinstance(samples, Sequence) and samples and all(isinstance(s, Mapping) for s in samples)):
             raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
-        return [_checked_sample(model, sample) for sample in samples]
+        return [_checked_sample(model, sample, finite) for sample in samples]
     except ValueError as error:
         raise ValueError(f"{error}; {expected_inputs(model)}") from None
 
@@ -65,7 +66,7 @@ def expected_inputs(model: ov.Model) -> str:
     return f"the model expects {', '.join(ports)}"
 
 
-def _checked_sample(model: ov.Model, sample: Mapping[str, Any]) -> Sample:
+def _checked_sample(model: ov.Model, sample: Mapping[str, Any], finite: bool) -> Sample:
     aliases = [{port_name(port), *port.names, index} for index, port in enumerate(model.inputs)]
     for key in sample:
         if not any(key in names for names in aliases):
@@ -75,18 +76,18 @@ def _checked_sample(model: ov.Model, sample: Mapping[str, Any]) -> Sample:
         given = [sample[key] for key in sample if key in names]
         if not given:
             raise ValueError(f"input {port_name(port)!r} is missing")
-        checked[port_name(port)] = _checked_array(port, given[0])
+        checked[port_name(port)] = _checked_array(port, given[0], finite)
     return checked
 
 
-def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
+def _checked_array(port: ov.Output, value: Any, finite: bool) -> np.ndarray:
     name, wanted = port_name(port), port.element_type
     if wanted.is_dynamic():
         raise ValueError(f"input {name!r} has no element type; give ov.convert_model an example_input")
     if hasattr(value, "detach"):  # a torch tensor, perhaps in a type that numpy lacks
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
-    array = np.asarray(value.data if isinstance(value, ov.Tensor) else value)
+    array = as_numbers(value) if isinstance(value, ov.Tensor) else np.asarray(value)
     if array.dtype.kind not in ("fiub" if wanted.is_real() else "iub"):
         raise ValueError(f"input {name!r} has dtype {array.dtype}")
     if not array.ndim and port.partial_shape.rank.is_static:  # as OpenVINO does, for a UNet's timestep
@@ -95,9 +96,38 @@ def _checked_array(port: ov.Output, value: Any) -> np.ndarray:
     if not port.partial_shape.compatible(ov.PartialShape(list(array.shape))):
         raise ValueError(f"input {name!r} has shape {list(array.shape)}")
     # Minus infinity is how attention masks are written.
-    if np.isnan(array).any() or np.isposinf(array).any():
+    if finite and (np.isnan(array).any() or np.isposinf(array).any()):
         raise ValueError(f"input {name!r} holds NaN or infinity")
-    return array
+    held = as_numbers(_as_tensor(array, wanted))
+    lost = np.isnan(held) | np.isposinf(held) if wanted.is_real() else held != array
+    if finite and lost.any():
+        raise ValueError(f"input {name!r} holds {array[lost][0]}, which {wanted.to_string()} cannot")
+    return held
+
+
+def _is_in_numpy(element_type: ov.Type) -> bool:
+    """OpenVINO hands over the others as bits, under the name of another type."""
+    return element_type != ov.Type.bf16 and element_type.bitwidth >= (16 if element_type.is_real() else 8)
+
+
+def _converted(tensor: ov.Tensor, wanted: ov.Type) -> ov.Tensor:
+    result = ov.Tensor(wanted, tensor.shape)
+    if not ops.convert(ops.parameter(tensor.shape, tensor.element_type), wanted).evaluate([result], [tensor]):
+        raise ValueError(f"OpenVINO cannot convert {tensor.element_type.to_string()} to {wanted.to_string()}")
+    return result
+
+
+def _as_tensor(array: np.ndarray, wanted: ov.Type) -> ov.Tensor:
+    with np.errstate(over="ignore"):
+        if _is_in_numpy(wanted):
+            return ov.Tensor(np.array(array, wanted.to_dtype(), order="C"))
+        return _converted(ov.Tensor(np.array(array, np.float32, order="C")), wanted)
+
+
+def as_numbers(tensor: ov.Tensor) -> np.ndarray:
+    """In float32, for float16 and for the types that numpy lacks. Otherwise it is a view."""
+    as_it_is = _is_in_numpy(tensor.element_type) and tensor.element_type != ov.Type.f16
+    return tensor.data if as_it_is else _converted(tensor, ov.Type.f32).data
 
 
 def run_samples(
@@ -105,16 +135,16 @@ def run_samples(
 ) -> list[list[np.ndarray]]:
     """Each sample's outputs. A stateful model starts afresh for each, unless `keep_state`."""
     request, outputs = compiled.create_infer_request(), []
-    types = [port.element_type for port in compiled.outputs]
+    types = [port.element_type for port in compiled.inputs]
     for sample in samples:
         if not keep_state:
             for state in request.query_state():
                 state.reset()
         try:
-            results = request.infer(list(sample.values()))
+            request.infer(list(map(_as_tensor, sample.values(), types)))
         except RuntimeError as error:
             raise ValueError(f"the model cannot run on these inputs: {last_line(error)}") from error
-        outputs.append(list(map(as_numbers, results.to_tuple(), types)))
+        outputs.append([as_numbers(tensor).copy() for tensor in request.output_tensors])
     return outputs
 
 
@@ -124,10 +154,3 @@ def require_finite(model: ov.Model, reference: list[np.ndarray]) -> None:
             raise ValueError(
                 f"output {port_name(port)!r} is not finite even on the CPU in float32; check the inputs"
             )
-
-
-def as_numbers(array: np.ndarray, element_type: ov.Type) -> np.ndarray:
-    if element_type != ov.Type.bf16:
-        return array
-    # numpy has no bfloat16, so OpenVINO hands over its bits labelled as float16.
-    return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)

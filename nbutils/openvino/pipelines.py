@@ -1,8 +1,10 @@
 """Per-part settings for optimum-intel's diffusion pipelines, and a record of what each part is fed."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,16 @@ from nbutils.openvino.models import Sample, load_model
 from nbutils.openvino.runtime import compile_model
 from nbutils.openvino.strings import family, normalize_device
 from nbutils.store.cache import compiled_dir, trim_compiled
+
+
+def load_pipeline(folder: Path) -> Any:
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # the import chatters about packages that a pipeline does not use
+    try:
+        from optimum.intel import OVDiffusionPipeline
+    finally:
+        logging.disable(silenced)
+    return OVDiffusionPipeline.from_pretrained(folder, export=False, compile=False, load_in_8bit=False)
 
 
 def _parts(pipeline: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Runs a converted Sana, with the same call for the plain models and for Sprint."""
 
 import inspect
-import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ import numpy as np
 import openvino as ov
 import torch
 from nbutils.openvino.models import Sample
+from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices
 from nbutils.sana import room
 from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
@@ -27,13 +27,7 @@ _MAX_STEPS = 100
 def _load_pipeline(folder: Path) -> Any:
     if not (folder / "transformer" / "openvino_model.xml").is_file():
         raise FileNotFoundError(f"{folder} holds no converted Sana; pass what nbutils.convert_sana returns")
-    silenced = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # the import chatters about packages that Sana does not use
-    try:
-        from optimum.intel import OVDiffusionPipeline
-    finally:
-        logging.disable(silenced)
-    return OVDiffusionPipeline.from_pretrained(folder, export=False, compile=False, load_in_8bit=False)
+    return load_pipeline(folder)
 
 
 def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 1) -> None:

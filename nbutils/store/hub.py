@@ -16,8 +16,9 @@ from nbutils.store.names import Name, locate
 
 _PATIENCE = 8  # seconds
 _WEIGHTS = ("model", "diffusion_pytorch_model")
-_MODEL_FILES = (
-    *("*.json", "*.txt", "*.model", "*.jinja"),
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+MODEL_FILES = (
+    *SMALL_FILES,
     *(f"{stem}{shard}.safetensors" for stem in _WEIGHTS for shard in ("", "-*-of-*")),
 )
 
@@ -107,7 +108,7 @@ def fetch_model(name: Name) -> Path:
     if isinstance(found := locate(name), Path):
         return found
     listing = look_up(found)
-    folder = download(listing, _MODEL_FILES, ["*/*"])
+    folder = download(listing, MODEL_FILES, ["*/*"])
     if (folder / "config.json").exists() and any(_has_weights(folder, stem) for stem in _WEIGHTS):
         return folder
     if listing.absence:  # a download that was cut short

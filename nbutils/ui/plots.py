@@ -9,6 +9,7 @@ from nbutils.report import byte_size
 from nbutils.ui.colours import BLUE, ORANGE
 
 _MOST_LINES = 15
+_OFF_THE_SCALE = 10  # larger errors are drawn at 1,000%
 
 
 def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
@@ -25,6 +26,32 @@ def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
     axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
     axes.set_yscale("log")
     axes.set_ylim(bottom=max(axes.get_ylim()[0], 1e-2))
+    axes.set_title(title, parse_math=False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    plt.show()
+
+
+def plot_errors(errors: Sequence[float], tolerance: float, first: int | None, title: str) -> None:
+    """Each tensor's relative error, in graph order. `first` is the index of the first cause."""
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    values = np.array(errors)
+    is_finite, heights = np.isfinite(values), 100 * values.clip(1e-6, _OFF_THE_SCALE)
+    for chosen, style, colour, label in (
+        (is_finite & (values > 0), ".", BLUE, "finite"),
+        (~is_finite, "x", ORANGE, "NaN or infinite"),
+    ):
+        if chosen.any():
+            axes.plot(np.flatnonzero(chosen), heights[chosen], style, color=colour, label=label)
+    if first is not None:
+        axes.plot(
+            first, heights[first], "o", color="black", fillstyle="none", markersize=13, label="first cause"
+        )
+    axes.axhline(100 * tolerance, color="black", linestyle="--", linewidth=1, label="tolerance")
+    axes.set(
+        xlabel="operations, in the order that they run", ylabel="error in emulated float16 (%)", yscale="log"
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title(title, parse_math=False)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     plt.show()

@@ -6,7 +6,7 @@ import openvino as ov
 import pytest
 import torch
 from nbutils.__main__ import main
-from nbutils.float16.graphs.overflow import STAMP
+from nbutils.float16.graphs.plugin import STAMP
 
 from tests.helpers import X, overflowing_model
 

@@ -5,15 +5,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-import openvino as ov
 from nbutils.extras import naming_missing_extra
-from nbutils.float16.graphs.probes import Scan, scan
-from nbutils.float16.graphs.roles import FLOAT16_MAX
+from nbutils.float16.graphs.peaks import Scan, scan
+from nbutils.float16.graphs.plugin import has_cache, stamped_factor
+from nbutils.float16.graphs.rounding import FLOAT16_MAX
 from nbutils.openvino.graph import kind
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
 from nbutils.report import Report, Rows
 
-STAMP = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _OPAQUE = {
     *("If", "Loop", "TensorIterator", "ScaledDotProductAttention", "PagedAttentionExtension"),
     *("LSTMSequence", "GRUSequence", "RNNSequence", "LSTMCell", "GRUCell", "RNNCell"),
@@ -98,6 +97,10 @@ class OverflowReport(Report):
         if self.unseen:
             counts = ", ".join(f"{count} {operation}" for operation, count in self.unseen.items())
             lines.append(f"Not seen: the insides of {counts}.")
+        if self.ok:
+            lines.append(
+                "This is not a verdict: peaks show no underflow or rounding. check_float16 gives one."
+            )
         return lines
 
     def _rows(self) -> Rows:
@@ -114,11 +117,6 @@ def module_of(name: str) -> str:
     return ".".join(path[1:-1]) if name.startswith("/") else ""
 
 
-def _stamped_factor(model: ov.Model) -> float | None:
-    factor = float(model.get_rt_info(STAMP).astype(str)) if model.has_rt_info(STAMP) else 0
-    return factor if factor > 0 else None
-
-
 def report_of(result: Scan) -> OverflowReport:
     nodes = result.model.get_ordered_ops()
     depths: dict[str, int] = {}
@@ -129,14 +127,13 @@ def report_of(result: Scan) -> OverflowReport:
             (depths[tensor.node.friendly_name] + 1 for tensor in node.input_values()), default=0
         )
         for index in range(node.get_output_size()):
-            if (name, index) in result.peaks and (name, index) not in result.estimated:
+            if (name, index) in result.peaks:
                 label = f"{name}:{index}" if node.get_output_size() > 1 else name
                 tensors.append(
                     TensorPeak(label, result.peaks[name, index], kind(node), module_of(name), depths[name])
                 )
-    has_cache = any(kind(sink.input_value(0).node) == "Concat" for sink in result.model.get_sinks())
     unseen = Counter(kind(node) for node in nodes if kind(node) in _OPAQUE)
-    return OverflowReport(tensors, _stamped_factor(result.model), has_cache, dict(unseen))
+    return OverflowReport(tensors, stamped_factor(result.model), has_cache(result.model), dict(unseen))
 
 
 def find_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = False) -> OverflowReport:

@@ -1,24 +1,22 @@
 """Repairs a model that overflows float16, and checks the repair before handing it over."""
 
 import openvino as ov
-from nbutils.float16.graphs.overflow import STAMP, OverflowReport, report_of
-from nbutils.float16.graphs.probes import scan
+from nbutils.errors import RepairError
+from nbutils.float16.graphs.overflow import report_of
+from nbutils.float16.graphs.peaks import scan
+from nbutils.float16.graphs.plugin import STAMP
 from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
 from nbutils.openvino.compare import relative_error
-from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model, port_name
+from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name
 
 _SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
 
 
-class RepairError(ValueError):
-    """Rescaling cannot keep this model within float16. The message names the node and what to do instead."""
-
-
-def _refusal(cause: object, before: OverflowReport) -> RepairError:
-    factor = (
-        f"try ACTIVATIONS_SCALE_FACTOR={before.scale_factor} or more on the GPU, or " if before.hot else ""
+def _refusal(cause: object) -> RepairError:
+    return RepairError(
+        f"cannot repair this model by rescaling: {cause}; "
+        "try repair_float16, which has more cures, or run it with INFERENCE_PRECISION_HINT=f32"
     )
-    return RepairError(f"cannot repair this model: {cause}; {factor}run it with INFERENCE_PRECISION_HINT=f32")
 
 
 def _remove_stamp(model: ov.Model) -> None:
@@ -32,6 +30,31 @@ def _remove_stamp(model: ov.Model) -> None:
             model.set_rt_info(value, [section, name])
 
 
+def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Model | None:
+    """None if the model has the headroom already."""
+    original = scan(model, samples, keep_state)
+    before = report_of(original)
+    if (culprit := before.culprit) and culprit.operation == "Parameter":
+        raise _refusal(f"input {culprit.name!r} itself reaches {culprit.peak:,.0f}")
+    try:
+        changed = rescale(original)
+    except CannotRescaleError as error:
+        raise _refusal(error) from None
+    if not changed and not before.hot:
+        return None
+
+    repaired = scan(original.model, samples, keep_state)
+    if culprit := report_of(repaired).culprit:
+        cause = f"{culprit.operation} {culprit.name!r} reaches {culprit.peak:,.0f}, and cannot be scaled"
+        raise _refusal(cause)
+    for results, expected in zip(repaired.outputs, original.outputs, strict=True):
+        for port, result, reference in zip(model.outputs, results, expected, strict=True):
+            if (change := relative_error(result, reference)) > _SAME_FUNCTION:
+                raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}")
+    _remove_stamp(repaired.model)
+    return repaired.model
+
+
 def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = False) -> ov.Model:
     """A new model with the same function, whose tensors stay within an eighth of float16's range.
 
@@ -39,28 +62,4 @@ def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = Fa
     unchanged copy. Raises `RepairError` rather than return a model that overflows on `inputs`.
     """
     model = load_model(model)
-    samples = load_inputs(model, inputs)
-    original = scan(model, samples, keep_state)
-    before = report_of(original)
-    if (culprit := before.culprit) and culprit.operation == "Parameter":
-        raise RepairError(
-            f"cannot repair this model: input {culprit.name!r} itself reaches {culprit.peak:,.0f}; "
-            "scale it down, or run the model with INFERENCE_PRECISION_HINT=f32"
-        )
-    try:
-        changed = rescale(original)
-    except CannotRescaleError as error:
-        raise _refusal(error, before) from None
-    if not changed and not before.hot:
-        return model.clone()
-
-    repaired = scan(original.model, samples, keep_state)
-    if culprit := report_of(repaired).culprit:
-        cause = f"{culprit.operation} {culprit.name!r} reaches {culprit.peak:,.0f}, and cannot be scaled"
-        raise _refusal(cause, before)
-    for results, expected in zip(repaired.outputs, original.outputs, strict=True):
-        for port, result, reference in zip(model.outputs, results, expected, strict=True):
-            if (change := relative_error(result, reference)) > _SAME_FUNCTION:
-                raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}", before)
-    _remove_stamp(repaired.model)
-    return repaired.model
+    return rescaled(model, load_inputs(model, inputs), keep_state) or model.clone()

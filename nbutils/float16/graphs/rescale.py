@@ -10,14 +10,26 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.float16.graphs.probes import Scan
-from nbutils.float16.graphs.roles import COMPARING, FLOAT16_MAX, REARRANGING, SELECTING
-from nbutils.openvino.graph import Key, finite_peak, is_float, key, kind, plain_constant, scalar
+from nbutils.float16.graphs.peaks import Scan
+from nbutils.float16.graphs.plugin import keep_in_float32
+from nbutils.float16.graphs.roles import COMPARING
+from nbutils.float16.graphs.rounding import FLOAT16_MAX
+from nbutils.openvino.graph import (
+    REARRANGING,
+    SELECTING,
+    Key,
+    finite_peak,
+    is_float,
+    key,
+    kind,
+    plain_constant,
+    scalar,
+)
 
 LIMIT = 2.0**13  # an eighth of float16's range: the rest is headroom for inputs that were not scanned
 _COMFORTABLE = 2.0**7  # where a peak is put when it has to come back up
 _SMALLEST_PEAK = 2.0**-4  # below this, a tensor's small values lose digits as subnormals
-_SMALLEST_EPS = 2.0**-24  # a smaller one is 0 in float16, and a row of zeros becomes NaN
+_SMALLEST_EPS = 2.0**-31  # a GPU stores 1 / sqrt(eps) in float16, or a row of zeros becomes NaN
 _LARGEST_SHIFT = {"up": 15, "down": 24}  # the factor itself has to be a float16
 
 # Operations with f(2ᵉ·x, 2ᵉ·y) = 2ᵉ·f(x, y), and the inputs for which that holds.
@@ -181,7 +193,7 @@ class _Rescaler:
         exponent = max(exponents, default=0)
         if kind(node) in _JOINING:
             exponent = self.lifted(key(node.output(0)), exponent)
-        if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.norm_insides:
+        if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.shielded:
             exponent = 0
         if kind(node) in _GROWING:
             exponent = max(exponent, self.needed(node))
@@ -227,13 +239,9 @@ class _Rescaler:
         if exponent == 0 or not attributes.get("normalize_variance", True):
             return exponent
         degree = 1 if str(attributes.get("eps_mode")).lower() == "outside_sqrt" else 2
-        if attributes[name] * 2.0 ** (-degree * exponent) < _SMALLEST_EPS:
-            # The epsilon will be larger than it should, which only a large input makes negligible.
-            peak = self.peaks.get(key(node.input_value(0)), 0.0)
-            exponent = min(exponent, max(0, _exponent_for(peak, _COMFORTABLE)))
-            self.feed(node, 0, exponent)
-        scaled = attributes[name] * 2.0 ** (-degree * exponent)
-        node.set_attribute(name, max(scaled, min(attributes[name], _SMALLEST_EPS)))
+        node.set_attribute(name, scaled := attributes[name] * 2.0 ** (-degree * exponent))
+        if scaled ** (2 / degree) < _SMALLEST_EPS:
+            keep_in_float32(node)
         return 0
 
 

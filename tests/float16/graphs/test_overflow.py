@@ -7,7 +7,8 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 from nbutils import find_overflow
-from nbutils.float16.graphs.overflow import STAMP, module_of
+from nbutils.float16.graphs.overflow import module_of
+from nbutils.float16.graphs.plugin import STAMP
 from transformers import SwinConfig, SwinModel
 
 from tests.helpers import X, flan_t5, healthy_mini, on_cpu_in_float32, overflowing_model, run_in_float32

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
-from nbutils.float16.graphs.overflow import STAMP
+from nbutils.float16.graphs.plugin import STAMP
 from nbutils.openvino.compare import relative_error
 
 from tests.helpers import (
@@ -69,7 +69,7 @@ def test_a_model_near_the_limit_gains_headroom():
 def test_what_cannot_be_repaired_is_refused_with_the_node_and_the_fallback(after, node):
     x = ops.parameter([1, 8], np.float32, name="x")
     model = ov.Model(after(ops.multiply(x, np.float32(1000))).outputs(), [x])
-    with pytest.raises(RepairError, match=f"{node}.*ACTIVATIONS_SCALE_FACTOR=.*f32"):
+    with pytest.raises(RepairError, match=f"{node}.*repair_float16.*f32"):
         repair_overflow(model, X)
 
 

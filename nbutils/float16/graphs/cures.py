@@ -1,0 +1,164 @@
+"""Makes a graph right in float16 by the cheapest cure: rescaling, then stable forms, then float32."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from nbutils.errors import RepairError
+from nbutils.float16.graphs.insides import PRODUCTS
+from nbutils.float16.graphs.judging import judge
+from nbutils.float16.graphs.overflow import module_of
+from nbutils.float16.graphs.plugin import keep_in_float32, plan
+from nbutils.float16.graphs.repair import rescaled
+from nbutils.float16.verdict import Verdict
+from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
+from nbutils.openvino.models import Sample
+from nbutils.report import percent
+
+_TRIED_NODES = 30_000  # a search for fewer float32 nodes stops when it has run about this many
+_FEWEST_TRIES = 6
+
+
+@dataclass(frozen=True)
+class Repair:
+    model: ov.Model
+    verdict: Verdict
+    changes: tuple[str, ...] = ()
+
+
+def _stable_soft_plus(node: ov.Node) -> ov.Node:
+    x = node.input_value(0)
+    return ops.add(ops.relu(x), ops.softplus(ops.negative(ops.abs(x))))
+
+
+def _stable_log_softmax(node: ov.Node) -> ov.Node | None:
+    """The largest probability never underflows, and the others follow from it by subtraction."""
+    softmax = node if kind(node) == "LogSoftmax" else sources(node)[0]
+    if kind(softmax) not in ("LogSoftmax", "Softmax"):
+        return None
+    x, axis = softmax.input_value(0), softmax.get_attributes()["axis"]
+    largest, likeliest = (ops.reduce_max(y, np.array([axis]), True) for y in (x, ops.softmax(x, axis)))
+    return ops.add(ops.subtract(x, largest), ops.log(likeliest))
+
+
+_STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
+    "SoftPlus": _stable_soft_plus,
+    "LogSoftmax": _stable_log_softmax,
+    "Log": _stable_log_softmax,
+}
+
+
+def _listed(nodes: list[ov.Node]) -> str:
+    places = [f"{kind(node)} in {module_of(node.friendly_name) or node.friendly_name}" for node in nodes]
+    return ", ".join(places[:4]) + f" and {len(places) - 4} more" * bool(places[4:])
+
+
+class _Healer:
+    def __init__(self, samples: list[Sample], tolerance: float, keep_state: bool) -> None:
+        self.samples, self.tolerance, self.keep_state = samples, tolerance, keep_state
+
+    def judged(self, model: ov.Model, *changes: str) -> Repair:
+        return Repair(model, judge(model, self.samples, self.tolerance, self.keep_state), changes)
+
+    def rescale(self, before: Repair) -> Repair:
+        """A model that is right gains headroom from it, too."""
+        kinds = [cause.kind for cause in before.verdict.causes]
+        if kinds and "overflow" not in kinds:
+            return before
+        try:
+            model = rescaled(before.model, self.samples, self.keep_state)
+        except RepairError:
+            return before
+        if model is None:
+            return before
+        after = self.judged(model, *before.changes, "stored its large tensors divided by powers of two")
+        is_better = [cause.kind for cause in after.verdict.causes].count("overflow") < kinds.count("overflow")
+        return after if after.verdict.ok or is_better else before
+
+    def stabilize(self, before: Repair) -> Repair:
+        model, changed = private_copy(before.model), []
+        # Every node of a failing kind: its twin in the next layer fails on the next input.
+        failing = {cause.operation for cause in before.verdict.causes if cause.kind != "rounding"}
+        for node in model.get_ordered_ops():
+            if kind(node) in failing & {*_STABLE_FORMS} and (stable := _STABLE_FORMS[kind(node)](node)):
+                stable.friendly_name = node.friendly_name
+                ov.utils.replace_node(node, stable)
+                changed.append(node)
+        if not changed:
+            return before
+        return self.judged(private_copy(model), *before.changes, f"gave a stable form to {_listed(changed)}")
+
+    def marked(self, before: Repair, names: set[str]) -> Repair:
+        model = before.model.clone()
+        for node in model.get_ops():
+            if node.friendly_name in names:
+                keep_in_float32(node)
+        return self.judged(model, *before.changes)
+
+    def widen(self, before: Repair) -> Repair:
+        """Keeps ever more of the causes' surroundings in float32, and then takes back what is not needed."""
+        constants = constant_keys(before.model)
+        nodes = {
+            node.friendly_name: node
+            for node in before.model.get_ordered_ops()
+            if key(node.output(0)) not in constants and any(map(is_float, node.outputs()))
+        }
+        best, names, reach = before, set[str](), 0
+        while best.verdict.relative_error > self.tolerance / 2 or not best.verdict.ok:
+            wider = names | {cause.name.partition("//")[0] for cause in best.verdict.causes}
+            for _ in range(reach):
+                around = (sources(nodes[name]) + users(nodes[name]) for name in wider & {*nodes})
+                wider = wider | {node.friendly_name for group in around for node in group} & {*nodes}
+            reach = 2 * reach or 1
+            if wider == names and reach > 2:
+                break
+            trial = self.marked(before, wider)
+            if best.verdict.ok and not trial.verdict.relative_error < best.verdict.relative_error / 2:
+                break
+            best, names = trial, wider
+        if not best.verdict.ok:
+            return best
+        best = self.narrow(before, best, [node for name, node in nodes.items() if name in names])
+        added = plan(best.model).wide - plan(before.model).wide
+        kept = [node for name, node in nodes.items() if name in added and kind(node) != "Parameter"]
+        change = f"kept {len(kept)} of {len(nodes)} nodes in float32 ({_listed(kept)})"
+        return Repair(best.model, best.verdict, (*before.changes, change))
+
+    def narrow(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
+        """Tries to do without half of the nodes, then a quarter, and so on. The costly ones go first."""
+        allowed = min(self.tolerance, max(self.tolerance / 4, 1.2 * best.verdict.relative_error))
+        roles: dict[str, set[str]] = {}  # a node and its twins in the other layers go together
+        for node in sorted(nodes, key=lambda node: kind(node) not in PRODUCTS):
+            module, name = module_of(node.friendly_name), node.friendly_name
+            roles.setdefault(name.replace(module, re.sub(r"\d+", "", module)), set()).add(name)
+        groups, tries = list(roles.values()), max(_FEWEST_TRIES, _TRIED_NODES // len(best.verdict.trace))
+        size = len(groups)
+        while size > 1 and tries:
+            size, start = (size + 1) // 2, 0
+            while start < len(groups) and tries:
+                rest, tries = groups[:start] + groups[start + size :], tries - 1
+                trial = self.marked(before, set().union(*rest))
+                if trial.verdict.relative_error <= allowed:
+                    best, groups = trial, rest
+                else:
+                    start += size
+        return best
+
+
+def cure(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False) -> Repair:
+    healer = _Healer(samples, tolerance, keep_state)
+    best = healer.rescale(healer.judged(private_copy(model)))
+    if not best.verdict.ok:
+        best = healer.stabilize(best)
+    if not best.verdict.ok:
+        best = healer.widen(best)
+    if not best.verdict.ok:
+        where = "".join(f": {c.kind} in {c.operation} {c.name!r}" for c in best.verdict.causes[:1])
+        raise RepairError(
+            f"cannot repair this model, whose error is still {percent(best.verdict.relative_error)}{where}, "
+            "which a GPU does not keep in float32; compile it with INFERENCE_PRECISION_HINT=f32"
+        )
+    return best

@@ -1,0 +1,92 @@
+"""float16's rounding and the error that it causes, on float32 arrays and at the speed of memory."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from nbutils.openvino.config import FLOAT32
+from nbutils.openvino.devices import core
+
+FLOAT16_MAX = 65504.0
+SMALLEST_NORMAL = 2.0**-14  # below it float16 loses digits, and below 2⁻²⁵ it holds only zero
+MASK_FILL = -8192  # libraries fill with -10,000, -65,504, -1e9 or the lowest float32
+_BLOCK = 2**16  # several passes over a block stay in the processor's cache
+
+
+@functools.cache
+def _rounder() -> ov.CompiledModel:
+    """Adding a larger number pushes a float32's last digits out.
+
+    numpy's cast is ten times as slow, and OpenVINO removes a cast to float16 and back.
+    """
+    x = ops.parameter([-1, -1], np.float32)
+    coarseness, floor, up, down = settings = [ops.parameter([1], np.float32) for _ in range(4)]
+    large = ops.clamp(x * coarseness, -(2.0**60), 2.0**60)
+    result = (x + large - large + floor - floor) * up * down
+    as_one_loop = {**FLOAT32, "SNIPPETS_MODE": "IGNORE_CALLBACK"}  # left alone, free shapes get four
+    return core().compile_model(ov.Model([result], [x, *settings]), "CPU", as_one_loop)
+
+
+@dataclass(frozen=True)
+class Half:
+    """Rounds to float16 a tensor that is stored divided by `scale`.
+
+    Turning off one end of the range shows whether that end is to blame.
+    """
+
+    scale: float = 1.0
+    overflows: bool = True
+    underflows: bool = True
+
+    @property
+    def largest(self) -> float:
+        return FLOAT16_MAX * self.scale if self.overflows else math.inf
+
+    def __call__(self, values: np.ndarray, additions: float = 1) -> np.ndarray:
+        """A sum that is rounded after each of its `additions` keeps fewer digits: their errors add up."""
+        coarseness = -(2**13) * math.sqrt(max(1, additions / 2))
+        floor = 0.75 * self.scale * self.underflows  # float32's steps at 0.75 are float16's smallest
+        up = 2.0**112 / self.scale if self.overflows else 1  # takes float16's end to float32's
+        settings = (coarseness, floor, up, 1 / up)
+        if not values.size:
+            return values
+        rows = (
+            np.ravel(values).astype(np.float32, copy=False).reshape(math.gcd(values.size, 16), -1)
+        )  # for threads
+        given = [rows, *np.array(settings, np.float32)[:, None]]
+        request = _rounder().create_infer_request()
+        return request.infer(given, share_inputs=True, share_outputs=True)[0].reshape(np.shape(values))
+
+
+def peak_of(values: np.ndarray) -> float:
+    """NaN if there is one among them."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
+def _squares(got: np.ndarray, wanted: np.ndarray, may_hold_mask: bool) -> tuple[float, float]:
+    difference = got - wanted
+    wrong, whole = float(difference @ difference), float(wanted @ wanted)
+    if 1e-20 < whole < (MASK_FILL**2 if may_hold_mask else 1e30):  # float32 has held the squares
+        return wrong, whole
+    agree = (got == wanted) & np.isinf(wanted) | np.isnan(wanted)
+    if may_hold_mask:
+        agree |= np.maximum(got, wanted) <= MASK_FILL
+    difference, wanted = (np.where(agree, 0, x).astype(np.float64) for x in (difference, wanted))
+    return float(np.square(difference).sum()), float(np.square(wanted).sum())
+
+
+def error_of(actual: np.ndarray, expected: np.ndarray, *, may_hold_mask: bool = False) -> float:
+    """The relative L2 error of an inner tensor, whose infinities and fills count only where they differ."""
+    if actual.shape != expected.shape:
+        return math.inf
+    got, wanted = (np.ravel(x).astype(np.float32, copy=False) for x in (actual, expected))
+    wrong = whole = 0.0
+    for start in range(0, got.size, _BLOCK):
+        squares = _squares(got[start : start + _BLOCK], wanted[start : start + _BLOCK], may_hold_mask)
+        wrong, whole = wrong + squares[0], whole + squares[1]
+        if not math.isfinite(wrong):
+            return math.inf
+    return math.sqrt(wrong / (whole or 1.0))

@@ -1,0 +1,134 @@
+"""Turns what a user names into models with their inputs, and writes them back once they are repaired."""
+
+import os
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from nbutils.extras import naming_missing_extra
+from nbutils.float16.samples import Sampler
+from nbutils.openvino.models import ModelSource, Sample, expected_inputs, last_line, load_inputs, load_model
+from nbutils.store.names import as_path
+from nbutils.store.writing import check_new, whole
+
+
+@dataclass(frozen=True)
+class Part:
+    """`name` is empty, and `file` is None, for a model that is no part of a folder."""
+
+    name: str
+    file: Path | None
+    model: ov.Model
+    samples: list[Sample]
+    keep_state: bool
+    origin: str
+
+
+def folder_of(source: ModelSource) -> Path | None:
+    """None for a single model."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = as_path(source)
+    if path.is_file() or (path.suffix.lower() in (".xml", ".onnx") and not path.is_dir()):
+        return None
+    with naming_missing_extra("Checking a folder", "sana"):
+        from nbutils.openvino.export import find_export
+    return find_export(source)
+
+
+def _read_sample(model: ov.Model, path: Path) -> Sample:
+    if not zipfile.is_zipfile(path):
+        problem = "is not an .npz file" if path.exists() else "does not exist"
+        raise ValueError(f"{path} {problem}; write one with numpy.savez: {expected_inputs(model)}")
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+    except Exception as error:  # zipfile, zlib and numpy each raise their own
+        raise ValueError(f"cannot read {path}: {error}; {expected_inputs(model)}") from None
+    # numpy.savez calls the arrays that it was given without names arr_0, arr_1, ...
+    if list(arrays) == [f"arr_{index}" for index in range(len(model.inputs))]:
+        arrays = {index: array for index, array in enumerate(arrays.values())}  # noqa: C416
+    try:
+        return load_inputs(model, arrays)[0]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _given(model: ov.Model, inputs: Any) -> list[Sample]:
+    files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if isinstance(files, Sequence) and files and all(isinstance(file, str | os.PathLike) for file in files):
+        return [_read_sample(model, as_path(file)) for file in files]
+    return load_inputs(model, inputs)
+
+
+def _part_name(file: Path) -> str:
+    """From `unet/openvino_model.xml` or `openvino_encoder_model.xml`."""
+    stem = file.stem.removeprefix("openvino_").removesuffix("_model")
+    return (file.parent / stem).as_posix().removesuffix("/model")
+
+
+def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state: bool) -> list[Part]:
+    """For a folder of several parts, `inputs` maps a part's name to its inputs. The others are made."""
+
+    def part(name: str, file: Path | None, model: ov.Model, given: Any, role: str) -> Part:
+        if given is not None:
+            return Part(name, file, model, _given(model, given), keep_state, "")
+        with naming_missing_extra("Making inputs", "sana"):
+            samples, origin = sampler.samples(role, model)
+        return Part(name, file, model, samples, bool(model.get_sinks()), origin)
+
+    if folder is None:
+        model = load_model(source)
+        sampler = Sampler(None if isinstance(source, ov.Model) else as_path(source).parent)
+        return [part("", None, model, inputs, "")]
+    sampler = Sampler(folder)
+    found = (
+        file.relative_to(folder) for pattern in ("*.xml", "*/openvino*.xml") for file in folder.glob(pattern)
+    )
+    files = {_part_name(file): file for file in found if "tokenizer" not in file.name}
+    names = sorted(files, key=lambda name: (name != "encoder", name))
+    if not names:
+        raise ValueError(f"{folder} holds a tokenizer, but no model")
+    by_part = {} if inputs is None else inputs
+    if not (isinstance(by_part, Mapping) and set(by_part) <= set(names)):
+        if names[1:]:
+            raise ValueError(f"{source} has the parts {', '.join(names)}: give inputs by part, or none")
+        by_part = {names[0]: inputs}
+    return [
+        part(name, files[name], load_model(folder / files[name]), by_part.get(name), name) for name in names
+    ]
+
+
+def check_target(target: Path, folder: Path | None) -> None:
+    """Refuses a name before any long work."""
+    if folder is None and target.suffix != ".xml":
+        raise ValueError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
+    if folder is None and not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent} to write the repair in")
+    if folder and (target.suffix == ".xml" or target.resolve().is_relative_to(folder.resolve())):
+        raise ValueError(f"the repair of a folder is a new folder outside it, which {target} is not")
+    check_new(target)
+    if folder is None:
+        check_new(target.with_suffix(".bin"))
+
+
+def write(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.Model]) -> None:
+    """`changed` is by `Part.file`. The rest of a folder is copied."""
+    replaced = {folder / f.with_suffix(end) for f in changed if folder and f for end in (".xml", ".bin")}
+
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        return [n for n in names if Path(parent, n) in replaced or n == "model_cache" or n.startswith(".")]
+
+    with whole(target) as unfinished:
+        if folder:
+            shutil.copytree(folder, unfinished, ignore=left_out, copy_function=shutil.copyfile)
+        for file, model in changed.items():
+            try:  # compressing would round again what the repair keeps in float32
+                ov.save_model(model, unfinished / file if file else unfinished, compress_to_fp16=False)
+            except RuntimeError as error:
+                raise OSError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None

@@ -1,0 +1,105 @@
+"""The answer to "will it be right in float16?", for one model or for the parts of a folder."""
+
+import math
+from dataclasses import dataclass, field
+
+from nbutils.extras import naming_missing_extra
+from nbutils.report import Report, Rows, percent
+
+_ROWS_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`kind` is "overflow", "underflow" or "rounding". `module` is empty if unknown."""
+
+    kind: str
+    name: str
+    module: str
+    operation: str
+    detail: str
+    part: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(Report):
+    """One model's. `errors` holds each output's worst error, and `trace` each tensor's, in graph order."""
+
+    errors: dict[str, float]
+    tolerance: float
+    causes: list[Cause]
+    unseen: list[str]
+    trace: dict[str, float]
+    notes: list[str] = field(default_factory=list)
+    _json = ("ok", "relative_error", "errors", "causes", "unseen", "notes")
+
+    @property
+    def relative_error(self) -> float:
+        return max(self.errors.values())
+
+    @property
+    def ok(self) -> bool:
+        return math.isfinite(self.relative_error) and self.relative_error <= self.tolerance
+
+    def _findings(self) -> list[str]:
+        error = self.relative_error
+        result = f"{percent(error)} off float32" if math.isfinite(error) else "NaN or infinite"
+        lines = [f"{'Right' if self.ok else 'WRONG'} in float16: {result}."]
+        if self.ok and error > self.tolerance / 2:
+            lines.append("That is too close to the tolerance to be sure: confirm it on your GPU.")
+        return lines + self.notes + [f"Not seen: {'; '.join(self.unseen)}."] * bool(self.unseen)
+
+
+@dataclass(frozen=True, repr=False)
+class Float16Report(Report):
+    """`parts` has one verdict, under an empty name, for a model that is no folder."""
+
+    parts: dict[str, Verdict]
+    _json = ("ok", "relative_error", "causes", "unseen", "parts")
+
+    @property
+    def ok(self) -> bool:
+        return all(part.ok for part in self.parts.values())
+
+    @property
+    def relative_error(self) -> float:
+        return max(part.relative_error for part in self.parts.values())
+
+    @property
+    def causes(self) -> list[Cause]:
+        """In graph order, and empty if the model is right."""
+        return [cause for part in self.parts.values() for cause in part.causes]
+
+    @property
+    def unseen(self) -> list[str]:
+        return list(dict.fromkeys(text for part in self.parts.values() for text in part.unseen))
+
+    def plot(self) -> None:
+        """Draws each tensor's error, from the inputs to the outputs."""
+        with naming_missing_extra("The plot"):
+            from nbutils.ui.plots import plot_errors
+        for name, part in self.parts.items():
+            title, first = "The error stays within the tolerance", None
+            if part.causes:
+                cause = part.causes[0]
+                title = f"{cause.kind.capitalize()} starts in {(cause.module or cause.name)[-60:]}"
+                first = list(part.trace).index(cause.name)
+            plot_errors(list(part.trace.values()), part.tolerance, first, f"{name}: " * bool(name) + title)
+
+    def _findings(self) -> list[str]:
+        tolerance = percent(next(iter(self.parts.values())).tolerance)
+        lines = [f"An emulation on the CPU of OpenVINO's GPU plugin, at a tolerance of {tolerance}."]
+        for name, part in self.parts.items():
+            first, *rest = part._findings()
+            lines += [f"{name}: " * bool(name) + first, *("  " * bool(name) + line for line in rest)]
+        return lines
+
+    def _rows(self) -> Rows:
+        rows = [("cause", "operation", "where", "why")]
+        for part in self.parts.values():
+            for cause in part.causes[:_ROWS_SHOWN]:
+                where = f"{cause.part}: " * bool(cause.part) + (cause.module or cause.name)
+                rows.append((cause.kind, cause.operation, where, cause.detail))
+            if rest := part.causes[_ROWS_SHOWN:]:
+                rows.append(("", "", f"and {len(rest)} more, in .causes", ""))
+        return rows

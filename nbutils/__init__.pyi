@@ -3,7 +3,6 @@ from .errors import RepairError as RepairError
 from .extras import require as require
 from .float16.api import check_float16 as check_float16
 from .float16.api import repair_float16 as repair_float16
-from .float16.graphs.emulation import EmulationWarning as EmulationWarning
 from .float16.graphs.emulation import emulate_float16 as emulate_float16
 from .float16.graphs.overflow import find_overflow as find_overflow
 from .float16.graphs.repair import repair_overflow as repair_overflow

@@ -115,3 +115,8 @@ def flan_t5(part, sentence):
 def rms_norm(x):
     mean = ops.reduce_mean(ops.power(x, np.float32(2)), np.array([-1]), keep_dims=True)
     return ops.multiply(x, ops.divide(np.float32(1), ops.sqrt(ops.add(mean, np.float32(1e-6)))))
+
+
+def graph(build, shape=(1, 8)):
+    x = ops.parameter(shape, np.float32, name="x")
+    return ov.Model([build(x)], [x])

@@ -1,6 +1,7 @@
 """`check_float16` and `repair_float16`."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ import openvino as ov
 from nbutils.errors import RepairError, briefly
 from nbutils.float16.graphs.cures import Repair, cure
 from nbutils.float16.graphs.judging import judge
-from nbutils.float16.parts import Part, check_target, find_parts, folder_of, write
+from nbutils.float16.graphs.repair import SAME_FUNCTION
+from nbutils.float16.graphs.stepping import in_float32
+from nbutils.float16.parts import Part, check_target, find_parts, folder_of, writing
 from nbutils.float16.verdict import Float16Report
-from nbutils.openvino.compare import check_tolerance
-from nbutils.openvino.models import ModelSource
+from nbutils.openvino.compare import check_tolerance, relative_error
+from nbutils.openvino.models import ModelSource, load_model
 from nbutils.report import percent
 from nbutils.store.exporting import PassingBar
 from nbutils.store.names import Name, as_path
@@ -21,7 +24,7 @@ _RECORD = ["nbutils", "float16_repair"]
 
 
 def _with_progress(parts: list[Part], verb: str) -> Iterator[Part]:
-    yield from PassingBar(parts, desc=verb, unit="part", delay=5)
+    yield from PassingBar(parts, desc=verb, unit="part", disable=len(parts) == 1)
 
 
 def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
@@ -36,27 +39,47 @@ def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
     return Float16Report(verdicts)
 
 
+def _cured(part: Part, tolerance: float) -> Repair:
+    try:
+        repair = cure(part.model, part.samples, tolerance, part.keep_state)
+    except RepairError as error:
+        raise RepairError(f"{part.name}: " * bool(part.name) + str(error)) from None
+    if repair.changes:
+        repair.model.set_rt_info(", and ".join(repair.changes), _RECORD)
+    return repair
+
+
+def _summary(part: Part, repair: Repair, result: ModelSource) -> str:
+    """Holds `result`, which may be the saved file, against the original."""
+    prefix, error = f"{part.name}: " * bool(part.name), percent(repair.verdict.relative_error)
+    guessed = f" {part.origin}" * ("GUESSED" in part.origin)
+    if not repair.changes:
+        return f"{prefix}Needs no repair: it is {error} off in emulated float16.{guessed}"
+    ours, theirs = (in_float32(load_model(m), part.samples, part.keep_state) for m in (result, part.model))
+    change = max(max(map(relative_error, *pair)) for pair in zip(ours, theirs, strict=True))
+    if change > SAME_FUNCTION:
+        raise RepairError(
+            f"{prefix}cannot repair this model without changing it by {percent(change)} in float32; "
+            "compile it with INFERENCE_PRECISION_HINT=f32"
+        )
+    subject = "It" if result is repair.model else "Loaded again, it"
+    return (
+        f"{prefix}The repair {', and '.join(repair.changes)}. {subject} differs from the original by "
+        f"{change:.0e} in float32, and is {error} off in emulated float16.{guessed}"
+    )
+
+
 def repair_parts(
     parts: list[Part], tolerance: float, folder: Path | None, target: Path | None
 ) -> tuple[list[Repair], str]:
     """Also says what changed. Nothing is written unless every part is right."""
-    repairs, lines = [], []
-    for part in _with_progress(parts, "Repairing"):
-        prefix = f"{part.name}: " * bool(part.name)
-        try:
-            repair = cure(part.model, part.samples, tolerance, part.keep_state)
-        except RepairError as error:
-            raise RepairError(f"{prefix}{error}") from None
-        if changes := ", and ".join(repair.changes):
-            repair.model.set_rt_info(changes, _RECORD)
-        error_left = f"In the emulation it is {percent(repair.verdict.relative_error)} off float32."
-        lines.append(f"{prefix}The repair {changes or 'changed nothing'}. {error_left}")
-        lines += [part.origin] * ("GUESSED" in part.origin)
-        repairs.append(repair)
-    if target:
-        pairs = zip(parts, repairs, strict=True)
-        write(target, folder, {part.file: new.model for part, new in pairs if new.changes or not folder})
-    return repairs, "\n".join(lines)
+    pairs = [(part, _cured(part, tolerance)) for part in _with_progress(parts, "Repairing")]
+    changed = {part.file: repair.model for part, repair in pairs if repair.changes or not folder}
+    with writing(target, folder, changed) if target else nullcontext() as saved:
+        lines = [
+            _summary(part, new, saved / (part.file or "") if saved else new.model) for part, new in pairs
+        ]
+    return [repair for _, repair in pairs], "\n".join(lines)
 
 
 @briefly()

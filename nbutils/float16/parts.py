@@ -3,7 +3,8 @@
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,8 +118,9 @@ def check_target(target: Path, folder: Path | None) -> None:
         check_new(target.with_suffix(".bin"))
 
 
-def write(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.Model]) -> None:
-    """`changed` is by `Part.file`. The rest of a folder is copied."""
+@contextmanager
+def writing(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.Model]) -> Iterator[Path]:
+    """Yields the result before it gets its name. `changed` is by `Part.file`, and the rest is copied."""
     replaced = {folder / f.with_suffix(end) for f in changed if folder and f for end in (".xml", ".bin")}
 
     def left_out(parent: str, names: list[str]) -> list[str]:
@@ -132,3 +134,4 @@ def write(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.Mo
                 ov.save_model(model, unfinished / file if file else unfinished, compress_to_fp16=False)
             except RuntimeError as error:
                 raise OSError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None
+        yield unfinished

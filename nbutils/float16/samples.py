@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from nbutils.openvino.config import FLOAT32
-from nbutils.openvino.models import Sample, last_line, load_inputs, port_name, run_samples
+from nbutils.float16.graphs.stepping import in_float32
+from nbutils.openvino.models import Sample, last_line, load_inputs, port_name
 from nbutils.openvino.pipelines import load_pipeline, on_cpu_in_float32, record_inputs
-from nbutils.openvino.runtime import compile_model
 from nbutils.store.folders import read_object
 
 _TEXTS = (
@@ -165,7 +164,7 @@ class Sampler:
         return [self._text([row]), self._text(rows)]  # the second has padding
 
     def _hand_on(self, model: ov.Model, sample: Sample) -> None:
-        [outputs] = run_samples(compile_model(model, "CPU", {"CPU": FLOAT32}), [sample])
+        [outputs] = in_float32(model, [sample])
         for port, values in zip(model.outputs, outputs, strict=True):
             self.handed_on |= {n.replace("present", _PAST): values for n in port.names if "present" in n}
         if "encoder_hidden_states" not in sample and "last_hidden_state" in model.outputs[0].names:

@@ -11,7 +11,7 @@ _ROWS_SHOWN = 6
 
 @dataclass(frozen=True)
 class Cause:
-    """`kind` is "overflow", "underflow" or "rounding". `module` is empty if unknown."""
+    """`kind` is "overflow", "underflow", "rounding" or, for a known fault of its own, "plugin"."""
 
     kind: str
     name: str

@@ -3,11 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 import torch
 from nbutils.__main__ import main
 from nbutils.float16.graphs.plugin import STAMP
 
+from tests.float16.cases import converted
 from tests.helpers import X, overflowing_model
 
 
@@ -49,10 +51,25 @@ def test_repair_and_json(check):
     assert check("out.xml --inputs hot.npz")[0] == 0
 
 
+def test_the_status_follows_the_verdict_and_the_json_keeps_its_keys(check):
+    model, inputs = converted("std_pool")
+    ov.save_model(model, "pool.xml")
+    np.savez("pool.npz", inputs[0])
+    status, text, _ = check("pool.xml --inputs pool.npz --json")
+    result = json.loads(text)
+    assert (status, result["ok"], result["hot"]) == (1, False, [])
+    assert result["verdict"]["causes"][0]["kind"] == "rounding"
+    assert set(result) - {"verdict"} == {
+        *("ok", "hot", "peak", "scale_factor", "stamped_factor", "covered", "unseen", "device"),
+        *("device_in_float32", "diagnosis", "repair", "repaired_file", "repaired_on_device"),
+    }
+
+
 def test_a_refused_repair_writes_nothing(check):
-    np.savez("huge.npz", x=X["x"] * 1000)
+    x = ops.parameter([1, 8], np.float16, name="x")
+    ov.save_model(ov.Model([ops.sin(ops.multiply(x, np.float16(77.7)))], [x]), "wave.xml")
     before = set(Path().iterdir())
-    status, text, _ = check("model.xml --inputs huge.npz --repair out.xml")
+    status, text, _ = check("wave.xml --inputs hot.npz --repair out.xml")
     assert (status, set(Path().iterdir())) == (1, before)
     assert "Wrote nothing: cannot repair" in text
 

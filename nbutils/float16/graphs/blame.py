@@ -82,12 +82,16 @@ class Suspect:
             ]
             if self._retry(restored, relaxed) < min(error / 2, 10):
                 return self.cause(kind)
+        if error == math.inf and self.step.kind in ("SoftPlus", "LogSoftmax"):  # in float32, too
+            return self.cause("overflow" if self.step.kind == "SoftPlus" else "underflow")
         return self.cause("overflow" if self.is_too_large() else "rounding")
 
     def cause(self, kind: str) -> Cause:
         given, result = _largest(self.inputs), _largest(self.results)
         size = max(given, result)
-        if kind == "underflow":
+        if self.step.name in self.emulator.plan.skipped:
+            kind, detail = "plugin", "OpenVINO 2026.4 skips two activations that follow a cast or a CumSum"
+        elif kind == "underflow":
             detail = "it needs values too small for float16, which loses digits below 6e-05"
         elif kind == "rounding":
             spacing = 2.0 ** (math.frexp(size)[1] - 11)

@@ -1,5 +1,6 @@
 """Makes a graph right in float16 by the cheapest cure: rescaling, then stable forms, then float32."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from nbutils.float16.graphs.judging import judge
 from nbutils.float16.graphs.overflow import module_of
 from nbutils.float16.graphs.plugin import keep_in_float32, plan
 from nbutils.float16.graphs.repair import rescaled
-from nbutils.float16.verdict import Verdict
+from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
+from nbutils.float16.verdict import Cause, Verdict
 from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
 from nbutils.openvino.models import Sample
 from nbutils.report import percent
@@ -44,10 +46,28 @@ def _stable_log_softmax(node: ov.Node) -> ov.Node | None:
     return ops.add(ops.subtract(x, largest), ops.log(likeliest))
 
 
+def _stable_norm(node: ov.Node) -> ov.Node | None:
+    """A norm that has no kernel is computed in float32 once its epsilon is small, so both are scaled down."""
+    attributes = node.get_attributes()
+    if (
+        attributes["eps"] <= SMALLEST_NORMAL
+        or not attributes.get("normalize_variance", True)
+        or not sources(node)[1:]
+    ):
+        return None
+    degree, mode = 1 if attributes["eps_mode"] == "OUTSIDE_SQRT" else 2, attributes["eps_mode"].lower()
+    factor = 2.0 ** -math.ceil(math.log2(attributes["eps"] / SMALLEST_NORMAL) / degree)
+    x, axes = node.input_values()
+    x, eps = ops.multiply(x, ops.constant(factor, x.element_type)), attributes["eps"] * factor**degree
+    return ops.mvn(x, axes, True, eps, mode) if kind(node) == "MVN" else ops.normalize_l2(x, axes, eps, mode)
+
+
 _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
     "SoftPlus": _stable_soft_plus,
     "LogSoftmax": _stable_log_softmax,
     "Log": _stable_log_softmax,
+    "MVN": _stable_norm,
+    "NormalizeL2": _stable_norm,
 }
 
 
@@ -78,10 +98,10 @@ class _Healer:
         is_better = [cause.kind for cause in after.verdict.causes].count("overflow") < kinds.count("overflow")
         return after if after.verdict.ok or is_better else before
 
-    def stabilize(self, before: Repair) -> Repair:
+    def stabilize(self, before: Repair, causes: list[Cause]) -> Repair:
         model, changed = private_copy(before.model), []
         # Every node of a failing kind: its twin in the next layer fails on the next input.
-        failing = {cause.operation for cause in before.verdict.causes if cause.kind != "rounding"}
+        failing = {cause.operation for cause in causes if cause.kind != "rounding"}
         for node in model.get_ordered_ops():
             if kind(node) in failing & {*_STABLE_FORMS} and (stable := _STABLE_FORMS[kind(node)](node)):
                 stable.friendly_name = node.friendly_name
@@ -100,6 +120,8 @@ class _Healer:
 
     def widen(self, before: Repair) -> Repair:
         """Keeps ever more of the causes' surroundings in float32, and then takes back what is not needed."""
+        if before.verdict.ok:
+            return before
         constants = constant_keys(before.model)
         nodes = {
             node.friendly_name: node
@@ -151,14 +173,16 @@ class _Healer:
 def cure(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False) -> Repair:
     healer = _Healer(samples, tolerance, keep_state)
     best = healer.rescale(healer.judged(private_copy(model)))
+    stable = healer.stabilize(best, best.verdict.causes)
+    best = healer.widen(stable)
+    # float32 can uncover a fault that needs a stable form.
+    if (again := healer.stabilize(stable, best.verdict.causes)) is not stable:
+        best = healer.widen(again)
     if not best.verdict.ok:
-        best = healer.stabilize(best)
-    if not best.verdict.ok:
-        best = healer.widen(best)
-    if not best.verdict.ok:
-        where = "".join(f": {c.kind} in {c.operation} {c.name!r}" for c in best.verdict.causes[:1])
-        raise RepairError(
-            f"cannot repair this model, whose error is still {percent(best.verdict.relative_error)}{where}, "
-            "which a GPU does not keep in float32; compile it with INFERENCE_PRECISION_HINT=f32"
-        )
+        causes, advice = best.verdict.causes, "compile it with INFERENCE_PRECISION_HINT=f32"
+        if any(cause.kind == "plugin" for cause in causes):
+            advice = "run it on the CPU"
+        where = "".join(f", because of {c.operation} {c.name!r} ({c.kind}): {c.detail}" for c in causes[:1])
+        error = percent(best.verdict.relative_error)
+        raise RepairError(f"cannot repair this model: its error is still {error}{where}; {advice}")
     return best

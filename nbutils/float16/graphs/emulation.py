@@ -1,6 +1,5 @@
 """Runs a graph on the CPU as OpenVINO's GPU plugin would run it in float16."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 from nbutils.float16.graphs import plugin
-from nbutils.float16.graphs.insides import INSIDES
+from nbutils.float16.graphs.insides import INSIDES, even_in_float32
 from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
 from nbutils.float16.graphs.stepping import Step, Stepper
 from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
@@ -63,11 +62,15 @@ class Emulator:
 
     def compute(self, step: Step, arrays: list[np.ndarray], half: Half | None) -> list[np.ndarray]:
         """The step's results, from inputs that it has read."""
+        if step.name in self.plan.skipped:
+            return arrays[:1]
         if half and step.kind in INSIDES and arrays[0].dtype.kind == "f" and arrays[0].size:
             return [
                 INSIDES[step.kind](step, arrays, half, lambda given: self.stepper.compute(step, given)[0])
             ]
         results = self.stepper.compute(step, arrays)
+        if half is None and step.kind in ("SoftPlus", "LogSoftmax"):
+            return [even_in_float32(step.kind, arrays[0], results[0])]
         if half is None or (step.kind in MOVING and step.kind != "Gather"):
             return results
         return [half(values) if values.dtype.kind == "f" else values for values in results]
@@ -81,10 +84,6 @@ class Emulator:
         if half is None and step.name in self.plan.narrowed:
             return [Held(_HALF(x), _HALF) if x.dtype.kind == "f" else Held(x) for x in results]
         return [Held(values, half) for values in results]
-
-
-class EmulationWarning(UserWarning):
-    """A result comes from an emulation of float16, not from a GPU."""
 
 
 class EmulatedModel:
@@ -110,7 +109,7 @@ class EmulatedModel:
 
 
 def emulate_float16(model: ModelSource) -> EmulatedModel:
-    """A stand-in for the model compiled for a GPU. It announces itself with an `EmulationWarning`."""
+    """A stand-in for the model compiled for a GPU. It prints that it is one."""
     emulated = EmulatedModel(load_model(model))
-    warnings.warn(repr(emulated), EmulationWarning, stacklevel=2)
+    print(emulated)
     return emulated

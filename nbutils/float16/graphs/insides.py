@@ -20,9 +20,15 @@ _STALLS_AFTER = 2048  # equal terms, since the next is then less than half a ste
 _TILE = 16  # a linear layer sums this many terms apart, before it adds them to the rest
 
 
-def _soft_plus(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
-    """log(1 + exp(x)) as it stands, in float32."""
-    return half(np.where((arrays[0] > _LARGEST_EXPONENT) & half.overflows, np.inf, exact(arrays)))
+def even_in_float32(operation: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """log(1 + exp(x)) and log(softmax(x)) are computed as they stand, so float32's range ends them too."""
+    if operation == "SoftPlus":
+        return np.where(x > _LARGEST_EXPONENT, np.float32(np.inf), result)
+    return np.where(result < 2 - _LARGEST_EXPONENT, np.float32(-np.inf), result)
+
+
+def _soft_plus(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
+    return half(even_in_float32(step.kind, arrays[0], exact(arrays)) if half.overflows else exact(arrays))
 
 
 def _log_softmax(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:

@@ -29,11 +29,14 @@ from nbutils.openvino.graph import (
 
 STAMP = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 NORMS = ("MVN", "GroupNormalization")
-_ELEMENTWISE = {
-    *("Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum", "SquaredDifference", "Mod"),
-    *("FloorMod", "Abs", "Negative", "Sign", "Sqrt", "Exp", "Log", "Floor", "Ceiling", "Round", "Clamp"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Erf"),
-    *("Relu", "Elu", "Gelu", "Sigmoid", "HSigmoid", "HSwish", "Mish", "SoftPlus", "SoftSign"),
+_ACTIVATIONS = {
+    *("Abs", "Negative", "Sign", "Sqrt", "Exp", "Log", "Floor", "Ceiling", "Round", "Clamp", "Erf", "Power"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Relu", "Elu", "Gelu", "Sigmoid", "HSigmoid", "HSwish", "Mish"),
+}
+_ELEMENTWISE = _ACTIVATIONS | {
+    *("Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum", "SquaredDifference", "Mod", "FloorMod"),
+    *("SoftPlus", "SoftSign"),
 }
 _SPREADING_FLOAT32 = _ELEMENTWISE | {
     *("Squeeze", "Unsqueeze", "Reshape", "Broadcast", "Tile", "Concat", "Slice", "StridedSlice", "Split"),
@@ -171,9 +174,19 @@ def _is_float32(node: ov.Node) -> bool:
     return node.get_output_element_type(0) == ov.Type.f32
 
 
+def _lacks_kernel(node: ov.Node) -> bool:
+    """These are written out in smaller operations, which get no mark."""
+    return kind(node) in ("NormalizeL2", "Einsum") or (kind(node) == "MVN" and not over_last_axes(node))
+
+
+def _has_small_epsilon(norm: ov.Node) -> bool:
+    return norm.get_attributes().get("eps", 1) <= SMALLEST_NORMAL
+
+
 def _sensitive(node: ov.Node) -> list[ov.Node]:
     """Where the plugin, or the model's own mark, starts a stretch of float32."""
-    if _mark()[0] in node.rt_info or kind(node) in ("Range", "RandomUniform"):
+    is_marked = _mark()[0] in node.rt_info and not _lacks_kernel(node)
+    if is_marked or kind(node) in ("Range", "RandomUniform"):
         return [node]
     if kind(node) == "Exp":
         after = _reach([node], users, lambda user: kind(user) in _SPREADING_FLOAT32)
@@ -215,21 +228,36 @@ def _float32_after_product(product: ov.Node, wide: set[str]) -> Iterable[str]:
         node = only_user(node, *_ELEMENTWISE)
 
 
-def _is_written_out_in_float32(node: ov.Node) -> bool:
-    """These norms have no kernel, and their parts divide by an epsilon."""
-    lacks_kernel = kind(node) == "NormalizeL2" or (kind(node) == "MVN" and not over_last_axes(node))
-    return lacks_kernel and node.get_attributes()["eps"] <= SMALLEST_NORMAL and _is_float32(node)
+def _skipped(first: ov.Node, wide: set[str]) -> list[ov.Node]:
+    """A fault of the plugin's: a cast or a CumSum takes over two or more activations, and then runs none."""
+    if kind(first) not in (*_ACTIVATIONS, "Swish") or not is_float(first.output(0)):
+        return []
+    source, is_wide = sources(first)[0], first.friendly_name in wide
+    is_alone = len(users(source)) == 1
+    if kind(source) in ("Parameter", "Convert"):
+        given = source.input_value(0) if kind(source) == "Convert" else source.output(0)
+        casts = not is_float(given) or (kind(source) == "Parameter" and _is_float32(source) and not is_wide)
+    else:
+        casts = is_wide != (source.friendly_name in wide)
+    casts = casts and (is_alone or is_wide) and first.get_output_partial_shape(0).is_static
+    chain = [first] if casts or (kind(source) == "CumSum" and is_alone) else []
+    while chain and (node := only_user(chain[-1], *_ACTIVATIONS, "Swish")):
+        if (node.friendly_name in wide) != is_wide:
+            break
+        chain.append(node)
+    return chain if chain[1:] else []
 
 
 @dataclass(frozen=True)
 class Plan:
     """By node name: `wide` nodes compute in float32, but the `narrowed` ones still store float16.
 
-    `scaled` nodes work on values divided by `factor`.
+    `scaled` nodes work on values divided by `factor`, and `skipped` ones do nothing.
     """
 
     wide: set[str]
     narrowed: set[str]
+    skipped: set[str]
     scaled: set[str]
     factor: float
 
@@ -255,7 +283,7 @@ def plan(model: ov.Model) -> Plan:
         elif kind(node) == "Cos" and (angles := _rotary_angles(node)):
             narrowed |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - wide
             wide |= {n.friendly_name for n in angles}
-        elif name not in wide and _is_written_out_in_float32(node):
+        elif name not in wide and _is_float32(node) and _lacks_kernel(node) and _has_small_epsilon(node):
             wide.add(name)
             narrowed.add(name)
     wide |= fused | _computing_shapes(nodes)
@@ -271,7 +299,12 @@ def plan(model: ov.Model) -> Plan:
     for node in nodes if factor != 1 else []:
         if node.friendly_name not in wide and _carries_factor(node, scaled, constants):
             scaled.add(node.friendly_name)
-    return Plan(wide, narrowed, scaled, factor)
+    varying = (
+        node for node in nodes if key(node.output(0)) not in constants and node.friendly_name not in fused
+    )
+    in_float32 = wide - fused
+    skipped = {node.friendly_name for first in varying for node in _skipped(first, in_float32)}
+    return Plan(wide, narrowed, skipped, scaled, factor)
 
 
 def _carries_factor(node: ov.Node, scaled: set[str], constants: set[Key]) -> bool:

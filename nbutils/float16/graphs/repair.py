@@ -9,7 +9,7 @@ from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
 from nbutils.openvino.compare import relative_error
 from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name
 
-_SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
+SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
 
 
 def _refusal(cause: object) -> RepairError:
@@ -49,7 +49,7 @@ def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Mod
         raise _refusal(cause)
     for results, expected in zip(repaired.outputs, original.outputs, strict=True):
         for port, result, reference in zip(model.outputs, results, expected, strict=True):
-            if (change := relative_error(result, reference)) > _SAME_FUNCTION:
+            if (change := relative_error(result, reference)) > SAME_FUNCTION:
                 raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}")
     _remove_stamp(repaired.model)
     return repaired.model

@@ -48,7 +48,8 @@ class Half:
     def __call__(self, values: np.ndarray, additions: float = 1) -> np.ndarray:
         """A sum that is rounded after each of its `additions` keeps fewer digits: their errors add up."""
         coarseness = -(2**13) * math.sqrt(max(1, additions / 2))
-        floor = 0.75 * self.scale * self.underflows  # float32's steps at 0.75 are float16's smallest
+        # float32's steps at 0.75 are float16's smallest.
+        floor = 0.75 * self.scale * self.underflows * 2 ** math.ceil(math.log2(max(1, additions)) / 2)
         up = 2.0**112 / self.scale if self.overflows else 1  # takes float16's end to float32's
         settings = (coarseness, floor, up, 1 / up)
         if not values.size:

@@ -13,7 +13,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
-from nbutils.openvino.graph import Key, constant_keys, key, kind
+from nbutils.openvino.graph import Key, constant_keys, key, kind, private_copy
 from nbutils.openvino.models import Sample, as_numbers, last_line
 from openvino.passes import ConstantFolding, Manager
 
@@ -166,7 +166,8 @@ class Stepper:
                     inputs = [state[variable]]
                 elif step.kind == "ReadValue" and not inputs:
                     shape = step.node.get_output_partial_shape(0).get_min_shape()
-                    inputs = [wrap(step, _plain(as_numbers(ov.Tensor(step.node.get_element_type(), shape))))]
+                    empty = _plain(as_numbers(ov.Tensor(step.node.get_element_type(), shape)))
+                    inputs = [wrap(step, np.zeros_like(empty))]
                 with np.errstate(all="ignore"):
                     results = inputs if step.kind == "Constant" else apply(step, inputs)
                 if step.kind == "Assign" and states is not None:
@@ -178,3 +179,10 @@ class Stepper:
                     if self._last_use[source] == step.name:
                         values.pop(source, None)
             yield [values[result.friendly_name, 0] for result in self.model.get_results()]
+
+
+def in_float32(model: ov.Model, samples: list[Sample], keep_state: bool = False) -> list[list[np.ndarray]]:
+    """Each sample's results, in less memory than a compiled model takes."""
+    stepper = Stepper(private_copy(model))
+    runs = stepper.run(samples, stepper.compute, lambda _, array: array, {} if keep_state else None)
+    return [[array.copy() for array in results] for results in runs]  # a constant is a view of the model

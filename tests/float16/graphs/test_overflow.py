@@ -9,16 +9,21 @@ from diffusers import AutoencoderKL
 from nbutils import find_overflow
 from nbutils.float16.graphs.overflow import module_of
 from nbutils.float16.graphs.plugin import STAMP
+from nbutils.openvino.models import load_inputs, run_samples
 from transformers import SwinConfig, SwinModel
 
-from tests.helpers import X, flan_t5, healthy_mini, on_cpu_in_float32, overflowing_model, run_in_float32
+from tests.float16.cases import converted
+from tests.helpers import (
+    X,
+    flan_t5,
+    graph,
+    healthy_mini,
+    on_cpu_in_float32,
+    overflowing_model,
+    run_in_float32,
+)
 
 SENTENCE = "Translate to German: The weather is lovely today."
-
-
-def graph(build, shape=(1, 8)):
-    x = ops.parameter(shape, np.float32, name="x")
-    return ov.Model([build(x)], [x])
 
 
 def times(x, factor, name=None):
@@ -74,6 +79,45 @@ def test_a_mask_may_be_an_input():
 def test_a_very_negative_constant_is_not_always_a_mask():
     report = find_overflow(graph(lambda x: ops.tanh(times(x, -1e5))), X)
     assert [tensor.operation for tensor in report.hot] == ["Constant", "Multiply"]
+
+
+@pytest.mark.parametrize(
+    ("name", "operation"),
+    [("large_scores", "Multiply"), ("root_mean_square", "Power"), ("norm_big_eps", "Power")],
+)
+def test_what_only_looks_like_a_mask_or_a_fused_norm(name, operation):
+    assert find_overflow(*converted(name)).culprit.operation == operation
+
+
+def test_a_clean_scan_says_that_it_is_no_verdict():
+    text = str(find_overflow(*converted("std_pool")))
+    assert text.startswith("No overflow")
+    assert "not a verdict" in text
+    assert "check_float16" in text
+
+
+@pytest.mark.parametrize("name", ["bf16", "f16", "f64", "f8e4m3", "u8", "i4", "i64", "boolean"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_an_input_is_converted_to_its_element_type(name, dtype):
+    x = ops.parameter([1, 8], getattr(ov.Type, name), name="x")
+    product = ops.matmul(ops.convert(x, np.float32), np.full((8, 2), 9000, np.float32), False, False)
+    model, inputs = ov.Model([product], [x]), {"x": np.ones((1, 8), dtype)}
+    if dtype != np.int64 and not x.get_element_type().is_real():
+        with pytest.raises(ValueError, match="has dtype float"):
+            find_overflow(model, inputs)
+        return
+    assert find_overflow(model, inputs).peak == 72_000
+    compiled = nbutils.compile_model(model, "CPU", {"CPU": nbutils.FLOAT32})
+    assert run_samples(compiled, load_inputs(model, inputs))[0][0].tolist() == [[72_000] * 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("u8", 300), ("u8", -1), ("i4", 9), ("f16", 70_000), ("boolean", 2)]
+)
+def test_a_value_that_the_input_cannot_hold_is_refused(name, value):
+    x = ops.parameter([2], getattr(ov.Type, name), name="x")
+    with pytest.raises(ValueError, match=f"holds {value}, which {name} cannot"):
+        find_overflow(ov.Model([ops.convert(x, np.float32)], [x]), {"x": np.array([1, value])})
 
 
 def test_an_infinity_does_not_hide_the_finite_values_beside_it():

@@ -73,6 +73,25 @@ def test_what_cannot_be_repaired_is_refused_with_the_node_and_the_fallback(after
         repair_overflow(model, X)
 
 
+@pytest.mark.parametrize("gain", [1e5, 1e9])
+@pytest.mark.parametrize("norm", ["layer", "group"])
+def test_a_rescaled_norm_is_exact_for_small_inputs_that_were_not_scanned(norm, gain):
+    rng, x = np.random.default_rng(0), ops.parameter([4, 8], np.float32, name="x")
+    grown = ops.matmul(x, weights(rng, gain), False, False)
+    normed = (
+        ops.mvn(grown, LAST, True, 1e-5, "inside_sqrt")
+        if norm == "layer"
+        else ops.group_normalization(
+            ops.unsqueeze(grown, LAST), np.ones(8, np.float32), np.zeros(8, np.float32), 2, 1e-5
+        )
+    )
+    model = ov.Model([normed], [x])
+    repaired = repair_overflow(model, {"x": weights(rng, 3, (4, 8))})
+    for size in (1e-6, 1e-3 / gain):
+        assert difference(model, repaired, {"x": weights(rng, size, (4, 8))}) < 1e-5
+    assert nbutils.check_float16(repaired, {"x": np.zeros((4, 8))}).ok
+
+
 def test_a_hot_input_is_refused():
     with pytest.raises(RepairError, match="input 'x' itself"):
         repair_overflow(overflowing_model(), {"x": X["x"] * 1000})

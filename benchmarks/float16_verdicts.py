@@ -1,0 +1,65 @@
+"""The float16 verdict against a GPU's real result, and each repair on that GPU. It times nothing.
+
+Usage: python -m tools.software_gpu python -m benchmarks.float16_verdicts cases | FIRST LAST | NAME...
+FIRST and LAST are seeds of random graphs, and a NAME is a hub id or a folder.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import nbutils
+import openvino as ov
+from nbutils.float16.parts import find_parts, folder_of
+from nbutils.report import percent
+
+from tests.float16.cases import CASES, converted
+from tests.float16.random_graphs import random_graph
+
+
+def subjects(arguments: list[str]) -> Iterator[tuple[object, ov.Model, Any, bool]]:
+    if arguments == ["cases"]:
+        yield from ((name, *converted(name), False) for name in CASES)
+    elif arguments[0].isdigit():
+        yield from ((seed, *random_graph(seed), False) for seed in range(*map(int, arguments)))
+    else:
+        for name in arguments:
+            for part in find_parts(name, folder_of(name), None, False):
+                yield f"{name} {part.name}", part.model, part.samples, part.keep_state
+
+
+def trial(model: ov.Model, inputs: Any, keep_state: bool) -> tuple[list[str], str]:
+    """What happened, and the figures."""
+    verdict = nbutils.check_float16(model, inputs, keep_state=keep_state)
+    real = nbutils.compare_to_cpu(model, inputs, "GPU", keep_state=keep_state)
+    outcomes = {(True, True): "right", (False, False): "flagged", (True, False): "MISSED"}
+    events = [outcomes.get((verdict.ok, real.ok), "false alarm")]
+    figures = f"emulated {percent(verdict.relative_error)}, GPU {percent(real.relative_error)}"
+    if not verdict.ok:
+        try:
+            repaired = nbutils.repair_float16(model, inputs, keep_state=keep_state, quiet=True)
+        except nbutils.RepairError:
+            return [*events, "refused"], figures
+        after = nbutils.compare_to_cpu(repaired, inputs, "GPU", keep_state=keep_state)
+        events.append("repaired" if after.ok else "STILL WRONG")
+        figures += f", repaired {percent(after.relative_error)}"
+    return events, figures
+
+
+def main(arguments: list[str]) -> None:
+    counts: Counter[str] = Counter()
+    for name, *subject in subjects(arguments):
+        try:
+            events, figures = trial(*subject)  # type: ignore[arg-type]
+        except ValueError:
+            events, figures = ["not finite in float32"], ""
+        except RuntimeError:
+            events, figures = ["the plugin cannot compile it"], ""
+        counts.update(events)
+        print(name, *events, figures, sep=" | ", flush=True)
+    print(dict(counts))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

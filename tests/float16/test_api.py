@@ -1,0 +1,121 @@
+import json
+
+import matplotlib.pyplot as plt
+import nbutils
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+from nbutils import RepairError, check_float16, repair_float16
+from nbutils.openvino.compare import relative_error
+
+from tests.float16.cases import CASES, WRONG, converted
+from tests.helpers import X, graph, overflowing_model, run_in_float32
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_case_gets_its_verdict_and_its_cure(name, tmp_path, capsys):
+    """tests/software_gpu holds `WRONG` against the plugin."""
+    model, inputs = converted(name)
+    report = check_float16(model, inputs)
+    assert report.ok == (name not in WRONG)
+    if report.ok:
+        assert not report.causes
+        return
+    kind, cure = WRONG[name]
+    assert report.causes[0].kind == kind
+    saved = repair_float16(model, inputs, save_to=tmp_path / "repaired.xml")
+    assert cure in capsys.readouterr().out.partition(". ")[0]
+    again = check_float16(saved, inputs)
+    assert again.ok
+    assert cure in str(again)
+    assert relative_error(run_in_float32(saved, inputs), run_in_float32(model, inputs)) < 1e-3
+    assert not check_float16(model, inputs).ok, "the caller's model must be left as it was"
+
+
+def test_the_report_names_the_module_and_the_emulation(monkeypatch):
+    report = check_float16(*converted("layer_norm_of_zeros"))
+    assert [(cause.module, cause.operation) for cause in report.causes] == [("norm", "MVN")]
+    assert "emulation" in str(report)
+    assert "<td" in report._repr_html_()
+    result = json.loads(json.dumps(report.as_json(), allow_nan=False))
+    assert (result["ok"], result["relative_error"], result["causes"][0]["kind"]) == (False, None, "underflow")
+    monkeypatch.setattr(plt, "show", lambda: None)
+    report.plot()
+    assert plt.gca().get_title() == "Underflow starts in norm"
+    plt.close("all")
+
+
+def test_the_tolerance_decides_and_a_slow_drift_has_a_cause():
+    model, inputs = converted("ok_mask_1e4")
+    error = check_float16(model, inputs).relative_error
+    assert "too close to the tolerance" in str(check_float16(model, inputs, tolerance=1.1 * error))
+    strict = check_float16(model, inputs, tolerance=0.9 * error)
+    assert (strict.ok, {cause.kind for cause in strict.causes}) == (False, {"rounding"})
+    repaired = repair_float16(model, inputs, tolerance=0.9 * error)
+    assert check_float16(repaired, inputs).relative_error <= 0.9 * error
+
+
+def test_float32_is_kept_to_the_nodes_that_need_it(capsys):
+    def build(x):
+        for index in range(8):
+            x = ops.matmul(x, np.eye(8, dtype=np.float32), False, False)
+            x = (
+                ops.log(ops.add(ops.relu(ops.transpose(x, np.array([0, 1]))), np.float32(1e-12)))
+                if index == 4
+                else x
+            )
+        return x
+
+    repair_float16(graph(build), {"x": -X["x"]})
+    assert "kept 3 of 14 nodes" in capsys.readouterr().out
+
+
+def test_a_healthy_model_comes_back_as_a_copy(capsys):
+    model, inputs = converted("ok_eps")
+    assert len(repair_float16(model, inputs).get_ops()) == len(model.get_ops())
+    assert "Needs no repair" in capsys.readouterr().out
+
+
+def test_a_refusal_names_the_node_and_writes_nothing(tmp_path):
+    x = ops.parameter([1, 8], np.float16, name="x")  # a graph of float16 has no float32 to keep
+    model = ov.Model([ops.sin(ops.multiply(x, np.float16(77.7)), name="wave")], [x])
+    with pytest.raises(RepairError, match=r"Sin 'wave' \(rounding\).*INFERENCE_PRECISION_HINT=f32"):
+        repair_float16(model, X, save_to=tmp_path / "out.xml")
+    assert not list(tmp_path.iterdir())
+
+
+def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
+    assert "GUESSED at random for x" in str(check_float16(overflowing_model()))
+    np.savez(tmp_path / "x.npz", **X)
+    report = check_float16(overflowing_model(), f' "{tmp_path / "x.npz"}" ')
+    assert not report.ok
+    assert "GUESSED" not in str(report)
+
+
+@pytest.mark.parametrize("call", [check_float16, repair_float16])
+@pytest.mark.parametrize(
+    ("arguments", "options", "cause"),
+    [
+        (["none.xml"], {}, "no model file"),
+        (["no such/thing/here"], {}, "not a folder or a hub id"),
+        (["some/model"], {}, "HF_HUB_OFFLINE"),
+        (["."], {}, "holds no OpenVINO model"),
+        ([3], {}, "not int"),
+        ([overflowing_model(), {"y": 1}], {}, "unknown input 'y'"),
+        ([overflowing_model(), X], {"tolerance": -1}, "tolerance"),
+        ([graph(ops.sqrt), {"x": -X["x"]}], {}, "not finite even on the CPU"),
+    ],
+)
+def test_a_mistake_is_one_line_in_a_notebook(call, arguments, options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((ValueError, TypeError, OSError), match=cause) as raised:
+        call(*arguments, **options)
+    assert raised.value._render_traceback_() == [str(raised.value)]
+
+
+def test_a_bug_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr("nbutils.float16.api.judge", lambda *_: int("x"))
+    with pytest.raises(ValueError, match="invalid literal") as raised:
+        nbutils.check_float16(overflowing_model(), X)
+    assert not hasattr(raised.value, "_render_traceback_")

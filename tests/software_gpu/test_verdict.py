@@ -1,0 +1,102 @@
+"""Holds the emulation against the plugin."""
+
+import nbutils
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import pytest
+from nbutils import RepairError, check_float16, compare_to_cpu, repair_float16
+from nbutils.float16.graphs.plugin import keep_in_float32
+
+from tests.float16.cases import CASES, WRONG, converted
+from tests.float16.random_graphs import random_graph
+from tests.helpers import X, graph
+
+LAST = np.array([-1])
+
+
+def on_gpu(model, inputs, settings=None):
+    report = compare_to_cpu(model, inputs, "GPU", {"GPU": settings or {}})
+    assert report.devices == ["GPU.0"]
+    return report
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_is_wrong_as_listed_and_right_once_repaired(name, tmp_path):
+    """tests/float16 holds the verdict against the same list."""
+    model, inputs = converted(name)
+    assert on_gpu(model, inputs).ok == (name not in WRONG)
+    if name in WRONG:
+        assert on_gpu(repair_float16(model, inputs, save_to=tmp_path / "repaired.xml"), inputs).ok
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_graph_is_never_wrongly_called_right(seed):
+    model, inputs = random_graph(seed)
+    verdict = check_float16(model, inputs)
+    real = on_gpu(model if verdict.ok else repair_float16(model, inputs), inputs)
+    assert real.ok
+    if verdict.ok:
+        assert real.relative_error < 4 * verdict.relative_error + 0.002
+
+
+def dense(x, weights):
+    return ops.matmul(x, np.float32(weights), False, False)
+
+
+def kept(node):
+    keep_in_float32(node)
+    return node
+
+
+INSIDES = {
+    "a partial sum": (lambda x: dense(x, [[1000] * 2] * 64 + [[-999] * 2] * 64), np.full((2, 128), 10)),
+    "a sum that stalls": (
+        lambda x: ops.convolution(x, np.ones((2, 1024, 3, 3), np.float32), [1, 1], [0, 0], [0, 0], [1, 1]),
+        np.full((1, 1024, 3, 3), 0.5),
+    ),
+    "an inverse": (lambda x: ops.divide(x, ops.abs(x)), [[1e-5, 1]]),
+    "merged factors": (
+        lambda x: ops.multiply(ops.multiply(x, np.float32(1e3)), np.float32(1e3)),
+        [[1e-3, 0]],
+    ),
+    "a factor moved up": (
+        lambda x: ops.multiply(ops.add(x, np.float32(-1e3)), np.float32(100)),
+        [[1001, 990]],
+    ),
+    "a clipped constant": (lambda x: ops.multiply(x, np.float32([[1e6, 1]])), [[0.01, 1]]),
+    "squares in a length": (lambda x: ops.reduce_l2(x, LAST, True), np.full((2, 8), 1000)),
+    "a norm with no kernel": (
+        lambda x: ops.mvn(x, np.array([1]), True, 1e-3, "inside_sqrt"),
+        1000 * np.arange(64).reshape(1, 16, 2, 2),
+    ),
+    "a length with no kernel": (lambda x: ops.normalize_l2(x, LAST, 1e-3, "add"), np.full((2, 8), 1000)),
+    "float32 inside a layer's kernel": (lambda x: kept(ops.exp(dense(x, np.eye(8)))), np.full((2, 8), 15)),
+    "SoftPlus in float32": (lambda x: kept(ops.softplus(x)), [[1, 100]]),
+    "skipped activations": (lambda x: ops.softmax(ops.exp(ops.tanh(x)), 1), [[-2, -1, 0.5, 1.5]]),
+}
+
+
+@pytest.mark.parametrize("name", INSIDES)
+def test_a_fault_that_no_tensor_of_the_graph_shows(name):
+    build, values = INSIDES[name]
+    model, inputs = graph(build, np.shape(values)), {"x": np.float32(values)}
+    assert not on_gpu(model, inputs).ok
+    assert not check_float16(model, inputs).ok
+    assert on_gpu(repair_float16(model, inputs), inputs).ok
+
+
+def test_the_advice_of_a_refusal_works():
+    x = ops.parameter([1, 8], np.float16, name="x")
+    model = ov.Model([ops.sin(ops.multiply(x, np.float16(77.7)))], [x])
+    with pytest.raises(RepairError, match="INFERENCE_PRECISION_HINT=f32"):
+        repair_float16(model, X)
+    assert not on_gpu(model, X).ok
+    assert on_gpu(model, X, nbutils.FLOAT32).ok
+
+
+def test_float32_is_not_advised_where_it_fails_too():
+    model = graph(lambda x: ops.sqrt(ops.abs(ops.cum_sum(x, np.array(1)))))
+    with pytest.raises(RepairError, match=r"\(plugin\).*run it on the CPU"):
+        repair_float16(model, X)
+    assert not on_gpu(model, X, nbutils.FLOAT32).ok

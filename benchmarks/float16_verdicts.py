@@ -18,7 +18,7 @@ from tests.float16.cases import CASES, converted
 from tests.float16.random_graphs import random_graph
 
 
-def subjects(arguments: list[str]) -> Iterator[tuple[object, ov.Model, Any, bool]]:
+def subjects(arguments: list[str]) -> Iterator[tuple[Any, ...]]:
     if arguments == ["cases"]:
         yield from ((name, *converted(name), False) for name in CASES)
     elif arguments[0].isdigit():
@@ -29,12 +29,18 @@ def subjects(arguments: list[str]) -> Iterator[tuple[object, ov.Model, Any, bool
                 yield f"{name} {part.name}", part.model, part.samples, part.keep_state
 
 
+def is_right_in_float32(model: ov.Model, inputs: Any) -> bool:
+    return nbutils.compare_to_cpu(model, inputs, "GPU", {"GPU": nbutils.FLOAT32}).ok
+
+
 def trial(model: ov.Model, inputs: Any, keep_state: bool) -> tuple[list[str], str]:
     """What happened, and the figures."""
     verdict = nbutils.check_float16(model, inputs, keep_state=keep_state)
     real = nbutils.compare_to_cpu(model, inputs, "GPU", keep_state=keep_state)
     outcomes = {(True, True): "right", (False, False): "flagged", (True, False): "MISSED"}
     events = [outcomes.get((verdict.ok, real.ok), "false alarm")]
+    if events == ["MISSED"] and not is_right_in_float32(model, inputs):
+        events = ["wrong in float32 too"]
     figures = f"emulated {percent(verdict.relative_error)}, GPU {percent(real.relative_error)}"
     if not verdict.ok:
         try:
@@ -42,7 +48,8 @@ def trial(model: ov.Model, inputs: Any, keep_state: bool) -> tuple[list[str], st
         except nbutils.RepairError:
             return [*events, "refused"], figures
         after = nbutils.compare_to_cpu(repaired, inputs, "GPU", keep_state=keep_state)
-        events.append("repaired" if after.ok else "STILL WRONG")
+        is_precision = after.ok or is_right_in_float32(repaired, inputs)
+        events.append("repaired" if after.ok else "STILL WRONG" if is_precision else "wrong in float32 too")
         figures += f", repaired {percent(after.relative_error)}"
     return events, figures
 
@@ -51,7 +58,7 @@ def main(arguments: list[str]) -> None:
     counts: Counter[str] = Counter()
     for name, *subject in subjects(arguments):
         try:
-            events, figures = trial(*subject)  # type: ignore[arg-type]
+            events, figures = trial(*subject)
         except ValueError:
             events, figures = ["not finite in float32"], ""
         except RuntimeError:

@@ -30,7 +30,9 @@ def test_a_case_is_wrong_as_listed_and_right_once_repaired(name, tmp_path):
         assert on_gpu(repair_float16(model, inputs, save_to=tmp_path / "repaired.xml"), inputs).ok
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize(
+    "seed", [*range(20), 400, 480, 515, 530]
+)  # the last: stamps, and a cast with two readers
 def test_a_random_graph_is_never_wrongly_called_right(seed):
     model, inputs = random_graph(seed)
     verdict = check_float16(model, inputs)
@@ -70,7 +72,6 @@ INSIDES = {
         lambda x: ops.mvn(x, np.array([1]), True, 1e-3, "inside_sqrt"),
         1000 * np.arange(64).reshape(1, 16, 2, 2),
     ),
-    "a length with no kernel": (lambda x: ops.normalize_l2(x, LAST, 1e-3, "add"), np.full((2, 8), 1000)),
     "float32 inside a layer's kernel": (lambda x: kept(ops.exp(dense(x, np.eye(8)))), np.full((2, 8), 15)),
     "SoftPlus in float32": (lambda x: kept(ops.softplus(x)), [[1, 100]]),
     "skipped activations": (lambda x: ops.softmax(ops.exp(ops.tanh(x)), 1), [[-2, -1, 0.5, 1.5]]),

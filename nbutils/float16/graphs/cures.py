@@ -12,7 +12,7 @@ from nbutils.errors import RepairError
 from nbutils.float16.graphs.insides import PRODUCTS
 from nbutils.float16.graphs.judging import judge
 from nbutils.float16.graphs.overflow import module_of
-from nbutils.float16.graphs.plugin import keep_in_float32, plan
+from nbutils.float16.graphs.plugin import keep_in_float32, plan, remove_stamp, stamped_factor
 from nbutils.float16.graphs.repair import rescaled
 from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
 from nbutils.float16.verdict import Cause, Verdict
@@ -59,7 +59,7 @@ def _stable_norm(node: ov.Node) -> ov.Node | None:
     factor = 2.0 ** -math.ceil(math.log2(attributes["eps"] / SMALLEST_NORMAL) / degree)
     x, axes = node.input_values()
     x, eps = ops.multiply(x, ops.constant(factor, x.element_type)), attributes["eps"] * factor**degree
-    return ops.mvn(x, axes, True, eps, mode) if kind(node) == "MVN" else ops.normalize_l2(x, axes, eps, mode)
+    return ops.mvn(x, axes, True, eps, mode)
 
 
 _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
@@ -67,7 +67,6 @@ _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
     "LogSoftmax": _stable_log_softmax,
     "Log": _stable_log_softmax,
     "MVN": _stable_norm,
-    "NormalizeL2": _stable_norm,
 }
 
 
@@ -172,7 +171,11 @@ class _Healer:
 
 def cure(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False) -> Repair:
     healer = _Healer(samples, tolerance, keep_state)
-    best = healer.rescale(healer.judged(private_copy(model)))
+    best = healer.judged(private_copy(model))
+    if not best.verdict.ok and stamped_factor(model):
+        remove_stamp(best.model)  # its scaling would pull float32 nodes back into float16
+        best = healer.judged(best.model, "removed the stamped scale factor")
+    best = healer.rescale(best)
     stable = healer.stabilize(best, best.verdict.causes)
     best = healer.widen(stable)
     # float32 can uncover a fault that needs a stable form.

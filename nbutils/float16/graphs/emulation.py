@@ -40,10 +40,12 @@ class Emulator:
 
     def rounding(self, step: Step) -> Half | None:
         """None for a step that computes in float32."""
-        if step.name in self.plan.wide or step.kind in ("Result", "ShapeOf"):
+        scaled, source = self.plan.scaled, step.inputs[0][0] if step.inputs else ""
+        if step.kind == "Result":
+            return _HALF if source in scaled and source not in self.plan.wide else None
+        if step.name in self.plan.wide or step.kind == "ShapeOf":
             return None
-        takes_factor = step.kind in plugin.NORMS and step.inputs[0][0] in self.plan.scaled
-        return Half(self.plan.factor) if step.name in self.plan.scaled or takes_factor else _HALF
+        return Half(scaled.get(source if step.kind in plugin.NORMS else step.name, 1.0))
 
     def unpacks(self, step: Step, inputs: list[Held]) -> bool:
         return step.is_constant and (step.kind in REARRANGING or any(x.values.size >= _MANY for x in inputs))
@@ -57,8 +59,8 @@ class Emulator:
             return half(values)
         if held.rounded or (step.kind == "Gather" and values.size >= _MANY):  # its rows are rounded after
             return values
-        half = Half(1, half.overflows, half.underflows)
-        return half(values if peak_of(values) <= FLOAT16_MAX else values.clip(-half.largest, half.largest))
+        half = half if step.kind == "Add" else _HALF  # a bias is scaled with its layer
+        return half(values if peak_of(values) <= FLOAT16_MAX else values.clip(-FLOAT16_MAX, FLOAT16_MAX))
 
     def compute(self, step: Step, arrays: list[np.ndarray], half: Half | None) -> list[np.ndarray]:
         """The step's results, from inputs that it has read."""

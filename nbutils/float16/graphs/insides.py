@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from nbutils.float16.graphs.plugin import over_last_axes
+from nbutils.float16.graphs.plugin import NORMS, over_last_axes
 from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
 from nbutils.float16.graphs.stepping import Step
 from nbutils.openvino.graph import key, kind, sources, users
@@ -55,9 +55,8 @@ def _norm(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
         axes, eps = tuple(arrays[1].ravel().tolist()), attributes["eps"]
     else:
         return half(exact(arrays))
-    if step.kind == "NormalizeL2" or (step.kind == "MVN" and not over_last_axes(step.node)):
-        centred = x - x.mean(axes, keepdims=True) if step.kind == "MVN" else x
-        fails = peak_of(centred) ** 2 > half.largest
+    if step.kind == "MVN" and not over_last_axes(step.node):
+        fails = peak_of(x - x.mean(axes, keepdims=True)) ** 2 > half.largest
     else:
         eps = eps**2 if attributes.get("eps_mode") == "OUTSIDE_SQRT" else eps
         smallest = (half.scale / FLOAT16_MAX) ** 2 * half.underflows
@@ -157,6 +156,6 @@ INSIDES: dict[str, Callable[[Step, Arrays, Half, Exact], np.ndarray]] = {
     "Softmax": _softmax,
     "ScaledDotProductAttention": _attention,
     "CumSum": _cumulative_sum,
-    **dict.fromkeys(("MVN", "GroupNormalization", "NormalizeL2"), _norm),
+    **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(PRODUCTS, _product),
 }

@@ -4,6 +4,7 @@ This follows release 2026.4. Where a shield of the plugin's is uncertain, it is 
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ _SPREADING_FLOAT32 = _ELEMENTWISE | {
     *("Squeeze", "Unsqueeze", "Reshape", "Broadcast", "Tile", "Concat", "Slice", "StridedSlice", "Split"),
     *("VariadicSplit", "ReduceSum", "ReduceMean", "MVN", "NormalizeL2"),
 }
-_CARRYING_A_FACTOR = (REARRANGING | SELECTING | {"Relu", "Clamp", "Divide"}) - {"Convert"}
+_CARRYING_A_FACTOR = (REARRANGING | SELECTING | {"Relu", "Clamp", "Divide", "ReduceMean"}) - {"Convert"}
 _TAKING_A_SHAPE = ("Reshape", "Broadcast", "Interpolate", "Slice", "StridedSlice", "Tile", "Range")
 _MARKED_XML = b"""<net name="" version="11"><layers>
 <layer id="0" name="x" type="Parameter" version="opset1"><data shape="" element_type="f32"/>
@@ -68,6 +69,17 @@ def keep_in_float32(node: ov.Node) -> None:
 def stamped_factor(model: ov.Model) -> float | None:
     factor = float(model.get_rt_info(STAMP).astype(str)) if model.has_rt_info(STAMP) else 0
     return factor if factor > 0 else None
+
+
+def remove_stamp(model: ov.Model) -> None:
+    if model.has_rt_info(STAMP):
+        section, factor = STAMP
+        others = {
+            name: value for name, value in model.get_rt_info(section).astype(dict).items() if name != factor
+        }
+        del model.get_rt_info()[section]
+        for name, value in others.items():
+            model.set_rt_info(value, [section, name])
 
 
 def has_cache(model: ov.Model) -> bool:
@@ -179,8 +191,9 @@ def _lacks_kernel(node: ov.Node) -> bool:
     return kind(node) in ("NormalizeL2", "Einsum") or (kind(node) == "MVN" and not over_last_axes(node))
 
 
-def _has_small_epsilon(norm: ov.Node) -> bool:
-    return norm.get_attributes().get("eps", 1) <= SMALLEST_NORMAL
+def _is_written_out_in_float32(node: ov.Node) -> bool:
+    has_small_epsilon = kind(node) == "MVN" and node.get_attributes()["eps"] <= SMALLEST_NORMAL
+    return _is_float32(node) and _lacks_kernel(node) and (has_small_epsilon or kind(node) == "NormalizeL2")
 
 
 def _sensitive(node: ov.Node) -> list[ov.Node]:
@@ -233,7 +246,7 @@ def _skipped(first: ov.Node, wide: set[str]) -> list[ov.Node]:
     if kind(first) not in (*_ACTIVATIONS, "Swish") or not is_float(first.output(0)):
         return []
     source, is_wide = sources(first)[0], first.friendly_name in wide
-    is_alone = len(users(source)) == 1
+    is_alone = [user.friendly_name in wide for user in users(source)].count(is_wide) == 1
     if kind(source) in ("Parameter", "Convert"):
         given = source.input_value(0) if kind(source) == "Convert" else source.output(0)
         casts = not is_float(given) or (kind(source) == "Parameter" and _is_float32(source) and not is_wide)
@@ -252,13 +265,13 @@ def _skipped(first: ov.Node, wide: set[str]) -> list[ov.Node]:
 class Plan:
     """By node name: `wide` nodes compute in float32, but the `narrowed` ones still store float16.
 
-    `scaled` nodes work on values divided by `factor`, and `skipped` ones do nothing.
+    `scaled` nodes work on values divided by `factor` or its square, and `skipped` ones do nothing.
     """
 
     wide: set[str]
     narrowed: set[str]
     skipped: set[str]
-    scaled: set[str]
+    scaled: dict[str, float]
     factor: float
 
 
@@ -283,7 +296,7 @@ def plan(model: ov.Model) -> Plan:
         elif kind(node) == "Cos" and (angles := _rotary_angles(node)):
             narrowed |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - wide
             wide |= {n.friendly_name for n in angles}
-        elif name not in wide and _is_float32(node) and _lacks_kernel(node) and _has_small_epsilon(node):
+        elif name not in wide and _is_written_out_in_float32(node):
             wide.add(name)
             narrowed.add(name)
     wide |= fused | _computing_shapes(nodes)
@@ -295,10 +308,11 @@ def plan(model: ov.Model) -> Plan:
             wide.discard(node.friendly_name)
 
     factor = 1.0 if has_cache(model) else stamped_factor(model) or 1.0
-    scaled: set[str] = set()
+    scaled: dict[str, float] = {}
     for node in nodes if factor != 1 else []:
-        if node.friendly_name not in wide and _carries_factor(node, scaled, constants):
-            scaled.add(node.friendly_name)
+        if node.friendly_name not in fused and (carried := _carried(node, factor, scaled, constants)) != 1:
+            scaled[node.friendly_name] = carried
+    wide -= {name for name in scaled if scaled[name] > factor}  # a square's epsilon is scaled in float16
     varying = (
         node for node in nodes if key(node.output(0)) not in constants and node.friendly_name not in fused
     )
@@ -307,14 +321,18 @@ def plan(model: ov.Model) -> Plan:
     return Plan(wide, narrowed, skipped, scaled, factor)
 
 
-def _carries_factor(node: ov.Node, scaled: set[str], constants: set[Key]) -> bool:
+def _carried(node: ov.Node, factor: float, scaled: dict[str, float], constants: set[Key]) -> float:
     """A product divides its input by the factor, which is put back as late as these nodes allow."""
-    carried = [source.friendly_name in scaled for source in sources(node)]
+    given = [scaled.get(source.friendly_name, 1.0) for source in sources(node)]
+    if kind(node) in ("MatMul", "Convolution"):
+        return factor
     if kind(node) == "Multiply":
-        return any(carried) and all(key(t) not in constants or scalar(t) for t in node.input_values())
+        return (
+            math.prod(given) if all(key(t) not in constants or scalar(t) for t in node.input_values()) else 1
+        )
     if kind(node) in ("Add", "Concat"):
-        return any(carried) if kind(node) == "Add" else all(carried)
-    return kind(node) in ("MatMul", "Convolution") or (kind(node) in _CARRYING_A_FACTOR and carried[0])
+        return max(given) if kind(node) == "Add" else min(given)
+    return given[0] if kind(node) in _CARRYING_A_FACTOR else 1
 
 
 def _with_constant(node: ov.Node, constants: set[Key]) -> tuple[str, ov.Output, ov.Output] | None:

@@ -4,7 +4,7 @@ import openvino as ov
 from nbutils.errors import RepairError
 from nbutils.float16.graphs.overflow import report_of
 from nbutils.float16.graphs.peaks import scan
-from nbutils.float16.graphs.plugin import STAMP
+from nbutils.float16.graphs.plugin import remove_stamp
 from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
 from nbutils.openvino.compare import relative_error
 from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name
@@ -17,17 +17,6 @@ def _refusal(cause: object) -> RepairError:
         f"cannot repair this model by rescaling: {cause}; "
         "try repair_float16, which has more cures, or run it with INFERENCE_PRECISION_HINT=f32"
     )
-
-
-def _remove_stamp(model: ov.Model) -> None:
-    if model.has_rt_info(STAMP):
-        section, factor = STAMP
-        others = {
-            name: value for name, value in model.get_rt_info(section).astype(dict).items() if name != factor
-        }
-        del model.get_rt_info()[section]
-        for name, value in others.items():
-            model.set_rt_info(value, [section, name])
 
 
 def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Model | None:
@@ -51,7 +40,7 @@ def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Mod
         for port, result, reference in zip(model.outputs, results, expected, strict=True):
             if (change := relative_error(result, reference)) > SAME_FUNCTION:
                 raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}")
-    _remove_stamp(repaired.model)
+    remove_stamp(repaired.model)
     return repaired.model
 
 

@@ -21,7 +21,7 @@ from memory import watch_memory
 
 ROUNDS = 5
 TOKENS = 300
-WAYS = ("plain", "check", "scan")
+WAYS = ("plain", "check", "failing check", "scan")
 
 
 def inputs_for(config: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -41,11 +41,9 @@ def one_step(way: str, folder: Path) -> dict[str, float]:
         inputs_for(json.loads((folder / "config.json").read_text())),
         folder / "openvino_model.xml",
     )
-    run: Any = {
-        "plain": nbutils.compile_model,
-        "check": nbutils.check_float16,
-        "scan": nbutils.find_overflow,
-    }[way]
+    run: Any = {"plain": nbutils.compile_model, "scan": nbutils.find_overflow}.get(way, nbutils.check_float16)
+    if way == "failing check":  # the first layer overflows, and later faults are looked for in all the others
+        inputs["hidden_states"] *= 1e5
     start = time.process_time()  # imports are not timed
     with watch_memory() as usage:
         if way == "plain":

@@ -62,10 +62,11 @@ def _summary(part: Part, repair: Repair, result: ModelSource) -> str:
             f"{prefix}cannot repair this model without changing it by {percent(change)} in float32; "
             "compile it with INFERENCE_PRECISION_HINT=f32"
         )
+    likeness = f"is within {change:.0e} of the original" if change else "equals the original"
     subject = "It" if result is repair.model else "Loaded again, it"
     return (
-        f"{prefix}The repair {', and '.join(repair.changes)}. {subject} differs from the original by "
-        f"{change:.0e} in float32, and is {error} off in emulated float16.{guessed}"
+        f"{prefix}The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, "
+        f"and is {error} off in emulated float16.{guessed}"
     )
 
 

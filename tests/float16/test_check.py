@@ -7,7 +7,7 @@ import openvino.opset13 as ops
 import pytest
 import torch
 from nbutils.__main__ import main
-from nbutils.float16.graphs.plugin import STAMP
+from nbutils.float16.graphs.marks import STAMP
 
 from tests.float16.cases import converted
 from tests.helpers import X, overflowing_model

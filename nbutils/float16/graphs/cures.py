@@ -11,8 +11,9 @@ import openvino.opset13 as ops
 from nbutils.errors import RepairError
 from nbutils.float16.graphs.insides import PRODUCTS
 from nbutils.float16.graphs.judging import judge
+from nbutils.float16.graphs.marks import keep_in_float32, remove_stamp, stamped_factor
 from nbutils.float16.graphs.overflow import module_of
-from nbutils.float16.graphs.plugin import keep_in_float32, plan, remove_stamp, stamped_factor
+from nbutils.float16.graphs.plugin import plan
 from nbutils.float16.graphs.repair import rescaled
 from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
 from nbutils.float16.verdict import Cause, Verdict
@@ -71,7 +72,7 @@ _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
 
 
 def _listed(nodes: list[ov.Node]) -> str:
-    places = [f"{kind(node)} in {module_of(node.friendly_name) or node.friendly_name}" for node in nodes]
+    places = [f"{kind(n)} in {m}" if (m := module_of(n.friendly_name)) else n.friendly_name for n in nodes]
     return ", ".join(places[:4]) + f" and {len(places) - 4} more" * bool(places[4:])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import openvino as ov
 from nbutils.float16.graphs import plugin
 from nbutils.float16.graphs.insides import INSIDES, even_in_float32
+from nbutils.float16.graphs.reordering import reorder
 from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
 from nbutils.float16.graphs.stepping import Step, Stepper
 from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
@@ -31,7 +32,7 @@ class Held:
 class Emulator:
     def __init__(self, model: ov.Model) -> None:
         self.model = private_copy(model)
-        plugin.reorder(self.model)
+        reorder(self.model)
         self.plan, self.stepper = plugin.plan(self.model), Stepper(self.model)
 
     def hold(self, step: Step, values: np.ndarray) -> Held:

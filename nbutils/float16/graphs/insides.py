@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from nbutils.float16.graphs.plugin import NORMS, over_last_axes
+from nbutils.float16.graphs.patterns import over_last_axes
+from nbutils.float16.graphs.plugin import NORMS
 from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
 from nbutils.float16.graphs.stepping import Step
 from nbutils.openvino.graph import key, kind, sources, users

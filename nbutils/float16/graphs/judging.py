@@ -1,6 +1,8 @@
 """Runs float32 and the emulation side by side, and follows each error back to where it starts."""
 
+import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +10,9 @@ import openvino as ov
 from nbutils.float16.graphs.blame import Suspect
 from nbutils.float16.graphs.emulation import MOVING, Emulator, Held
 from nbutils.float16.graphs.insides import PRODUCTS
+from nbutils.float16.graphs.plugin import NORMS
 from nbutils.float16.graphs.roles import leading_to_softmax
+from nbutils.float16.graphs.rounding import peak_of
 from nbutils.float16.graphs.stepping import WITH_BODY, Step
 from nbutils.float16.verdict import Cause, Verdict
 from nbutils.openvino.compare import relative_error
@@ -22,6 +26,7 @@ _OPAQUE = {
 _REORDERING = ("Reshape", "Transpose", "Squeeze", "Unsqueeze")
 # These add no error of their own unless they overflow, so no second fault is looked for in them.
 _STEADY = MOVING | {*PRODUCTS, "Add", "Multiply", "Relu", "Swish", "Gelu", "ScaledDotProductAttention"}
+_SPREADING_NAN = (_STEADY - {"Concat", "Select", "Pad"}) | {*NORMS, "Divide", "Power", "Sqrt", "ReduceMean"}
 _NOISE = 2e-3  # what a few roundings give; growth below it means nothing
 _JUMP = 4
 
@@ -38,12 +43,19 @@ class _Twin:
     causes: frozenset[Cause] = frozenset()
     steepest: _Growth = (0.0, None)
 
+    @property
+    def is_ruined(self) -> bool:
+        """All NaN, as far as a spread of its values shows. Nothing after it need be computed."""
+        values = self.held.values
+        return self.error == math.inf and bool(np.isnan(values.flat[:: values.size // 4093 + 1]).all())
+
 
 class _Judge:
     def __init__(self, model: ov.Model, tolerance: float) -> None:
         self.emulator, self.tolerance = Emulator(model), tolerance
         self.before_softmax = leading_to_softmax(self.emulator.model.get_ordered_ops())
         self.trace: dict[str, float] = {}
+        self.fullest = 0.0  # the largest share of the range that a tensor takes
 
     def hold(self, step: Step, values: np.ndarray) -> _Twin:
         return _Twin(values, self.emulator.hold(step, values))
@@ -57,10 +69,11 @@ class _Judge:
         has_floats = any(array.dtype.kind == "f" for array in given + truths)
         if is_exact and (not has_floats or step.kind == "RandomUniform"):
             return [_Twin(truth, Held(truth)) for truth in truths]
-        try:
-            results = emulator.apply(step, held)
-        except ValueError:  # float16 has changed a shape or an index
-            results = [Held(np.full(truth.shape, np.nan, np.float32)) for truth in truths]
+        results = None
+        if not (step.kind in _SPREADING_NAN and any(twin.is_ruined for twin in inputs)):
+            with suppress(ValueError):  # float16 has changed a shape or an index
+                results = emulator.apply(step, held)
+        results = results or [Held(np.broadcast_to(np.float32(np.nan), truth.shape)) for truth in truths]
 
         suspect = Suspect(emulator, self.before_softmax, step, given, truths)
         if step.kind in _REORDERING and held[0].rounded == results[0].rounded:
@@ -70,6 +83,9 @@ class _Judge:
         if error == 0 and truths[0].dtype.kind != "f":
             return [_Twin(truth, Held(truth)) for truth in truths]
         self.trace[step.name] = max(self.trace.get(step.name, 0.0), error)
+        if step.kind in (*PRODUCTS, "Add") and (half := results[0].rounded) and error <= self.tolerance:
+            peak = truths[0].max(initial=0) if step.outputs[0] in self.before_softmax else peak_of(truths[0])
+            self.fullest = max(self.fullest, peak / half.largest)
         explanation = self.explain(suspect, inputs, error)
         return [_Twin(*pair, error, *explanation) for pair in zip(truths, results, strict=True)]
 
@@ -111,5 +127,12 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
     unseen = [f"the insides of {count} {operation}" for operation, count in opaque.items()]
     factor = work.emulator.plan.factor
     notes = [f"The model's stamped scale factor of {factor:g} is applied."] * (factor != 1)
+    if work.fullest > 1 / 2 and not found:
+        notes.append(f"A tensor fills {work.fullest:.0%} of float16's range, so other inputs may overflow.")
+    weights = (step.node.output(0) for step in steps.values() if step.kind == "Constant")
+    if any(
+        weight.element_type.bitwidth <= 8 and weight.element_type != ov.Type.boolean for weight in weights
+    ):
+        unseen.append("the int8 activations that some GPUs use with compressed weights")
     causes = sorted(found.values(), key=lambda cause: order[cause.name])
     return Verdict(errors, tolerance, causes, unseen, work.trace, notes)

@@ -2,9 +2,9 @@
 
 import openvino as ov
 from nbutils.errors import RepairError
+from nbutils.float16.graphs.marks import remove_stamp
 from nbutils.float16.graphs.overflow import report_of
 from nbutils.float16.graphs.peaks import scan
-from nbutils.float16.graphs.plugin import remove_stamp
 from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
 from nbutils.openvino.compare import relative_error
 from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name

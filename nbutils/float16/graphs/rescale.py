@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.float16.graphs.marks import keep_in_float32
 from nbutils.float16.graphs.peaks import Scan
-from nbutils.float16.graphs.plugin import keep_in_float32
 from nbutils.float16.graphs.roles import COMPARING
 from nbutils.float16.graphs.rounding import FLOAT16_MAX
 from nbutils.openvino.graph import (

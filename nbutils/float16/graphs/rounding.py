@@ -83,6 +83,8 @@ def error_of(actual: np.ndarray, expected: np.ndarray, *, may_hold_mask: bool = 
     """The relative L2 error of an inner tensor, whose infinities and fills count only where they differ."""
     if actual.shape != expected.shape:
         return math.inf
+    if actual.size and np.isnan(actual.flat[0]) and not np.isnan(expected.flat[0]):
+        return math.inf
     got, wanted = (np.ravel(x).astype(np.float32, copy=False) for x in (actual, expected))
     wrong = whole = 0.0
     for start in range(0, got.size, _BLOCK):

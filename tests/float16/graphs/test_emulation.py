@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nbutils import check_float16
-from nbutils.float16.graphs.plugin import STAMP, keep_in_float32
+from nbutils.float16.graphs.marks import STAMP, keep_in_float32
 from nbutils.float16.graphs.rounding import Half
 from nbutils.float16.graphs.stepping import in_float32
 from nbutils.openvino.compare import relative_error
@@ -55,6 +55,11 @@ def test_a_stamp_is_applied(stamp, ok):
     report = check_float16(model, X)
     assert report.ok == ok
     assert "stamped scale factor" in str(report)
+
+
+def test_little_headroom_is_said():
+    assert "fills 92% of float16's range" in str(check_float16(overflowing_model(), {"x": X["x"] / 4}))
+    assert "fills" not in str(check_float16(overflowing_model(), {"x": X["x"] / 40}))
 
 
 def test_a_stamp_does_not_help_what_is_no_product():

@@ -7,8 +7,8 @@ import pytest
 import torch
 from diffusers import AutoencoderKL
 from nbutils import find_overflow
+from nbutils.float16.graphs.marks import STAMP
 from nbutils.float16.graphs.overflow import module_of
-from nbutils.float16.graphs.plugin import STAMP
 from nbutils.openvino.models import load_inputs, run_samples
 from transformers import SwinConfig, SwinModel
 

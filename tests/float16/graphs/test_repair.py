@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
-from nbutils.float16.graphs.plugin import STAMP
+from nbutils.float16.graphs.marks import STAMP
 from nbutils.openvino.compare import relative_error
 
 from tests.helpers import (

@@ -10,7 +10,7 @@ from nbutils.float16.graphs.marks import keep_in_float32
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.float16.random_graphs import random_graph
-from tests.helpers import X, graph
+from tests.helpers import X, flan_t5, graph
 
 LAST = np.array([-1])
 
@@ -85,6 +85,16 @@ def test_a_fault_that_no_tensor_of_the_graph_shows(name):
     assert not on_gpu(model, inputs).ok
     assert not check_float16(model, inputs).ok
     assert on_gpu(repair_float16(model, inputs), inputs).ok
+
+
+def test_t5s_position_buckets_shift_once_its_shapes_are_fixed():
+    encoder, inputs = flan_t5("encoder", "Which river flows through Paris, and where does it end?")
+    assert check_float16(encoder, inputs).ok
+    encoder.reshape({name: [1, 32] for name in inputs})
+    verdict = check_float16(encoder, inputs)
+    assert verdict.relative_error == pytest.approx(on_gpu(encoder, inputs).relative_error, rel=0.1)
+    assert (verdict.causes[0].kind, verdict.causes[0].operation) == ("rounding", "Convert")
+    assert on_gpu(repair_float16(encoder, inputs), inputs).relative_error < 0.01
 
 
 def test_the_advice_of_a_refusal_works():

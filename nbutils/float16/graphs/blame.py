@@ -86,6 +86,10 @@ class Suspect:
             return self.cause("overflow" if self.step.kind == "SoftPlus" else "underflow")
         return self.cause("overflow" if self.is_too_large() else "rounding")
 
+    def resized(self, shape: tuple[int, ...]) -> Cause:
+        detail = f"its result gets the shape {list(shape)}, not {list(self.results[0].shape)}"
+        return replace(self.cause("rounding"), detail=detail)
+
     def cause(self, kind: str) -> Cause:
         given, result = _largest(self.inputs), _largest(self.results)
         size = max(given, result)

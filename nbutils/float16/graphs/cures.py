@@ -13,7 +13,7 @@ from nbutils.float16.graphs.insides import PRODUCTS
 from nbutils.float16.graphs.judging import judge
 from nbutils.float16.graphs.marks import keep_in_float32, remove_stamp, stamped_factor
 from nbutils.float16.graphs.overflow import module_of
-from nbutils.float16.graphs.plugin import plan
+from nbutils.float16.graphs.plugin import HELPER, plan
 from nbutils.float16.graphs.repair import rescaled
 from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
 from nbutils.float16.verdict import Cause, Verdict
@@ -126,11 +126,11 @@ class _Healer:
         nodes = {
             node.friendly_name: node
             for node in before.model.get_ordered_ops()
-            if key(node.output(0)) not in constants and any(map(is_float, node.outputs()))
+            if key(node.output(0)) not in constants
         }
         best, names, reach = before, set[str](), 0
         while best.verdict.relative_error > self.tolerance / 2 or not best.verdict.ok:
-            wider = names | {cause.name.partition("//")[0] for cause in best.verdict.causes}
+            wider = names | {cause.name.partition(HELPER)[0] for cause in best.verdict.causes}
             for _ in range(reach):
                 around = (sources(nodes[name]) + users(nodes[name]) for name in wider & {*nodes})
                 wider = wider | {node.friendly_name for group in around for node in group} & {*nodes}
@@ -145,8 +145,9 @@ class _Healer:
             return best
         best = self.narrow(before, best, [node for name, node in nodes.items() if name in names])
         added = plan(best.model).wide - plan(before.model).wide
-        kept = [node for name, node in nodes.items() if name in added and kind(node) != "Parameter"]
-        change = f"kept {len(kept)} of {len(nodes)} nodes in float32 ({_listed(kept)})"
+        floats = {name: node for name, node in nodes.items() if is_float(node.output(0))}
+        kept = [node for name, node in floats.items() if name in added and kind(node) != "Parameter"]
+        change = f"kept {len(kept)} of {len(floats)} nodes in float32 ({_listed(kept)})"
         return Repair(best.model, best.verdict, (*before.changes, change))
 
     def narrow(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:

@@ -83,6 +83,9 @@ class Emulator:
             rounded = inputs[0].rounded if step.kind in REARRANGING else None
             return [Held(x, rounded, True) for x in self.stepper.compute(step, [x.values for x in inputs])]
         half = self.rounding(step)
+        if step.name in self.plan.folded:
+            arrays = [self.read(step, held, half if held.is_constant else None) for held in inputs]
+            return [Held(values) for values in self.stepper.compute(step, arrays)]
         results = self.compute(step, [self.read(step, held, half) for held in inputs], half)
         if half is None and step.name in self.plan.narrowed:
             return [Held(_HALF(x), _HALF) if x.dtype.kind == "f" else Held(x) for x in results]

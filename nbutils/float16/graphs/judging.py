@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import openvino as ov
@@ -55,6 +55,8 @@ class _Judge:
         self.emulator, self.tolerance = Emulator(model), tolerance
         self.before_softmax = leading_to_softmax(self.emulator.model.get_ordered_ops())
         self.trace: dict[str, float] = {}
+        self.resized: Cause | None = None
+        self.flipped: Cause | None = None  # the first whole number or truth value to come out differently
         self.fullest = 0.0  # the largest share of the range that a tensor takes
 
     def hold(self, step: Step, values: np.ndarray) -> _Twin:
@@ -82,11 +84,20 @@ class _Judge:
             error = suspect.error([result.values for result in results])
         if error == 0 and truths[0].dtype.kind != "f":
             return [_Twin(truth, Held(truth)) for truth in truths]
+        if truths[0].dtype.kind != "f" and not self.flipped and not any(twin.causes for twin in inputs):
+            self.flipped = replace(
+                suspect.cause("rounding"), detail="a value at a threshold falls on its other side"
+            )
         self.trace[step.name] = max(self.trace.get(step.name, 0.0), error)
         if step.kind in (*PRODUCTS, "Add") and (half := results[0].rounded) and error <= self.tolerance:
             peak = truths[0].max(initial=0) if step.outputs[0] in self.before_softmax else peak_of(truths[0])
             self.fullest = max(self.fullest, peak / half.largest)
-        explanation = self.explain(suspect, inputs, error)
+        if results[0].values.shape == truths[0].shape:
+            explanation = self.explain(suspect, inputs, error)
+        else:
+            causes = frozenset().union(*(twin.causes for twin in inputs))
+            self.resized = self.resized or suspect.resized(results[0].values.shape)  # the others follow it
+            explanation = causes or frozenset([self.resized]), (0.0, None)
         return [_Twin(*pair, error, *explanation) for pair in zip(truths, results, strict=True)]
 
     def explain(
@@ -96,7 +107,8 @@ class _Judge:
         inherited = frozenset().union(*(twin.causes for twin in inputs))
         if is_wrong and inherited:
             later = None
-            if suspect.step.kind not in _STEADY or suspect.is_too_large():
+            has_its_shapes = all(twin.held.values.shape == twin.truth.shape for twin in inputs)
+            if has_its_shapes and (suspect.step.kind not in _STEADY or suspect.is_too_large()):
                 held = [None if twin.error > self.tolerance else twin.held for twin in inputs]
                 later = suspect.later_cause(held, self.tolerance)
             return inherited | ({later} if later else set()), worst.steepest
@@ -122,6 +134,9 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
             if error > tolerance:
                 blamed = twin.causes or filter(None, twin.steepest[1:])
                 found = {(cause.name, cause.kind): cause for cause in blamed} | found
+    # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
+    if work.flipped and any(kind == "rounding" for _, kind in found):
+        found[work.flipped.name, "rounding"] = work.flipped
     order = {name: index for index, name in enumerate(steps)}
     opaque = Counter(step.kind for step in steps.values() if step.kind in _OPAQUE)
     unseen = [f"the insides of {count} {operation}" for operation, count in opaque.items()]
@@ -129,10 +144,8 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
     notes = [f"The model's stamped scale factor of {factor:g} is applied."] * (factor != 1)
     if work.fullest > 1 / 2 and not found:
         notes.append(f"A tensor fills {work.fullest:.0%} of float16's range, so other inputs may overflow.")
-    weights = (step.node.output(0) for step in steps.values() if step.kind == "Constant")
-    if any(
-        weight.element_type.bitwidth <= 8 and weight.element_type != ov.Type.boolean for weight in weights
-    ):
+    weights = (step.node.get_element_type() for step in steps.values() if step.kind == "Constant")
+    if any(weight.bitwidth <= 8 and weight != ov.Type.boolean for weight in weights):
         unseen.append("the int8 activations that some GPUs use with compressed weights")
     causes = sorted(found.values(), key=lambda cause: order[cause.name])
     return Verdict(errors, tolerance, causes, unseen, work.trace, notes)

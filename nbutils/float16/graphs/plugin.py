@@ -33,6 +33,7 @@ from nbutils.openvino.graph import (
     users,
 )
 
+HELPER = "//"  # in the name of a node that the plugin adds, after that of the node that it serves
 NORMS = ("MVN", "GroupNormalization")
 _ACTIVATIONS = {
     *("Abs", "Negative", "Sign", "Sqrt", "Exp", "Log", "Floor", "Ceiling", "Round", "Clamp", "Erf", "Power"),
@@ -69,13 +70,18 @@ def _sensitive(node: ov.Node) -> list[ov.Node]:
     return divides_by_epsilon(node)
 
 
-def _computing_shapes(nodes: list[ov.Node]) -> set[str]:
-    """What turns sizes into other sizes."""
-    sizes: set[str] = set()
+def _known_from_sizes(nodes: list[ov.Node], *, fixed: bool) -> set[str]:
+    """What depends on nothing but constants and shapes, which may have to be `fixed` ones."""
+    known: set[str] = set()
     for node in nodes:
-        derived = kind(node) not in VARYING and all(source.friendly_name in sizes for source in sources(node))
-        if derived or kind(node) == "ShapeOf":
-            sizes.add(node.friendly_name)
+        derived = kind(node) not in VARYING and all(source.friendly_name in known for source in sources(node))
+        if derived or (kind(node) == "ShapeOf" and (not fixed or node.get_input_partial_shape(0).is_static)):
+            known.add(node.friendly_name)
+    return known
+
+
+def _computing_shapes(nodes: list[ov.Node]) -> set[str]:
+    sizes = _known_from_sizes(nodes, fixed=False)
     wanted = [source for node in nodes if kind(node) in _TAKING_A_SHAPE for source in sources(node)[1:]]
     return sizes & {*reach(wanted, sources, lambda node: node.friendly_name in sizes)}
 
@@ -113,10 +119,12 @@ class Plan:
     """By node name: `wide` nodes compute in float32, but the `narrowed` ones still store float16.
 
     `scaled` nodes work on values divided by `factor` or its square, and `skipped` ones do nothing.
+    `folded` nodes are computed while compiling: in float32, but from constants that are already rounded.
     """
 
     wide: set[str]
     narrowed: set[str]
+    folded: set[str]
     skipped: set[str]
     scaled: dict[str, float]
     factor: float
@@ -160,12 +168,11 @@ def plan(model: ov.Model) -> Plan:
         if node.friendly_name not in fused and (carried := _carried(node, factor, scaled, constants)) != 1:
             scaled[node.friendly_name] = carried
     wide -= {name for name in scaled if scaled[name] > factor}  # a square's epsilon is scaled in float16
-    varying = (
-        node for node in nodes if key(node.output(0)) not in constants and node.friendly_name not in fused
-    )
+    folded = {name for name in _known_from_sizes(nodes, fixed=True) if HELPER not in name}
+    varying = (node for node in nodes if node.friendly_name not in folded and node.friendly_name not in fused)
     in_float32 = wide - fused
     skipped = {node.friendly_name for first in varying for node in _skipped(first, in_float32)}
-    return Plan(wide, narrowed, skipped, scaled, factor)
+    return Plan(wide, narrowed, folded, skipped, scaled, factor)
 
 
 def _carried(node: ov.Node, factor: float, scaled: dict[str, float], constants: set[Key]) -> float:

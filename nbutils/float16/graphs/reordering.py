@@ -4,7 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.graphs.patterns import epsilon_of, is_layer_norm, written_out_norm
-from nbutils.float16.graphs.plugin import plan
+from nbutils.float16.graphs.plugin import HELPER, plan
 from nbutils.openvino.graph import (
     Key,
     constant_keys,
@@ -33,11 +33,12 @@ def _with_constant(node: ov.Node, constants: set[Key]) -> tuple[str, ov.Output, 
 
 def reorder(model: ov.Model) -> None:
     """Rewrites a private copy as the plugin does. Merged constants may overflow where neither did alone."""
-    constants, wide = constant_keys(model), plan(model).wide
+    constants, planned = constant_keys(model), plan(model)
+    fixed = planned.wide | planned.folded
 
     def replace(node: ov.Node, new: ov.Node, *helpers: ov.Node) -> None:
         for index, helper in enumerate(helpers):
-            helper.friendly_name = f"{node.friendly_name}//{index}"
+            helper.friendly_name = f"{node.friendly_name}{HELPER}{index}"
         new.friendly_name = node.friendly_name
         ov.utils.replace_node(node, new)
 
@@ -46,8 +47,8 @@ def reorder(model: ov.Model) -> None:
             x, eps = norm[0].input_value(0).node.input_value(0), epsilon_of(norm[2])
             replace(norm[-1], ops.mvn(x, norm[1].input_value(1), True, eps, "inside_sqrt"))
     for node in model.get_ordered_ops():
-        outer = node.friendly_name not in wide and _with_constant(node, constants)
-        if not outer or len(outer[1].get_target_inputs()) != 1 or outer[1].node.friendly_name in wide:
+        outer = node.friendly_name not in fixed and _with_constant(node, constants)
+        if not outer or len(outer[1].get_target_inputs()) != 1 or outer[1].node.friendly_name in fixed:
             continue
         inner = _with_constant(outer[1].node, constants)
         if not inner or (inner[0], outer[0]) == ("Multiply", "Add"):

@@ -115,7 +115,8 @@ def test_a_shape_that_float16_changes_is_a_failure():
         return ops.add(ops.reshape(ops.convert(kept, np.float32), np.array([2, 8]), False), x)
 
     report = check_float16(graph(build), X)
-    assert (report.ok, bool(report.causes)) == (False, True)
+    assert not report.ok
+    assert [(cause.kind, cause.operation) for cause in report.causes] == [("rounding", "Greater")]
 
 
 def test_what_is_not_seen_is_said():

@@ -30,9 +30,8 @@ def test_a_case_is_wrong_as_listed_and_right_once_repaired(name, tmp_path):
         assert on_gpu(repair_float16(model, inputs, save_to=tmp_path / "repaired.xml"), inputs).ok
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(20), 400, 480, 515, 530]
-)  # the last: stamps, and a cast with two readers
+# The later seeds have stamps, a cast with two readers, and a probability at the very end of the range.
+@pytest.mark.parametrize("seed", [*range(20), 400, 480, 515, 530, 1048])
 def test_a_random_graph_is_never_wrongly_called_right(seed):
     model, inputs = random_graph(seed)
     verdict = check_float16(model, inputs)

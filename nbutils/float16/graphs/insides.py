@@ -34,7 +34,9 @@ def _soft_plus(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarr
 
 def _log_softmax(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
     result = exact(arrays)
-    return half(np.log(half(np.exp(result))) if half.underflows else result)
+    # The kernel rounds twice, so float16's last two steps may become zero as well.
+    chances = np.where(result < math.log(2.0**-23), np.float32(0), half(np.exp(result)))
+    return half(np.log(chances) if half.underflows else result)
 
 
 def _divide(_step: Step, arrays: Arrays, half: Half, _exact: Exact) -> np.ndarray:

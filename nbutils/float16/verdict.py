@@ -45,7 +45,7 @@ class Verdict(Report):
         error = self.relative_error
         result = f"{percent(error)} off float32" if math.isfinite(error) else "NaN or infinite"
         lines = [f"{'Right' if self.ok else 'WRONG'} in float16: {result}."]
-        if self.ok and error > self.tolerance / 2:
+        if self.ok and error > self.tolerance / 3:
             lines.append("That is too close to the tolerance to be sure: confirm it on your GPU.")
         return lines + self.notes + [f"Not seen: {'; '.join(self.unseen)}."] * bool(self.unseen)
 

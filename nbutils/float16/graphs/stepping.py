@@ -43,13 +43,14 @@ class Step:
 @dataclass(frozen=True)
 class _Kernel:
     signature: tuple[Any, ...]
-    build: Callable[[], ov.Model] = field(compare=False)
+    # Emptied on use, or the cache would keep the model and the first tensors alive through its key.
+    build: list[Callable[[], ov.Model]] = field(compare=False)
 
 
 @functools.lru_cache(maxsize=400)
 def _prepared(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Compiling takes longer than most operations, so one that needs no kernel gets none."""
-    model = kernel.build()
+    model = kernel.build.pop()()
     if kernel.signature[0] in _VIEWS and len(model.inputs) == 1 and model.output().partial_shape.is_static:
         shape = list(model.output().shape)
         return lambda given: [given[0].reshape(shape)]
@@ -120,7 +121,7 @@ class Stepper:
         version = step.node.type_info.version_id
         build = functools.partial(self._alone, step, pairs)
         try:
-            run = _prepared(_Kernel((step.kind, version, identity, *signature), build))
+            run = _prepared(_Kernel((step.kind, version, identity, *signature), [build]))
             return [_plain(result) for result in run([array for array, fixed in pairs if not fixed])]
         except RuntimeError as error:
             cause = f"{step.kind} {step.name!r}: {last_line(error)}"

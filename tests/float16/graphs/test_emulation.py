@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 
 import nbutils
 import nncf
@@ -38,6 +40,15 @@ def test_the_ends_of_the_range_are_exact():
 def test_step_by_step_equals_the_compiled_model(seed):
     model, inputs = random_graph(seed) if seed else (convolution_stack(1), picture_like(0))
     assert relative_error(in_float32(model, [inputs])[0][0], run_in_float32(model, inputs)) < 1e-4
+
+
+def test_no_tensor_outlives_a_run():
+    values = np.ones((3, 1237), np.float32)
+    watcher = weakref.ref(values)
+    in_float32(graph(ops.erf, values.shape), [{"x": values}])
+    del values
+    gc.collect()
+    assert watcher() is None
 
 
 def test_the_emulated_model_fails_and_says_what_it_is(capsys):

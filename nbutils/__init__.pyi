@@ -6,6 +6,8 @@ from .float16.api import repair_float16 as repair_float16
 from .float16.graphs.emulation import emulate_float16 as emulate_float16
 from .float16.graphs.overflow import find_overflow as find_overflow
 from .float16.graphs.repair import repair_overflow as repair_overflow
+from .float16.modules.arithmetic import gpu_arithmetic as gpu_arithmetic
+from .float16.modules.arithmetic import half_except as half_except
 from .kernels.group_norm.dispatch import group_norm as group_norm
 from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
 from .kernels.group_norm.layouts import from_blocked as from_blocked

@@ -9,8 +9,15 @@ from typing import NoReturn
 
 import nbutils
 from nbutils.extras import naming_missing_extra
+from nbutils.float16.runtime import RUNTIMES, is_file, is_pytorch
+from nbutils.report import check_tolerance
 from nbutils.store import cache
 from nbutils.store.names import as_path
+
+_CHECKED_AS = {
+    True: "Checked as a PyTorch model. To check its OpenVINO export, add --runtime openvino.",
+    False: "Checked as an OpenVINO export, not as a PyTorch model.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,11 +36,18 @@ def _cache(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    with naming_missing_extra("nbutils check"):
-        from nbutils.float16.check import check
-    outcome = check(
-        arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
-    )
+    check_tolerance(arguments.tolerance)
+    as_pytorch = is_pytorch(arguments.model, arguments.runtime, arguments.device)
+    with naming_missing_extra("nbutils check", "float16" if as_pytorch else None):
+        if as_pytorch:
+            from nbutils.float16.modules.entry import command
+        else:
+            from nbutils.float16.graphs.command import command
+        outcome = command(
+            arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
+        )
+    if not (arguments.json or is_file(arguments.model)):
+        print(_CHECKED_AS[as_pytorch])
     print(json.dumps(outcome.as_json(), indent=2, allow_nan=False) if arguments.json else outcome)
     return 0 if outcome.ok else 1
 
@@ -70,7 +84,15 @@ def _parser() -> _Parser:
         metavar="FILE.npz",
         help="one sample's arrays, by input name; repeat it for more. Only a file needs it",
     )
-    check.add_argument("--device", help="also hold this device against the CPU in float32")
+    check.add_argument(
+        "--runtime",
+        choices=RUNTIMES,
+        default="auto",
+        help="auto takes one transformers or diffusers model as PyTorch, and the rest as OpenVINO",
+    )
+    check.add_argument(
+        "--device", help="OpenVINO's (GPU) is also held against the CPU; PyTorch's (cuda) runs the check"
+    )
     check.add_argument("--tolerance", type=float, default=0.05, help="relative error allowed (default 0.05)")
     check.add_argument(
         "--repair", type=as_path, metavar="OUT", help="write a repaired .xml file, or a folder"

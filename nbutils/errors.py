@@ -35,3 +35,9 @@ def briefly() -> Iterator[None]:
         if frame.f_globals["__name__"].startswith("nbutils.") and statement.startswith("raise "):
             vars(error)["_render_traceback_"] = partial(list, [str(error)])
         raise
+
+
+def last_line(error: Exception) -> str:
+    """Long messages, such as OpenVINO's, start with source locations and end with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))]
+    return lines[-1] if lines else type(error).__name__

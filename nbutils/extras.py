@@ -19,6 +19,7 @@ LIBRARIES = {
     "group-norm": ("torch", "llvmlite", "numba", "numpy", "pyopencl"),
     "swin": (*_HUB, *_UI),
     "compare": ("torch", "pandas", "peft", "scipy", "sklearn", *_HUB, *_UI),
+    "float16": ("torch", "diffusers", "scipy", *_HUB, *_UI),
     "onnx": ("onnx", "onnxscript"),
 }
 

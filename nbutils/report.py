@@ -70,6 +70,25 @@ def html_table(rows: Rows) -> str:
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
+def relative_error(actual: Any, expected: Any) -> float:
+    """Of two numpy arrays, by their L2 norm. It is infinite where either is not finite."""
+    import numpy as np  # the base install lacks it
+
+    if actual.shape != expected.shape:
+        return math.inf
+    # Masked logits are minus infinity on both sides; they agree, and carry no size.
+    counted = ~(np.isneginf(expected) & np.isneginf(actual))
+    actual, expected = actual[counted].astype(np.float64), expected[counted].astype(np.float64)
+    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return math.inf
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+
+
 def percent(error: float) -> str:
     return f"{error * 100:.3g}%" if math.isfinite(error) else "NaN or infinite"
 

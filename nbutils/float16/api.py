@@ -1,122 +1,82 @@
-"""`check_float16` and `repair_float16`."""
+"""`check_float16` and `repair_float16`. Each loads only the framework that its model needs."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
-import openvino as ov
-from nbutils.errors import RepairError, briefly
-from nbutils.float16.graphs.cures import Repair, cure
-from nbutils.float16.graphs.judging import judge
-from nbutils.float16.graphs.repair import SAME_FUNCTION
-from nbutils.float16.graphs.stepping import in_float32
-from nbutils.float16.parts import Part, check_target, find_parts, folder_of, writing
+from nbutils.errors import briefly
+from nbutils.extras import naming_missing_extra
+from nbutils.float16.runtime import is_pytorch
 from nbutils.float16.verdict import Float16Report
-from nbutils.openvino.compare import check_tolerance, relative_error
-from nbutils.openvino.models import ModelSource, load_model
-from nbutils.report import percent
-from nbutils.store.exporting import PassingBar
+from nbutils.report import check_tolerance
 from nbutils.store.names import Name, as_path
 
-_RECORD = ["nbutils", "float16_repair"]
 
-
-def _with_progress(parts: list[Part], verb: str) -> Iterator[Part]:
-    yield from PassingBar(parts, desc=verb, unit="part", disable=len(parts) == 1)
-
-
-def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
-    verdicts = {}
-    for part in _with_progress(parts, "Checking"):
-        verdict = judge(part.model, part.samples, tolerance, part.keep_state)
-        notes = [part.origin] * bool(part.origin) + verdict.notes
-        if part.model.has_rt_info(_RECORD):
-            notes.append(f"A repair {part.model.get_rt_info(_RECORD).astype(str)}.")
-        causes = [replace(cause, part=part.name) for cause in verdict.causes]
-        verdicts[part.name] = replace(verdict, causes=causes, notes=notes)
-    return Float16Report(verdicts)
-
-
-def _cured(part: Part, tolerance: float) -> Repair:
-    try:
-        repair = cure(part.model, part.samples, tolerance, part.keep_state)
-    except RepairError as error:
-        raise RepairError(f"{part.name}: " * bool(part.name) + str(error)) from None
-    if repair.changes:
-        repair.model.set_rt_info(", and ".join(repair.changes), _RECORD)
-    return repair
-
-
-def _summary(part: Part, repair: Repair, result: ModelSource) -> str:
-    """Holds `result`, which may be the saved file, against the original."""
-    prefix, error = f"{part.name}: " * bool(part.name), percent(repair.verdict.relative_error)
-    guessed = f" {part.origin}" * ("GUESSED" in part.origin)
-    if not repair.changes:
-        return f"{prefix}Needs no repair: it is {error} off in emulated float16.{guessed}"
-    ours, theirs = (in_float32(load_model(m), part.samples, part.keep_state) for m in (result, part.model))
-    change = max(max(map(relative_error, *pair)) for pair in zip(ours, theirs, strict=True))
-    if change > SAME_FUNCTION:
-        raise RepairError(
-            f"{prefix}cannot repair this model without changing it by {percent(change)} in float32; "
-            "compile it with INFERENCE_PRECISION_HINT=f32"
-        )
-    likeness = f"is within {change:.0e} of the original" if change else "equals the original"
-    subject = "It" if result is repair.model else "Loaded again, it"
-    return (
-        f"{prefix}The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, "
-        f"and is {error} off in emulated float16.{guessed}"
-    )
-
-
-def repair_parts(
-    parts: list[Part], tolerance: float, folder: Path | None, target: Path | None
-) -> tuple[list[Repair], str]:
-    """Also says what changed. Nothing is written unless every part is right."""
-    pairs = [(part, _cured(part, tolerance)) for part in _with_progress(parts, "Repairing")]
-    changed = {part.file: repair.model for part, repair in pairs if repair.changes or not folder}
-    with writing(target, folder, changed) if target else nullcontext() as saved:
-        lines = [
-            _summary(part, new, saved / (part.file or "") if saved else new.model) for part, new in pairs
-        ]
-    return [repair for _, repair in pairs], "\n".join(lines)
+def _refuse(runtime: str, **options: object) -> None:
+    if given := [name for name, value in options.items() if value]:
+        raise ValueError(f"{given[0]} has no meaning for a model that is checked as {runtime}")
 
 
 @briefly()
 def check_float16(
-    model: ModelSource, inputs: Any = None, *, tolerance: float = 0.05, keep_state: bool = False
+    model: Any,
+    inputs: Any = None,
+    *,
+    tolerance: float = 0.05,
+    runtime: str = "auto",
+    keep_state: bool = False,
+    keep_float32: Collection[str] = (),
 ) -> Float16Report:
-    """Says whether a model, a file, a folder or a hub id will be right on a GPU in float16. Needs no GPU.
+    """Says whether a model will be right on a GPU in float16, and if not, why. Needs no GPU.
 
-    Without `inputs` it makes them, and says how. `keep_state` makes the given samples one sequence.
+    `model` is a `torch.nn.Module`, an `ov.Model`, a file, a folder or a hub id. All but the first have their
+    `inputs` made if none are given. `keep_state` makes an OpenVINO model's samples one sequence, and
+    `keep_float32` names the modules that a PyTorch model keeps in float32.
     """
     check_tolerance(tolerance)
-    return check_parts(find_parts(model, folder_of(model), inputs, keep_state), tolerance)
+    if is_pytorch(model, runtime):
+        _refuse("PyTorch", keep_state=keep_state)
+        with naming_missing_extra("check_float16", "float16"):
+            from nbutils.float16.modules import entry as modules
+
+            return modules.check(modules.subject_of(model, inputs), tolerance, keep_float32)
+    _refuse("OpenVINO", keep_float32=keep_float32)
+    with naming_missing_extra("check_float16"):
+        from nbutils.float16.graphs import entry as graphs
+    return graphs.check(model, inputs, tolerance, keep_state)
 
 
 @briefly()
 def repair_float16(
-    model: ModelSource,
+    model: Any,
     inputs: Any = None,
     *,
     tolerance: float = 0.05,
+    runtime: str = "auto",
     keep_state: bool = False,
+    keep_float32: Collection[str] = (),
+    unused: Collection[str] = (),
     save_to: Name | None = None,
     quiet: bool = False,
-) -> ov.Model | Path:
+) -> Any:
     """A new model with the same function that is right in float16, or `RepairError`. Prints what changed.
 
-    With `save_to`, it writes an .xml file, or a whole folder for a folder, and returns that path.
+    A PyTorch model has only its weights changed; `unused` names those that you never run.
+    With `save_to`, it writes an .xml file or a folder, and returns that path.
     """
     check_tolerance(tolerance)
-    folder, target = folder_of(model), None if save_to is None else as_path(save_to).absolute()
-    if target:
-        check_target(target, folder)
-    parts = find_parts(model, folder, inputs, keep_state)
-    if parts[1:] and not target:
-        raise ValueError(f"{model} has {len(parts)} parts, so name a new folder for them with save_to=")
-    repairs, summary = repair_parts(parts, tolerance, folder, target)
+    target = None if save_to is None else as_path(save_to).absolute()
+    if is_pytorch(model, runtime):
+        _refuse("PyTorch", keep_state=keep_state)
+        with naming_missing_extra("repair_float16", "float16"):
+            from nbutils.float16.modules import entry as modules
+
+            subject = modules.subject_of(model, inputs, target)
+            result, summary = modules.repair(subject, tolerance, target, keep_float32, unused)
+    else:
+        _refuse("OpenVINO", keep_float32=keep_float32, unused=unused)
+        with naming_missing_extra("repair_float16"):
+            from nbutils.float16.graphs import entry as graphs
+        result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
     if not quiet:
         print(summary)
-    return target or repairs[0].model
+    return target or result

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from nbutils.extras import naming_missing_extra
 from nbutils.report import Report, Rows, percent
@@ -55,7 +57,9 @@ class Float16Report(Report):
     """`parts` has one verdict, under an empty name, for a model that is no folder."""
 
     parts: dict[str, Verdict]
-    _json = ("ok", "relative_error", "causes", "unseen", "parts")
+    runtime: str
+    method: str
+    _json = ("ok", "runtime", "relative_error", "causes", "unseen", "parts")
 
     @property
     def ok(self) -> bool:
@@ -88,7 +92,7 @@ class Float16Report(Report):
 
     def _findings(self) -> list[str]:
         tolerance = percent(next(iter(self.parts.values())).tolerance)
-        lines = [f"An emulation on the CPU of OpenVINO's GPU plugin, at a tolerance of {tolerance}."]
+        lines = [f"{self.method}, at a tolerance of {tolerance}."]
         for name, part in self.parts.items():
             first, *rest = part._findings()
             lines += [f"{name}: " * bool(name) + first, *("  " * bool(name) + line for line in rest)]
@@ -103,3 +107,36 @@ class Float16Report(Report):
             if rest := part.causes[_ROWS_SHOWN:]:
                 rows.append(("", "", f"and {len(rest)} more, in .causes", ""))
         return rows
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome(Report):
+    """What `nbutils check` prints. Only a file has a `scan`, and only OpenVINO a device's comparisons."""
+
+    verdict: Float16Report
+    scan: Any = None
+    device: Any = None
+    device_in_float32: Any = None
+    diagnosis: str | None = None
+    repair: str | None = None
+    repaired_file: Path | None = None
+    repaired_on_device: Any = None
+    _json = (
+        *("ok", "verdict", "device", "device_in_float32", "diagnosis"),
+        *("repair", "repaired_file", "repaired_on_device"),
+    )
+
+    @property
+    def ok(self) -> bool:
+        """About the model that was checked, also when a repair was written."""
+        return self.verdict.ok and (self.device is None or self.device.ok)
+
+    def _findings(self) -> list[str]:
+        scan = self.scan if self.scan and not self.scan.ok and not self.verdict.ok else None
+        in_float32 = self.device_in_float32 and f"In float32: {self.device_in_float32}"
+        repaired = self.repaired_on_device and f"Repaired: {self.repaired_on_device}"
+        parts = (self.verdict, scan, self.device, in_float32, self.diagnosis, self.repair, repaired)
+        return "\n\n".join(str(part) for part in parts if part).splitlines()
+
+    def as_json(self) -> dict[str, Any]:
+        return (self.scan.as_json() if self.scan else {}) | super().as_json()

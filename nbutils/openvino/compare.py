@@ -10,7 +10,7 @@ from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Inputs, ModelSource, Sample
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
-from nbutils.report import Report, Rows, percent
+from nbutils.report import Report, Rows, check_tolerance, percent, relative_error
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,22 +38,6 @@ class Comparison(Report):
 
     def _rows(self) -> Rows:
         return [("output", "relative error"), *((name, percent(e)) for name, e in self.errors.items())]
-
-
-def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    if actual.shape != expected.shape:
-        return math.inf
-    # Masked logits are minus infinity on both sides; they agree, and carry no size.
-    counted = ~(np.isneginf(expected) & np.isneginf(actual))
-    actual, expected = actual[counted].astype(np.float64), expected[counted].astype(np.float64)
-    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return math.inf
-    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
-
-
-def check_tolerance(tolerance: float) -> None:
-    if not tolerance >= 0:
-        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
 
 
 def _run(

@@ -1,14 +1,12 @@
 """Converts a transformers model with optimum-intel, once."""
 
-import re
-from collections.abc import Collection
 from pathlib import Path
 
 from nbutils.extras import versions
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
-from nbutils.store.folders import file_sizes, read_object, revision
-from nbutils.store.hub import MODEL_FILES, SMALL_FILES, download, fetch_model, look_up, snapshots
+from nbutils.store.folders import file_sizes, is_export, read_object, revision
+from nbutils.store.hub import MODEL_FILES, SMALL_FILES, download, fetch_model, known_files, look_up
 from nbutils.store.names import Name, locate
 
 _CLI = "optimum.commands.optimum_cli"
@@ -50,26 +48,19 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     return cached(Path(name).name, key, build)
 
 
-def _is_export(files: Collection[str]) -> bool:
-    pattern = r"(.+/)?openvino.*\.xml" if "model_index.json" in files else r"[^/]+\.xml"
-    return any(re.fullmatch(pattern, file) for file in files)
-
-
 def find_export(name: Name) -> Path:
     """The folder or the hub model if it is an export already. Otherwise it is exported, once."""
     folder = source = locate(name, ", nor an .xml or .onnx file")
     if isinstance(folder, str):
         listing = look_up(folder)
-        files = listing.sizes or next(map(file_sizes, snapshots(folder)), {})
-        if _is_export(files):
+        files = known_files(listing)
+        if is_export(files):
             folder = download(listing, [*SMALL_FILES, "*.xml", "*openvino*.bin"])
         elif "model_index.json" in files:
             folder = source = download(listing, [*SMALL_FILES, *(f"*/{file}" for file in MODEL_FILES)])
-        elif listing.absence and not files:
-            raise listing.unavailable()
         else:
             folder = fetch_model(folder)
-    if _is_export(files := file_sizes(folder)):
+    if is_export(files := file_sizes(folder)):
         return folder
     if "model_index.json" in files:
         return export_model(source, "text-to-image", weight_format="fp16")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.errors import last_line
 from nbutils.openvino.devices import core
 from nbutils.store.names import Name, as_path
 
@@ -33,12 +34,6 @@ def load_model(model: ModelSource) -> ov.Model:
         if path.suffix.lower() == ".xml" and not weights.is_file():
             raise FileNotFoundError(f"the weights of {path} are missing: expected {weights}") from None
         raise ValueError(f"cannot read {path} as a model: {last_line(error)}") from None
-
-
-def last_line(error: Exception) -> str:
-    """OpenVINO's messages start with source locations and end with the cause."""
-    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))]
-    return lines[-1] if lines else type(error).__name__
 
 
 def port_name(port: ov.Output) -> str:

@@ -4,9 +4,10 @@ import difflib
 import warnings
 
 import openvino as ov
+from nbutils.errors import last_line
 from nbutils.openvino.config import PerDevice, Settings, device_config, merge_per_device, settings_for
 from nbutils.openvino.devices import core, resolve_device
-from nbutils.openvino.models import ModelSource, last_line, load_model
+from nbutils.openvino.models import ModelSource, load_model
 from nbutils.openvino.strings import DeviceString, covers, parse_device, with_index
 
 # The Core handles these itself, so a device need not list them.

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
 from nbutils.float16.graphs.repair import RepairError, repair_overflow
-from nbutils.float16.graphs.rounding import FLOAT16_MAX
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.config import merge_per_device, settings_for
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import re
+import zipfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,11 @@ def file_sizes(folder: Path) -> dict[str, int]:
     """By relative path. A part of a pipeline may be a link to a folder, which rglob does not enter."""
     found = {*folder.rglob("*"), *folder.glob("*/*")}
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
+
+
+def is_export(files: Collection[str]) -> bool:
+    pattern = r"(.+/)?openvino.*\.xml" if "model_index.json" in files else r"[^/]+\.xml"
+    return any(re.fullmatch(pattern, file) for file in files)
 
 
 def revision(folder: Path, files: Iterable[str]) -> str:
@@ -28,6 +35,20 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
+
+
+def read_arrays(path: Path, expected: str = "") -> dict[str, Any]:
+    """From an .npz file. `expected` ends an error, to say what it should hold."""
+    import numpy as np  # the cache needs no extra
+
+    if not zipfile.is_zipfile(path):
+        problem = "is not an .npz file" if path.exists() else "does not exist"
+        raise ValueError(f"{path} {problem}; write one with numpy.savez{expected}")
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return dict(file)
+    except Exception as error:  # zipfile, zlib and numpy each raise their own
+        raise ValueError(f"cannot read {path}: {error}; write it with numpy.savez{expected}") from None
 
 
 def check_safetensors(path: Path) -> None:

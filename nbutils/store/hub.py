@@ -11,7 +11,7 @@ import huggingface_hub.constants
 from huggingface_hub.errors import OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
-from nbutils.store.folders import read_object
+from nbutils.store.folders import file_sizes, read_object
 from nbutils.store.names import Name, locate
 
 _PATIENCE = 8  # seconds
@@ -90,6 +90,14 @@ def snapshots(name: str) -> list[Path]:
     """The client's downloads of a model, newest first. Any of them may be unfinished."""
     root = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
     return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
+
+
+def known_files(listing: Listing) -> Mapping[str, int]:
+    """With the hub absent, those of the latest download."""
+    files = listing.sizes or next(map(file_sizes, snapshots(listing.name)), {})
+    if listing.absence and not files:
+        raise listing.unavailable()
+    return files
 
 
 def _has_weights(folder: Path, stem: str) -> bool:

@@ -7,7 +7,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 from nbutils import RepairError, check_float16, repair_float16
-from nbutils.openvino.compare import relative_error
+from nbutils.report import relative_error
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.helpers import X, graph, overflowing_model, run_in_float32
@@ -115,7 +115,7 @@ def test_a_mistake_is_one_line_in_a_notebook(call, arguments, options, cause, tm
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("nbutils.float16.api.judge", lambda *_: int("x"))
+    monkeypatch.setattr("nbutils.float16.graphs.entry.judge", lambda *_: int("x"))
     with pytest.raises(ValueError, match="invalid literal") as raised:
         nbutils.check_float16(overflowing_model(), X)
     assert not hasattr(raised.value, "_render_traceback_")

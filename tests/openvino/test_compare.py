@@ -6,7 +6,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 import torch
-from nbutils.openvino.compare import Comparison, relative_error
+from nbutils.openvino.compare import Comparison
+from nbutils.report import relative_error
 
 from tests.helpers import X, overflowing_model
 

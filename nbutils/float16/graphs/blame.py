@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from nbutils.float16.graphs.emulation import MOVING, Emulator, Held
 from nbutils.float16.graphs.overflow import module_of
-from nbutils.float16.graphs.rounding import FLOAT16_MAX, SMALLEST_NORMAL, Half, error_of
+from nbutils.float16.graphs.rounding import Half, error_of
 from nbutils.float16.graphs.stepping import Step
+from nbutils.float16.limits import FLOAT16_MAX, SMALLEST_NORMAL
 from nbutils.float16.verdict import Cause
 from nbutils.openvino.graph import Key, finite_peak
 

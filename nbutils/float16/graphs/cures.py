@@ -15,7 +15,7 @@ from nbutils.float16.graphs.marks import keep_in_float32, remove_stamp, stamped_
 from nbutils.float16.graphs.overflow import module_of
 from nbutils.float16.graphs.plugin import HELPER, plan
 from nbutils.float16.graphs.repair import rescaled
-from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
+from nbutils.float16.limits import SMALLEST_NORMAL
 from nbutils.float16.verdict import Cause, Verdict
 from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
 from nbutils.openvino.models import Sample

@@ -9,8 +9,9 @@ import openvino as ov
 from nbutils.float16.graphs import plugin
 from nbutils.float16.graphs.insides import INSIDES, even_in_float32
 from nbutils.float16.graphs.reordering import reorder
-from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
+from nbutils.float16.graphs.rounding import Half, peak_of
 from nbutils.float16.graphs.stepping import Step, Stepper
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
 from nbutils.openvino.models import ModelSource, load_inputs, load_model
 from openvino.utils.data_helpers import OVDict

@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 from nbutils.float16.graphs.patterns import over_last_axes
 from nbutils.float16.graphs.plugin import NORMS
-from nbutils.float16.graphs.rounding import FLOAT16_MAX, Half, peak_of
+from nbutils.float16.graphs.rounding import Half, peak_of
 from nbutils.float16.graphs.stepping import Step
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.graph import key, kind, sources, users
 
 Arrays = list[np.ndarray]

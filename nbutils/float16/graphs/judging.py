@@ -15,8 +15,8 @@ from nbutils.float16.graphs.roles import leading_to_softmax
 from nbutils.float16.graphs.rounding import peak_of
 from nbutils.float16.graphs.stepping import WITH_BODY, Step
 from nbutils.float16.verdict import Cause, Verdict
-from nbutils.openvino.compare import relative_error
 from nbutils.openvino.models import Sample, port_name, require_finite
+from nbutils.report import relative_error
 
 _OPAQUE = {
     *(*WITH_BODY, "LSTMSequence", "GRUSequence", "RNNSequence", "LSTMCell", "GRUCell", "RNNCell", "Einsum"),

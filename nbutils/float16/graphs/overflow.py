@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.graphs.marks import has_cache, stamped_factor
 from nbutils.float16.graphs.peaks import Scan, scan
-from nbutils.float16.graphs.rounding import FLOAT16_MAX
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.graph import kind
 from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
 from nbutils.report import Report, Rows

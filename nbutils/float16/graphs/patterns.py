@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import openvino as ov
-from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
+from nbutils.float16.limits import SMALLEST_NORMAL
 from nbutils.openvino.graph import (
     REARRANGING,
     key,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 from nbutils.float16.graphs.roles import Roles, find_roles
-from nbutils.float16.graphs.rounding import FLOAT16_MAX
 from nbutils.float16.graphs.stepping import Step, Stepper
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.graph import Key, finite_peak, key, kind, plain_constant, private_copy, users
 from nbutils.openvino.models import Sample, require_finite
 

@@ -17,7 +17,7 @@ from nbutils.float16.graphs.patterns import (
     reach,
     rotary_angles,
 )
-from nbutils.float16.graphs.rounding import SMALLEST_NORMAL
+from nbutils.float16.limits import SMALLEST_NORMAL
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,

@@ -6,10 +6,9 @@ from nbutils.float16.graphs.marks import remove_stamp
 from nbutils.float16.graphs.overflow import report_of
 from nbutils.float16.graphs.peaks import scan
 from nbutils.float16.graphs.rescale import CannotRescaleError, rescale
-from nbutils.openvino.compare import relative_error
+from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name
-
-SAME_FUNCTION = 1e-3  # float32's own rounding stays far below this; a wrong rule would not
+from nbutils.report import relative_error
 
 
 def _refusal(cause: object) -> RepairError:

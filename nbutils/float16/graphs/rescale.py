@@ -13,7 +13,7 @@ import openvino.opset13 as ops
 from nbutils.float16.graphs.marks import keep_in_float32
 from nbutils.float16.graphs.peaks import Scan
 from nbutils.float16.graphs.roles import COMPARING
-from nbutils.float16.graphs.rounding import FLOAT16_MAX
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,

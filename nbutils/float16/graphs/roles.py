@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 from nbutils.float16.graphs.plugin import plan
-from nbutils.float16.graphs.rounding import MASK_FILL
+from nbutils.float16.limits import MASK_FILL
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
 
-FLOAT16_MAX = 65504.0
-SMALLEST_NORMAL = 2.0**-14  # below it float16 loses digits, and below 2⁻²⁵ it holds only zero
-MASK_FILL = -8192  # libraries fill with -10,000, -65,504, -1e9 or the lowest float32
 _BLOCK = 2**16  # several passes over a block stay in the processor's cache
 
 

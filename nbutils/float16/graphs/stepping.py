@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.errors import last_line
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
 from nbutils.openvino.graph import Key, constant_keys, key, kind, private_copy
-from nbutils.openvino.models import Sample, as_numbers, last_line
+from nbutils.openvino.models import Sample, as_numbers
 from openvino.passes import ConstantFolding, Manager
 
 WITH_BODY = ("If", "Loop", "TensorIterator")

@@ -15,7 +15,7 @@ from nbutils import check_float16
 from nbutils.float16.graphs.marks import STAMP, keep_in_float32
 from nbutils.float16.graphs.rounding import Half
 from nbutils.float16.graphs.stepping import in_float32
-from nbutils.openvino.compare import relative_error
+from nbutils.report import relative_error
 
 from tests.float16.random_graphs import random_graph
 from tests.helpers import X, Y, convolution_stack, graph, overflowing_model, picture_like, run_in_float32

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +10,12 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from nbutils.errors import last_line
 from nbutils.extras import naming_missing_extra
-from nbutils.float16.samples import Sampler
-from nbutils.openvino.models import ModelSource, Sample, expected_inputs, last_line, load_inputs, load_model
+from nbutils.float16.graphs.samples import Sampler
+from nbutils.float16.runtime import is_file
+from nbutils.openvino.models import ModelSource, Sample, expected_inputs, load_inputs, load_model
+from nbutils.store.folders import read_arrays
 from nbutils.store.names import as_path
 from nbutils.store.writing import check_new, whole
 
@@ -32,10 +34,7 @@ class Part:
 
 def folder_of(source: ModelSource) -> Path | None:
     """None for a single model."""
-    if not isinstance(source, str | os.PathLike):
-        return None
-    path = as_path(source)
-    if path.is_file() or (path.suffix.lower() in (".xml", ".onnx") and not path.is_dir()):
+    if not isinstance(source, str | os.PathLike) or is_file(source):
         return None
     with naming_missing_extra("Checking a folder", "sana"):
         from nbutils.openvino.export import find_export
@@ -43,14 +42,7 @@ def folder_of(source: ModelSource) -> Path | None:
 
 
 def _read_sample(model: ov.Model, path: Path) -> Sample:
-    if not zipfile.is_zipfile(path):
-        problem = "is not an .npz file" if path.exists() else "does not exist"
-        raise ValueError(f"{path} {problem}; write one with numpy.savez: {expected_inputs(model)}")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-    except Exception as error:  # zipfile, zlib and numpy each raise their own
-        raise ValueError(f"cannot read {path}: {error}; {expected_inputs(model)}") from None
+    arrays: dict[Any, np.ndarray] = read_arrays(path, f": {expected_inputs(model)}")
     # numpy.savez calls the arrays that it was given without names arr_0, arr_1, ...
     if list(arrays) == [f"arr_{index}" for index in range(len(model.inputs))]:
         arrays = {index: array for index, array in enumerate(arrays.values())}  # noqa: C416

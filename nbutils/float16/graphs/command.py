@@ -1,55 +1,20 @@
-"""What `nbutils check` does: give the verdict, hold a device against the CPU, and write a repair."""
+"""`nbutils check` for OpenVINO: give the verdict, hold a device against the CPU, and write a repair."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import openvino as ov
 from nbutils.errors import RepairError
-from nbutils.float16.api import check_parts, repair_parts
-from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
-from nbutils.float16.parts import Part, check_target, find_parts, folder_of
-from nbutils.float16.verdict import Float16Report
-from nbutils.openvino.compare import Comparison, check_tolerance, compare_to_cpu
+from nbutils.float16.graphs.entry import check_parts, repair_parts
+from nbutils.float16.graphs.overflow import find_overflow
+from nbutils.float16.graphs.parts import Part, check_target, find_parts, folder_of
+from nbutils.float16.verdict import Outcome
+from nbutils.openvino.compare import Comparison, compare_to_cpu
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import expected_inputs, load_model
 from nbutils.openvino.strings import family
-from nbutils.report import Report
-
-
-@dataclass(frozen=True, repr=False)
-class Outcome(Report):
-    """Only a file has a `scan`."""
-
-    verdict: Float16Report
-    scan: OverflowReport | None
-    device: Comparison | None = None
-    device_in_float32: Comparison | None = None
-    diagnosis: str | None = None
-    repair: str | None = None
-    repaired_file: Path | None = None
-    repaired_on_device: Comparison | None = None
-    _json = (
-        *("ok", "verdict", "device", "device_in_float32", "diagnosis"),
-        *("repair", "repaired_file", "repaired_on_device"),
-    )
-
-    @property
-    def ok(self) -> bool:
-        """About the model that was checked, also when a repair was written."""
-        return self.verdict.ok and (self.device is None or self.device.ok)
-
-    def _findings(self) -> list[str]:
-        scan = self.scan if self.scan and not self.scan.ok and not self.verdict.ok else None
-        in_float32 = self.device_in_float32 and f"In float32: {self.device_in_float32}"
-        repaired = self.repaired_on_device and f"Repaired: {self.repaired_on_device}"
-        parts = (self.verdict, scan, self.device, in_float32, self.diagnosis, self.repair, repaired)
-        return "\n\n".join(str(part) for part in parts if part).splitlines()
-
-    def as_json(self) -> dict[str, Any]:
-        return (self.scan.as_json() if self.scan else {}) | super().as_json()
 
 
 def _on_device(
@@ -88,10 +53,9 @@ def _diagnose(outcome: Outcome, parts: list[Part], device: str, tolerance: float
     return replace(outcome, device_in_float32=retry, diagnosis=diagnosis)
 
 
-def check(
+def command(
     source: str, inputs: Sequence[Path], device: str | None, target: Path | None, tolerance: float
 ) -> Outcome:
-    check_tolerance(tolerance)
     if device is not None:
         resolve_device(device)
     folder = folder_of(source)

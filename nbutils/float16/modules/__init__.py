@@ -1,0 +1,1 @@
+"""float16 in PyTorch's modules."""

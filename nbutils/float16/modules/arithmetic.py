@@ -1,0 +1,82 @@
+"""A GPU's 16-bit arithmetic on a CPU, and a model in float16 but for some of its modules."""
+
+import copy
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+MATRIX_PRODUCTS = {"convolution", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
+# A CPU's own 16-bit kernels for these are very slow, or round on the way.
+_IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
+_RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def cast(values: Any, dtype: torch.dtype) -> Any:
+    """Casts the floating-point tensors in a nest of tuples, lists and dicts."""
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
+
+
+class Arithmetic(TorchDispatchMode):
+    """Sees each of PyTorch's basic operations, and gives it to `compute`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # there `linear` and its like arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                    return result
+        return self.compute(func, args, kwargs or {})
+
+    def compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if name in _RANDOM and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in _NARROW:
+            return func(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
+        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in _NARROW and "out" not in kwargs:
+            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+            if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
+                return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)
+        return func(*args, **kwargs)
+
+
+def gpu_arithmetic() -> AbstractContextManager[Any]:
+    """Inside this block a CPU does float16 and bfloat16 as a GPU does, at about float32's speed.
+
+    Products are summed in float32 and stored in 16 bits. Other devices use their own kernels.
+    """
+    return Arithmetic()
+
+
+def copy_of(model: torch.nn.Module) -> torch.nn.Module:
+    # The older weight_norm leaves a computed tensor on its module, which deepcopy refuses.
+    held = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, memo)
+
+
+def check_names(model: torch.nn.Module, names: Collection[str], *, weights_too: bool = False) -> None:
+    if isinstance(names, str):
+        raise TypeError(f"give a list of names, such as [{names!r}]")
+    known = {name for name, _ in model.named_modules(remove_duplicate=False) if name}
+    if unknown := sorted(set(names) - known - set(model.state_dict() if weights_too else ())):
+        raise ValueError(f"{type(model).__name__} has no module {unknown[0]!r}; see its named_modules()")
+
+
+def is_within(name: str, modules: Collection[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def half_except(model: torch.nn.Module, names: Collection[str]) -> torch.nn.Module:
+    """A float16 copy, in which the named modules compute in float32. Hooks cast what goes in and out."""
+    check_names(model, names)
+    result = torch.nn.Module.half(copy_of(model))  # transformers and diffusers override it, to warn
+    for name in sorted(set(names)):
+        if not is_within(name, set(names) - {name}):
+            kept = torch.nn.Module.float(copy_of(model.get_submodule(name)))
+            kept.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
+            kept.register_forward_hook(lambda _, __, output: cast(output, torch.float16))
+            result.set_submodule(name, kept)
+    return result

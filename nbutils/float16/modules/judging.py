@@ -1,0 +1,92 @@
+"""The verdict of `.half()`: one run in float32, and one in float16."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.modules.arithmetic import copy_of, half_except
+from nbutils.float16.modules.blame import Blame, Reference, error_of
+from nbutils.float16.modules.running import Observer, Run, SampleError
+from nbutils.float16.modules.samples import Sample
+from nbutils.float16.verdict import Cause, Verdict
+
+Outputs = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What the model does in float32."""
+
+    outputs: list[Outputs]
+    reference: Reference
+    ran: set[str]
+
+
+def in_float32(model: torch.nn.Module) -> torch.nn.Module:
+    return torch.nn.Module.float(copy_of(model))
+
+
+def find_truth(throwaway: torch.nn.Module, samples: Sequence[Sample], *observers: Observer) -> Truth:
+    """Give it the result of `in_float32`."""
+    reference = Reference()
+    run = Run(throwaway, torch.float32, reference, *observers)
+    outputs = run.all_outputs(samples)
+    for number, arrays in enumerate(outputs):
+        if broken := [name for name, array in arrays.items() if not math.isfinite(error_of(array, array))]:
+            raise ValueError(f"{broken[0]} of sample {number} is not finite even in float32")
+    return Truth(outputs, reference, run.ran)
+
+
+def errors_of(ours: Outputs, theirs: Outputs) -> dict[str, float]:
+    return {name: error_of(ours[name], array) if name in ours else math.inf for name, array in theirs.items()}
+
+
+def _causes_of(failure: SampleError, blame: Blame) -> set[Cause]:
+    """For a model that raises after `.half()`."""
+    words = str(failure.__cause__)
+    if "without overflow" in words:
+        name = f"{failure.module or ''}/constant"
+        blame.trace[name] = math.inf
+        return {
+            Cause("overflow", name, failure.module or "", "constant", "a number in its code is past 65,504")
+        }
+    if blame.latest and not re.search("type|Half", words):
+        return blame.latest
+    raise SampleError(
+        f"{failure}. It runs in float32, so a float32 tensor may meet a float16 one: "
+        "cast it with .to(model.dtype), in the sample's function or in the model"
+    ) from failure.__cause__
+
+
+def judge(
+    model: torch.nn.Module, samples: Sequence[Sample], truth: Truth, tolerance: float, kept: Collection[str]
+) -> tuple[Verdict, Blame]:
+    blame = Blame(truth.reference, tolerance)
+    run = Run(half_except(model, kept), torch.float16, blame)
+    errors: dict[str, float] = {}
+    found: set[Cause] = set()
+    notes = []
+    for number, (sample, expected) in enumerate(zip(samples, truth.outputs, strict=True)):
+        try:
+            now, causes = errors_of(run.outputs(number, sample), expected), blame.latest
+        except SampleError as failure:
+            now, causes = errors_of({}, expected), _causes_of(failure, blame)
+            notes.append(f"It raises: {str(failure).rstrip('.')}.")
+        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in now.items()}
+        if not max(now.values()) <= min(tolerance, 1e300):
+            found |= causes or ({blame.steepest[1]} if blame.steepest else set())
+    order = {name: index for index, name in enumerate(blame.trace)}
+    distinct: dict[tuple[str, str, str], Cause] = {}
+    for cause in sorted(found, key=lambda cause: (order[cause.name], cause.detail)):
+        distinct.setdefault((cause.kind, cause.module, cause.operation), cause)
+    peak, module = blame.fullest
+    if not found and peak > FLOAT16_MAX / 2:
+        notes.append(
+            f"A tensor reaches {peak:,.0f} in {module}, and float16 ends at 65,504, so other inputs may fail."
+        )
+    unseen = sorted(blame.unseen | {f"the {name} among its outputs" for name in run.closed})
+    return Verdict(errors, tolerance, list(distinct.values()), unseen, blame.trace, notes), blame

@@ -50,11 +50,22 @@ def gpu_arithmetic() -> AbstractContextManager[Any]:
     return Arithmetic()
 
 
-def copy_of(model: torch.nn.Module) -> torch.nn.Module:
+def copy_of(
+    model: torch.nn.Module, dtype: torch.dtype | None = None, *, share: bool = False
+) -> torch.nn.Module:
+    """With `share`, parameters that already have the dtype keep their memory."""
     # The older weight_norm leaves a computed tensor on its module, which deepcopy refuses.
     held = (value for module in model.modules() for value in vars(module).values())
     memo = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, memo)
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and weight.is_floating_point():  # one write, not two
+            memo[id(weight)] = torch.nn.Parameter(
+                weight.data.to(dtype=dtype, copy=not share), weight.requires_grad
+            )
+    result = copy.deepcopy(model, memo)
+    if dtype:  # torch's own, as transformers and diffusers override these to warn
+        (torch.nn.Module.half if dtype == torch.float16 else torch.nn.Module.float)(result)
+    return result
 
 
 def check_names(model: torch.nn.Module, names: Collection[str], *, weights_too: bool = False) -> None:
@@ -72,10 +83,10 @@ def is_within(name: str, modules: Collection[str]) -> bool:
 def half_except(model: torch.nn.Module, names: Collection[str]) -> torch.nn.Module:
     """A float16 copy, in which the named modules compute in float32. Hooks cast what goes in and out."""
     check_names(model, names)
-    result = torch.nn.Module.half(copy_of(model))  # transformers and diffusers override it, to warn
+    result = copy_of(model, torch.float16)
     for name in sorted(set(names)):
         if not is_within(name, set(names) - {name}):
-            kept = torch.nn.Module.float(copy_of(model.get_submodule(name)))
+            kept = copy_of(model.get_submodule(name), torch.float32)
             kept.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
             kept.register_forward_hook(lambda _, __, output: cast(output, torch.float16))
             result.set_submodule(name, kept)

@@ -14,7 +14,7 @@ from nbutils.float16.modules.running import Observer, Place, Step, peak_of, sket
 from nbutils.float16.verdict import Cause
 from nbutils.report import percent, relative_error
 
-_SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "pow", "log", "log2", "log10"}
+_SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "log", "log2", "log10"}
 _SUMS_OF_THE_DEVICE = (
     "cumsum",
     "cumprod",
@@ -60,11 +60,13 @@ def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) ->
     operands = [operand for operand in step.operands if operand.dtype == torch.float16]
     sketches, peak = [sketch(operand) for operand in operands], peak_of(theirs)
     is_finite = np.isfinite(ours).all()
-    if not is_finite and step.operation in _SINGULAR_AT_ZERO and operands and not operands[-1].all():
+    power = step.arguments.get("exponent")
+    is_singular = step.operation in _SINGULAR_AT_ZERO or (isinstance(power, int | float) and power < 0)
+    if not is_finite and is_singular and operands and not operands[-1].all():
         return "underflow", "it is given a value that float16 has made zero"
     if peak > FLOAT16_MAX:
         return "overflow", f"it reaches {peak:,.0f}" if peak < 1e12 else f"it reaches {peak:.1e}"
-    if not is_finite and (theirs[-2] < -FLOAT16_MAX or not all(np.isfinite(s).all() for s in sketches)):
+    if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in sketches):
         return "overflow", "a weight, an input or a mask is past 65,504"
     if min([typical_of(theirs), *map(peak_of, sketches)]) < SMALLEST_NORMAL:
         return "underflow", f"it works on values below {SMALLEST_NORMAL:.0e}, where float16 loses digits"

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from nbutils.errors import RepairError
-from nbutils.float16.modules.arithmetic import check_names
-from nbutils.float16.modules.judging import find_truth, in_float32, judge
+from nbutils.float16.modules.arithmetic import check_names, copy_of
+from nbutils.float16.modules.judging import find_truth, judge
 from nbutils.float16.modules.repair import Repair, Repairer, listed
 from nbutils.float16.modules.samples import Sample, as_samples, device_of
 from nbutils.float16.verdict import Float16Report, Outcome
@@ -73,7 +73,7 @@ def check(subject: Subject, tolerance: float, kept: Collection[str] = ()) -> Flo
     check_names(subject.model, kept)
     verdicts = {}
     for name, samples in subject.parts.items():
-        truth = find_truth(in_float32(subject.model), samples)
+        truth = find_truth(copy_of(subject.model, torch.float32), samples)
         verdict, _ = judge(subject.model, samples, truth, tolerance, kept)
         causes = [replace(cause, part=name) for cause in verdict.causes]
         verdicts[name] = replace(verdict, causes=causes, notes=[*subject.notes, *verdict.notes])

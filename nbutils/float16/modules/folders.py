@@ -16,7 +16,7 @@ from nbutils.store.folders import read_object
 from nbutils.store.hub import SMALL_FILES
 from nbutils.store.writing import whole
 
-_SIDE = 128  # pixels
+_SIDE = 160  # pixels
 
 
 def load(folder: Path) -> torch.nn.Module:

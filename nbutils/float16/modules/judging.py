@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from nbutils.float16.limits import FLOAT16_MAX
-from nbutils.float16.modules.arithmetic import copy_of, half_except
+from nbutils.float16.modules.arithmetic import half_except
 from nbutils.float16.modules.blame import Blame, Reference, error_of
 from nbutils.float16.modules.running import Observer, Run, SampleError
 from nbutils.float16.modules.samples import Sample
@@ -26,12 +26,8 @@ class Truth:
     ran: set[str]
 
 
-def in_float32(model: torch.nn.Module) -> torch.nn.Module:
-    return torch.nn.Module.float(copy_of(model))
-
-
 def find_truth(throwaway: torch.nn.Module, samples: Sequence[Sample], *observers: Observer) -> Truth:
-    """Give it the result of `in_float32`."""
+    """`throwaway` is a copy in float32."""
     reference = Reference()
     run = Run(throwaway, torch.float32, reference, *observers)
     outputs = run.all_outputs(samples)

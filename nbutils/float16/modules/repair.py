@@ -10,7 +10,7 @@ from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.modules.arithmetic import copy_of, is_within
 from nbutils.float16.modules.exponents import Exponents
-from nbutils.float16.modules.judging import errors_of, find_truth, in_float32, judge
+from nbutils.float16.modules.judging import errors_of, find_truth, judge
 from nbutils.float16.modules.running import SampleError
 from nbutils.float16.modules.samples import Sample
 from nbutils.float16.modules.solving import solve
@@ -56,7 +56,7 @@ class Repairer:
         self, model: torch.nn.Module, samples: Sequence[Sample], tolerance: float, unused: Collection[str]
     ) -> None:
         self.model, self.samples, self.tolerance = model, samples, tolerance
-        self.weights, throwaway = Weights(model), in_float32(model)
+        self.weights, throwaway = Weights(model), copy_of(model, torch.float32)
         self.found = Exponents(self.weights.within(throwaway))
         self.truth = find_truth(throwaway, samples, self.found)
         self.unreached = self.weights.unreached(self.found, self.truth.ran, unused)
@@ -68,7 +68,7 @@ class Repairer:
         exponents = solve(self.found, len(self.weights.names), fixed, blame.in_float32, lift=lift)
         if any(exponents):
             model = self.weights.scaled(exponents)
-            truth = find_truth(in_float32(model), self.samples)
+            truth = find_truth(copy_of(model, torch.float32, share=True), self.samples)
             pairs = zip(truth.outputs, self.truth.outputs, strict=True)
             change = max(max(errors_of(*pair).values()) for pair in pairs)
             # Its own tensors show where it goes wrong, but only the original's outputs say whether it does.
@@ -107,7 +107,11 @@ class Repairer:
             if repair.works:
                 return _lines_that_keep(sorted(kept), repair)
             verdict = repair.after
-        return "No module was found whose float32 would cure it, so keep the whole model: model.float()"
+        is_own = any(not cause.module for cause in failed.after.causes)
+        hint = ", or move that line into a module of its own and try again" * is_own
+        return (
+            f"No module was found whose float32 cures it. Keep the whole model so, with model.float(){hint}."
+        )
 
     def repair(self, kept: Collection[str]) -> Repair:
         if (repair := self.attempt(kept, self.unreached)).works:
@@ -124,4 +128,7 @@ class Repairer:
             where = cause.module or "the model's own forward"
             stays += f", from {cause.kind} at {cause.operation} in {where}: {cause.detail}"
         advice = self._advice(repair, set(kept))
+        if repair.exponents and error < min(repair.before.relative_error, 0.5):
+            enough = math.ceil(error * 120) / 100
+            stays += f".\nRescaling does help. To accept what is left, give a tolerance of {enough}"
         raise RepairError(f"weights alone cannot repair this model. It stays {stays}.\n{advice}")

@@ -174,7 +174,9 @@ def sensitivity() -> None:
     )
     for name in names:
         vae.get_submodule(name).register_forward_hook(lambda _, __, out, name=name: seen.update({name: out}))
-    rows = [("error after", "input", *names[:3], "latents", "its 3 worst pixels' share", "picture", "dB")]
+    rows: list[Any] = [
+        ("error after", "input", *names[:3], "latents", "its 3 worst pixels' share", "picture", "dB")
+    ]
     for name, picture in (
         (f"{n}, {side} px", pixels(p, side)) for side in (64, 128) for n, p in UNSEEN.items()
     ):

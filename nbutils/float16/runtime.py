@@ -25,7 +25,7 @@ def _why_not_pytorch(source: str | os.PathLike[str]) -> str:
     else:
         with naming_missing_extra("Checking a hub id", "float16"):
             from nbutils.store.hub import known_files, look_up
-        files = known_files(look_up(found))
+        files = dict(known_files(look_up(found)))
     if "model_index.json" in files and not is_export(files):
         return "is a whole pipeline, so give the folder of one part, such as its vae"
     return "is an OpenVINO export" * is_export(files)

@@ -101,6 +101,7 @@ def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
         (["no such/thing/here"], {}, "not a folder or a hub id"),
         (["some/model"], {}, "HF_HUB_OFFLINE"),
         (["."], {}, "holds no OpenVINO model"),
+        (["."], {"runtime": "openvino"}, "holds no OpenVINO model"),
         ([3], {}, "not int"),
         ([overflowing_model(), {"y": 1}], {}, "unknown input 'y'"),
         ([overflowing_model(), X], {"tolerance": -1}, "tolerance"),

@@ -45,7 +45,7 @@ def test_t5_from_its_hub_id_and_without_its_stamp(tmp_path, capsys):
     from optimum.intel import OVModelForSeq2SeqLM
 
     source = from_hub(nbutils.export_model, "google/flan-t5-small", "text2text-generation-with-past")
-    status, result = command(capsys, "google/flan-t5-small")
+    status, result = command(capsys, "google/flan-t5-small", "--runtime", "openvino")
     assert (status, list(result["verdict"]["parts"])) == (0, ["encoder", "decoder"])
     assert "GUESSED" not in str(result)
 

@@ -13,7 +13,7 @@ MATRIX_PRODUCTS = {"convolution", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", 
 # A CPU's own 16-bit kernels for these are very slow, or round on the way.
 _IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers
-_NARROW = (torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
 
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
@@ -33,9 +33,9 @@ class Arithmetic(TorchDispatchMode):
 
     def compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
-        if name in _RANDOM and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in _NARROW:
+        if name in _RANDOM and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in NARROW:
             return func(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
-        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in _NARROW and "out" not in kwargs:
+        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in NARROW and "out" not in kwargs:
             dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
             if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
                 return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)
@@ -62,7 +62,8 @@ def copy_of(
             memo[id(weight)] = torch.nn.Parameter(
                 weight.data.to(dtype=dtype, copy=not share), weight.requires_grad
             )
-    result = copy.deepcopy(model, memo)
+    with torch.no_grad():  # or a scripted module's copy would hang on to the original
+        result = copy.deepcopy(model, memo)
     if dtype:  # torch's own, as transformers and diffusers override these to warn
         (torch.nn.Module.half if dtype == torch.float16 else torch.nn.Module.float)(result)
     return result

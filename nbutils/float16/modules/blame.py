@@ -9,23 +9,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL, SMALLEST_NORMAL
-from nbutils.float16.modules.arithmetic import MATRIX_PRODUCTS
+from nbutils.float16.modules.arithmetic import MATRIX_PRODUCTS, NARROW
 from nbutils.float16.modules.running import Observer, Place, Step, peak_of, sketch, typical_of
 from nbutils.float16.verdict import Cause
 from nbutils.report import percent, relative_error
 
 _SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "log", "log2", "log10"}
-_SUMS_OF_THE_DEVICE = (
-    "cumsum",
-    "cumprod",
-    "index_add",
-    "scatter_add",
-    "scatter_reduce",
-    "rnn",
-    "lstm",
-    "gru",
-)
+_SUMS_OF_THE_DEVICE = ("cumsum", "cumprod", "index_add", "scatter_add", "scatter_red", "rnn", "lstm", "gru")
 _OURS_AND_TORCHS = (Path(__file__).parents[2], Path(torch.__file__).parent)
+_NARROWED = "the error of its own casts to 16 bits, or of its autocast, which the float32 run has too"
 _RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no harm
 
 
@@ -81,10 +73,12 @@ def name_of(place: Place) -> str:
 class Reference(Observer):
     def __init__(self) -> None:
         self.sketches: dict[Place, np.ndarray] = {}
+        self.is_narrowed = False
 
     def step(self, step: Step) -> None:
         if step.sketch is not None:
             self.sketches[step.place] = step.sketch
+            self.is_narrowed |= step.results[0].dtype in NARROW
 
 
 class Blame(Observer):
@@ -103,7 +97,7 @@ class Blame(Observer):
         self.fullest = (0.0, "")
         self.trace: dict[str, float] = {}
         self.in_float32: set[Place] = set()
-        self.unseen: set[str] = set()
+        self.unseen = {_NARROWED} if reference.is_narrowed else set()
 
     def _causes_of(self, tensors: list[torch.Tensor]) -> set[Cause]:
         return {cause for tensor in tensors for cause in self._carried.get(tensor.untyped_storage(), ())}

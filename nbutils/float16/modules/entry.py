@@ -46,6 +46,8 @@ def subject_of(source: Any, inputs: Any, target: Path | None = None, device: str
         if target.suffix == ".xml":
             raise ValueError(f"a PyTorch model is written as a folder, not {target.name}, unless as OpenVINO")
     if isinstance(source, torch.nn.Module):
+        if empty := [name for name, weight in source.named_parameters() if weight.is_meta]:
+            raise ValueError(f"{empty[0]} is on the meta device; load the whole model, with no offloading")
         if target and not hasattr(source, "save_pretrained"):
             raise ValueError("save_to needs a transformers or diffusers model; save the result's state_dict")
         return Subject(source, {"": _given(inputs)})
@@ -106,6 +108,8 @@ def repair(
     unused: Collection[str] = (),
 ) -> tuple[torch.nn.Module, str]:
     """Also says what changed."""
+    if isinstance(subject.model, torch.jit.ScriptModule):
+        raise ValueError("a scripted model hides its modules; repair the one that it was made from")
     check_names(subject.model, kept)
     check_names(subject.model, unused, weights_too=True)
     samples = [sample for part in subject.parts.values() for sample in part]

@@ -31,14 +31,8 @@ _LINEAR_FAMILIES = ("upsample_", "_pool", "_pad", "shuffle")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2}
 _ZEROS = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided"}
 _FILLED = {
-    "full",
-    "full_like",
-    "new_full",
-    "scalar_tensor",
-    "ones_like",
-    "new_ones",
-    "rand_like",
-    "randn_like",
+    *("full", "full_like", "new_full", "scalar_tensor"),
+    *("ones_like", "new_ones", "rand_like", "randn_like"),
 }
 _SELECTORS = {"indices", "index", "mask", "condition"}
 
@@ -88,10 +82,10 @@ class Exponents(Observer):
     def _of(self, value: object) -> Exponent:
         return next(iter(self._known(value)), UNSCALED)
 
-    def _equal(self, exponents: Iterable[Exponent]) -> Exponent | None:
-        first, *rest = sorted(exponents, key=len) or [None]  # type: ignore[list-item]
-        self.zero.update(combined((first, 1), (other, -1)) for other in rest)  # type: ignore[arg-type]
-        return first
+    def _equal(self, exponents: Iterable[Exponent | None]) -> Exponent | None:
+        known = sorted((exponent for exponent in exponents if exponent is not None), key=len)
+        self.zero.update(combined((known[0], 1), (other, -1)) for other in known[1:])
+        return known[0] if known else None
 
     def _epsilon(self, exponent: Exponent, epsilon: float, sums: torch.Tensor) -> None:
         """`sums` has had the epsilon added. Where it was added to zero, no scale matters."""
@@ -180,7 +174,7 @@ class Exponents(Observer):
             storage = result.untyped_storage()
             is_in_place = any(result is operand for operand in step.operands)
             if is_in_place and result.numel() * result.element_size() < storage.nbytes():
-                exponent = self._equal([*self._known(result), *[exponent] * (exponent is not None)])  # type: ignore[list-item]
+                exponent = self._equal([*self._known(result), exponent])
             self._exponents[storage] = exponent
         if step.sketch is not None:
             self._sizes[step.results[0].untyped_storage()] = peak_of(step.sketch), typical_of(step.sketch)

@@ -25,8 +25,8 @@ def load(folder: Path) -> torch.nn.Module:
     name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
     if not name:
         raise ValueError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one")
-    model_class = getattr(importlib.import_module(library), str(name), None)
-    if not (isinstance(model_class, type) and issubclass(model_class, torch.nn.Module)):
+    model_class: Any = getattr(importlib.import_module(library), str(name), None)
+    if torch.nn.Module not in getattr(model_class, "__mro__", ()):
         raise ValueError(f"{library} has no model {name}, and remote code is not run: load it yourself")
     if config.get("quantization_config"):
         raise ValueError(f"{folder} is quantized; give the model that it was made from")

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -89,15 +89,17 @@ class SampleError(ValueError):
 
 @contextmanager
 def _repeatable(device: torch.device) -> Iterator[None]:
-    """Every run draws the same random numbers."""
-    others = [] if device.type == "cpu" else [device]
-    was_fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one operation
-    try:
+    """Every run draws the same random numbers, and its float32 is neither autocast nor TF32."""
+    others, backends = [] if device.type == "cpu" else [device], torch.backends
+    with ExitStack() as undo:
+        undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one operation
+        for kernels in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+            undo.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+            kernels.fp32_precision = "ieee"
+        undo.enter_context(torch.autocast(device.type, enabled=False))
         with torch.no_grad(), torch.random.fork_rng(others, device_type=device.type):
             yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
 class Run(Arithmetic):

@@ -24,7 +24,7 @@ class Weights:
     """What a `state_dict` holds of real numbers, so also a BatchNorm's statistics."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
+        self.model, self._modules = model, dict(model.named_modules(remove_duplicate=False))
         saved, by_storage = set(model.state_dict()), defaultdict(list)
         for name, tensor in self._named(model).items():
             if name in saved and tensor.is_floating_point() and tensor.layout == torch.strided:
@@ -49,7 +49,7 @@ class Weights:
 
     def _is_idle(self, name: str, same: list[str], ran: Collection[str]) -> bool:
         """Whether a module that shares its weight did not run, and may use it in another way."""
-        modules = {other: self.model.get_submodule(parent_of(other)) for other in same}
+        modules = {other: self._modules[parent_of(other)] for other in same}
         busy = [module for other, module in modules.items() if parent_of(other) in ran]
         # T5's `shared` only holds the embedding that its two stacks run.
         is_alias = type(modules[name]) in map(type, busy) and parent_of(parent_of(name)) in ran

@@ -231,7 +231,7 @@ def architectures() -> None:
                 proof = nbutils.check_float16(repaired, other_inputs(name, samples[0]))
                 outcome = f"repaired; {percent(proof.relative_error)} on another input"
             except nbutils.RepairError as error:
-                outcome = f"refused: {str(error).splitlines()[:2][-1]}"
+                outcome = f"refused: {' '.join(str(error).splitlines()[:2]).partition('. ')[2]}"
             print(f"{name}, {layer}: {before}; {outcome}", flush=True)
 
 

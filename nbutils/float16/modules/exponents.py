@@ -60,7 +60,7 @@ class Exponents(Observer):
 
     def __init__(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
         self.zero: set[Exponent] = set()  # these must come to 0, or the function changes
-        self.at_most: dict[Exponent, float] = {}
+        self.epsilons: dict[Exponent, tuple[float, str]] = {}  # the most that it may be, and the module
         self.sizes: list[Size] = []
         self.seen_by: defaultdict[str | None, set[Exponent]] = defaultdict(set)  # a module's own code
         self.reached: set[int] = set()
@@ -87,17 +87,14 @@ class Exponents(Observer):
         self.zero.update(combined((known[0], 1), (other, -1)) for other in known[1:])
         return known[0] if known else None
 
-    def _epsilon(self, exponent: Exponent, epsilon: float, sums: torch.Tensor) -> None:
+    def _epsilon(self, step: Step, exponent: Exponent, epsilon: float, sums: torch.Tensor) -> None:
         """`sums` has had the epsilon added. Where it was added to zero, no scale matters."""
         if not (exponent and epsilon):
             return
         shares = (sums - epsilon).abs() / abs(epsilon)
         shares = shares[shares > 1e-4]
         room = math.log2(_EPSILON_SHARE * shares.min().item()) if shares.numel() else math.inf
-        if room < 0:  # it counts already, so scaling up would change the result too
-            self.zero.add(exponent)
-        else:
-            self.at_most[exponent] = min(room, self.at_most.get(exponent, math.inf))
+        self.epsilons[exponent] = min((room, step.module or ""), self.epsilons.get(exponent, (math.inf, "")))
 
     def _linear(self, step: Step) -> Exponent | None:
         given, first = step.arguments, step.results[0]
@@ -106,7 +103,7 @@ class Exponents(Observer):
         numbers = [c for c in constants if isinstance(c, int | float) and 0 < abs(c) < math.inf]
         is_epsilon = step.operation in ("add", "clamp", "clamp_min") and len(numbers) == 1
         if is_epsilon and exponents and 0 < numbers[0] < 0.1 and given.get("max") is None:
-            self._epsilon(exponents[0], numbers[0], first)
+            self._epsilon(step, exponents[0], numbers[0], first)
         elif numbers or given.get("ord") == 0 or ("copy" in step.operation and not first.is_floating_point()):
             exponents.append(UNSCALED)
         return self._equal(exponents)
@@ -118,12 +115,12 @@ class Exponents(Observer):
         result = self._of(given.get("weight"))
         if given.get("running_var") is not None and not given.get("training"):
             variance = self._of(given["running_var"])
-            self._epsilon(variance, epsilon, given["running_var"] + epsilon)
+            self._epsilon(step, variance, epsilon, given["running_var"] + epsilon)
             self._equal([exponent, self._of(given["running_mean"])])
             result = combined((result, 1), (exponent, 1), (variance, -0.5))
         else:
             inverse_deviation = step.results[1 if "rms" in step.operation else 2]
-            self._epsilon(combined((exponent, 2)), epsilon, inverse_deviation**-2)
+            self._epsilon(step, combined((exponent, 2)), epsilon, inverse_deviation**-2)
         return self._equal([result, *self._known(given.get("bias"))])
 
     def _result(self, step: Step) -> Exponent | None:

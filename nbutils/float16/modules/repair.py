@@ -13,7 +13,7 @@ from nbutils.float16.modules.exponents import Exponents
 from nbutils.float16.modules.judging import errors_of, find_truth, judge
 from nbutils.float16.modules.running import SampleError
 from nbutils.float16.modules.samples import Sample
-from nbutils.float16.modules.solving import solve
+from nbutils.float16.modules.solving import epsilon_in_the_way, solve
 from nbutils.float16.modules.weights import Weights, fixed_around, nearest_that_ran
 from nbutils.float16.verdict import Verdict
 from nbutils.report import percent
@@ -113,6 +113,23 @@ class Repairer:
             f"No module was found whose float32 cures it. Keep the whole model so, with model.float(){hint}."
         )
 
+    def _why(self, failed: Repair) -> str:
+        error = failed.after.relative_error
+        stays = f"It stays {percent(error)}{' off' * math.isfinite(error)}"
+        if not failed.after.causes:
+            return f"{stays}."
+        cause, own = failed.after.causes[0], "the model's own forward"
+        stays += f", from {cause.kind} at {cause.operation} in {cause.module or own}: {cause.detail}."
+        if cause.kind == "overflow":
+            fixed = fixed_around(self.unreached, self.found, self.truth.ran)
+            norm = epsilon_in_the_way(self.found, len(self.weights.names), fixed, cause.name)
+            if norm is not None:
+                return f"{stays} Scaled down, it would be changed by the epsilon in {norm or own}."
+        if cause.kind == "rounding" and failed.exponents and error < min(failed.before.relative_error, 0.5):
+            enough = math.ceil(error * 120) / 100
+            return f"{stays} Rescaling does help: to accept what is left, give a tolerance of {enough}."
+        return stays
+
     def repair(self, kept: Collection[str]) -> Repair:
         if (repair := self.attempt(kept, self.unreached)).works:
             return repair
@@ -122,13 +139,5 @@ class Repairer:
                 f"{listed(self.unreached)}. Add a sample that runs them, or if you never do, "
                 "name them or their modules in unused=[...]"
             )
-        error = repair.after.relative_error
-        stays = percent(error) + " off" * math.isfinite(error)
-        for cause in repair.after.causes[:1]:
-            where = cause.module or "the model's own forward"
-            stays += f", from {cause.kind} at {cause.operation} in {where}: {cause.detail}"
         advice = self._advice(repair, set(kept))
-        if repair.exponents and error < min(repair.before.relative_error, 0.5):
-            enough = math.ceil(error * 120) / 100
-            stays += f".\nRescaling does help. To accept what is left, give a tolerance of {enough}"
-        raise RepairError(f"weights alone cannot repair this model. It stays {stays}.\n{advice}")
+        raise RepairError(f"weights alone cannot repair this model. {self._why(repair)}\n{advice}")

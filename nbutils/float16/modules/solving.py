@@ -1,10 +1,12 @@
 """Chooses the weights' exponents: the least change that brings every tensor into float16's range."""
 
+import copy
 import math
 from collections.abc import Collection, Iterable
 
 import numpy as np
 from nbutils.float16.limits import FLOAT16_MAX, SMALLEST_NORMAL
+from nbutils.float16.modules.blame import name_of
 from nbutils.float16.modules.exponents import Exponent, Exponents
 from nbutils.float16.modules.running import Place
 from scipy import optimize, sparse
@@ -50,7 +52,8 @@ def solve(
         for index, ((exponent, sign, _), least) in enumerate(wishes.items())
     ]
     rows += [(list(exponent), 0, 0) for exponent in sorted({*found.zero, *fixed})]
-    rows += [(list(exponent), -math.inf, most) for exponent, most in found.at_most.items()]
+    # An epsilon that counts already would change the result if its tensor grew, too.
+    rows += [(list(e), 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
     entries = [(value, row, column) for row, (terms, *_) in enumerate(rows) for column, value in terms]
     values, *indices = zip(*entries, strict=True)
     is_weight = np.arange(count + len(wishes)) < count
@@ -63,3 +66,21 @@ def solve(
         options={"mip_rel_gap": 0, "time_limit": _PATIENCE},
     )
     return [0] * count if result.x is None else [round(value) for value in result.x[:count]]
+
+
+def epsilon_in_the_way(found: Exponents, count: int, fixed: Iterable[Exponent], name: str) -> str | None:
+    """The module whose epsilon stops the named tensor from being scaled into range, if nothing else does."""
+    without = copy.copy(found)
+    without.epsilons = {}
+    weights = solve(without, count, fixed, (), lift=False)
+
+    def value_of(exponent: Exponent) -> float:
+        return sum(weights[weight] * multiple for weight, multiple in exponent)
+
+    sizes = [size for size in found.sizes if size.place and name_of(size.place) == name]
+    if not sizes or any(size.peak > FLOAT16_MAX * 2 ** value_of(size.exponent) for size in sizes):
+        return None
+    excesses = [
+        (value_of(e) - most, m) for e, (most, m) in found.epsilons.items() if value_of(e) > max(most, 0)
+    ]
+    return max(excesses)[1] if excesses else None

@@ -1,4 +1,5 @@
 import copy
+import re
 
 import nbutils
 import pytest
@@ -155,7 +156,7 @@ def test_an_epsilon_that_counts_is_not_outgrown():
     """Some rows are as small as the norm's epsilon, so any scale would change them."""
     model = nn.Sequential(linear(1e3, bias=False), linear(1e3, bias=False), nn.LayerNorm(16))
     x = sample() * torch.tensor([1e-8, 1.0]).repeat(16)[:, None]
-    with pytest.raises(RepairError, match="weights alone cannot"):
+    with pytest.raises(RepairError, match=r"changed by the epsilon in 2\."):
         repair_float16(model, x)
 
 
@@ -180,6 +181,7 @@ def test_a_refusal_gives_lines_that_work(build, kept, kind):
     model = build()
     with pytest.raises(RepairError, match=f"from {kind}") as raised:
         repair_float16(model, sample())
+    assert "epsilon" not in str(raised.value)
     names = {"nbutils": nbutils, "model": model, "inputs": sample()}
     exec("\n".join(line.strip() for line in str(raised.value).splitlines() if line.startswith(" ")), names)
     assert names["kept"] == kept
@@ -224,3 +226,11 @@ def test_whatever_it_returns_is_the_same_function_and_right(blocks):
     changed(result, model)
     assert error(result(sample(1)), model(sample(1))) < 1e-3
     assert half_error(result, model, sample()) < 0.06
+
+
+def test_rounding_that_is_left_can_be_accepted():
+    model = nn.Sequential(spiked(), Lines(lambda _, x: (x + 200) - 200))
+    with pytest.raises(RepairError, match="Rescaling does help") as raised:
+        repair_float16(model, sample())
+    tolerance = float(re.search(r"tolerance of (\S+)\.", str(raised.value))[1])
+    assert half_error(repair_float16(model, sample(), tolerance=tolerance), model, sample()) < tolerance

@@ -13,7 +13,7 @@ import openvino.opset13 as ops
 from nbutils.float16.graphs.marks import keep_in_float32
 from nbutils.float16.graphs.peaks import Scan
 from nbutils.float16.graphs.roles import COMPARING
-from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,
@@ -26,7 +26,6 @@ from nbutils.openvino.graph import (
     scalar,
 )
 
-LIMIT = 2.0**13  # an eighth of float16's range: the rest is headroom for inputs that were not scanned
 _COMFORTABLE = 2.0**7  # where a peak is put when it has to come back up
 _SMALLEST_PEAK = 2.0**-4  # below this, a tensor's small values lose digits as subnormals
 _SMALLEST_EPS = 2.0**-31  # a GPU stores 1 / sqrt(eps) in float16, or a row of zeros becomes NaN
@@ -112,7 +111,7 @@ class _Rescaler:
 
     def needed(self, node: ov.Node) -> int:
         """The smallest exponent that the node's output may have."""
-        return _exponent_for(self.pooled.get(key(node.output(0)), 0.0), LIMIT)
+        return _exponent_for(self.pooled.get(key(node.output(0)), 0.0), SAFE_PEAK)
 
     def stored_peak(self, node: ov.Node, port: int) -> float:
         """0 where it is unknown, as for compressed weights."""
@@ -173,7 +172,7 @@ class _Rescaler:
         """Brings a constant that is too large down, and an activation that has become tiny back up."""
         name = key(node.input_value(port))
         if name in self.roles.constants and name in self.peaks:
-            self.feed(node, port, _exponent_for(self.peaks[name], LIMIT))
+            self.feed(node, port, _exponent_for(self.peaks[name], SAFE_PEAK))
         elif self.roles.is_activation(node.output(0)):
             self.feed(node, port, self.lifted(name, self.exponent(node, port)))
 

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 MATRIX_PRODUCTS = {"convolution", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
@@ -47,7 +47,8 @@ def gpu_arithmetic() -> AbstractContextManager[Any]:
 
     Products are summed in float32 and stored in 16 bits. Other devices use their own kernels.
     """
-    return Arithmetic()
+    is_on = any(isinstance(mode, Arithmetic) for mode in _get_current_dispatch_mode_stack())
+    return nullcontext() if is_on else Arithmetic()  # a second would hide the dtypes from a check's
 
 
 def copy_of(

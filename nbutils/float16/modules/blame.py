@@ -42,7 +42,8 @@ def _source_line(step: Step) -> str:
     """Empty inside one of torch's own layers."""
     for frame in reversed(traceback.extract_stack()):
         if not any(map(Path(frame.filename).is_relative_to, _OURS_AND_TORCHS)):
-            return f" ({Path(frame.filename).name}:{frame.lineno})" * frame.filename.endswith(".py")
+            file = Path(frame.filename)  # a notebook's cell is a file with a number for its name
+            return f" ({file.name}:{frame.lineno})" * (file.suffix == ".py" and not file.stem.isdigit())
         if frame.name == "_call_impl":
             break
     return ""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from nbutils.errors import RepairError
+from nbutils.float16.limits import SAFE_PEAK
 from nbutils.float16.modules.arithmetic import check_names, copy_of
 from nbutils.float16.modules.judging import find_truth, judge
 from nbutils.float16.modules.repair import Repair, Repairer, listed
@@ -94,6 +95,7 @@ def _summary(repair: Repair, repairer: Repairer) -> str:
         f"The repair scaled {len(repair.exponents)} of {len(repairer.weights.names)} tensors "
         f"by powers of two: {listed(repair.exponents)}.",
         f"It {likeness} in float32, and {result}",
+        *(repair.after.notes or [f"Its largest value is now {repair.peak:,.0f}; float16 ends at 65,504."]),
     ]
     if repairer.unreached:
         lines.append(f"No sample reaches {listed(repairer.unreached)}: they are unchanged, and unchecked.")
@@ -122,9 +124,10 @@ def repair(
         settings = {}
         if getattr(getattr(subject.model, "config", None), "force_upcast", False):
             # Pipelines read it for encoding and for decoding.
-            settings["force_upcast"] = stays = bool(repairer.unreached or unused or kept)
+            stays = bool(repairer.unreached or unused or kept or result.peak > SAFE_PEAK)
             why = "stays on, as not all of the model" if stays else "is now off, as all of the model"
-            summary += f"\nforce_upcast {why} was checked in float16."
+            summary += f"\nforce_upcast {why} is known to be right in float16 with a margin."
+            settings["force_upcast"] = stays
         save(result.model, subject.folder, target, settings)
         summary += "\nfrom_pretrained loads the same weights from the folder."
     return result.model, summary

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
 from nbutils.float16.modules.arithmetic import half_except
 from nbutils.float16.modules.blame import Blame, Reference, error_of
 from nbutils.float16.modules.running import Observer, Run, SampleError
@@ -80,9 +80,10 @@ def judge(
     for cause in sorted(found, key=lambda cause: (order[cause.name], cause.detail)):
         distinct.setdefault((cause.kind, cause.module, cause.operation), cause)
     peak, module = blame.fullest
-    if not found and peak > FLOAT16_MAX / 2:
+    if not found and peak > SAFE_PEAK:
         notes.append(
-            f"A tensor reaches {peak:,.0f} in {module}, and float16 ends at 65,504, so other inputs may fail."
+            f"A tensor reaches {peak:,.0f} in {module}. float16 holds {FLOAT16_MAX / peak:.2g} times that, "
+            "so check your largest inputs too."
         )
     unseen = sorted(blame.unseen | {f"the {name} among its outputs" for name in run.closed})
     return Verdict(errors, tolerance, list(distinct.values()), unseen, blame.trace, notes), blame

@@ -29,6 +29,7 @@ class Repair:
     before: Verdict
     after: Verdict
     exponents: dict[str, int]
+    peak: float
     change: float = 0.0  # in float32
 
     @property
@@ -73,12 +74,12 @@ class Repairer:
             change = max(max(errors_of(*pair).values()) for pair in pairs)
             # Its own tensors show where it goes wrong, but only the original's outputs say whether it does.
             truth.outputs[:] = self.truth.outputs
-            after, _ = judge(model, self.samples, truth, self.tolerance, kept)
+            after, left = judge(model, self.samples, truth, self.tolerance, kept)
             changed = {names[0]: e for names, e in zip(self.weights.names, exponents, strict=True) if e}
-            repair = Repair(model, before, after, changed, change)
+            repair = Repair(model, before, after, changed, left.fullest[0], change)
             if repair.works or (not before.ok and change <= SAME_FUNCTION):
                 return repair
-        return Repair(copy_of(self.model), before, before, {})
+        return Repair(copy_of(self.model), before, before, {}, blame.fullest[0])
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
         """Adds the modules at fault and their like in other layers, or the parents of those that are kept.

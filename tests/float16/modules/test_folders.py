@@ -92,6 +92,13 @@ def test_force_upcast_stays_on_unless_both_halves_are_repaired(small_vae, tmp_pa
     assert small_vae.config.force_upcast
 
 
+def test_force_upcast_stays_on_without_a_margin(small_vae, tmp_path, capsys):
+    small_vae.decoder.conv_out.bias.data += 2e4  # an output keeps its scale
+    repair_float16(small_vae, lambda vae: round_trip(vae, picture(16)), save_to=tmp_path / "out")
+    assert "check your largest inputs" in capsys.readouterr().out
+    assert diffusers.AutoencoderKL.load_config(tmp_path / "out")["force_upcast"]
+
+
 def test_a_language_model_from_the_command_line(llama, tmp_path, capsys):
     status, said = command(capsys, llama, "--repair", tmp_path / "out")
     assert (status, "mlp.up_proj" in said) == (1, True)
@@ -145,7 +152,10 @@ def test_the_decoder_of_sdxls_vae():
     with torch.no_grad():
         seen, unseen = (vae.encode(x).latent_dist.mode() for x in (-picture(64), picture(96)))
     repaired, truth = repair_float16(vae, lambda model: decode(model, seen)), decode(vae, unseen)
-    assert len(changed(repaired, vae)) <= 12
+    powers = changed(repaired, vae)
+    assert len(powers) <= 12
+    # At 1024 px, the stream that this layer writes to reaches 1,250,000.
+    assert 1.25e6 * 2.0 ** powers["decoder.up_blocks.3.resnets.2.conv2.weight"] < 65504 / 2
     assert decibels(decode(repaired, unseen), truth) > 100
     ours = decibels(decode(repaired.half(), unseen), truth)
     assert decode(nbutils.half_except(vae, []), unseen).isnan().any()

@@ -63,7 +63,7 @@ def test_a_right_model_near_the_limit_says_so():
     model.weight.data *= 2
     report = check_float16(model, x)
     assert report.ok
-    assert "other inputs may fail" in str(report)
+    assert "check your largest inputs" in str(report)
 
 
 def test_every_form_of_sample_gives_the_same():

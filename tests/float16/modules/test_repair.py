@@ -34,6 +34,11 @@ def test_only_weights_change_and_a_stock_model_loads_them(capsys):
     assert error(stock(sample(1).half()), model(sample(1))) < 0.005
 
 
+def test_what_must_shrink_gets_a_wide_margin():
+    model = spiked()
+    assert half_error(repaired(model), model, 25 * sample(1)) < 0.005
+
+
 def test_a_healthy_model_comes_back_as_a_copy(capsys):
     model = nn.Sequential(linear(), nn.LayerNorm(16))
     result = repair_float16(model, sample())

@@ -15,7 +15,9 @@ DOWNLOADS = {
     "05": ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"],
     "06": ["stabilityai/sd-vae-ft-mse"],
     "07": ["facebook/dinov2-small"],
+    "08": ["stabilityai/sdxl-vae"],
 }
+_BROUGHT_BY_ITS_EXTRA = {"07": "accelerate", "08": "diffusers"}
 
 
 def uses_openvino(notebook):
@@ -43,7 +45,7 @@ def run_copy_offline(notebook, folder, whole=True):
         shutil.copytree(NOTEBOOKS / "method_results", folder / "method_results")
     variables = {"HF_HUB_OFFLINE": "1"}
     if not uses_openvino(notebook):
-        blocked = [name for name in NOT_ON_GAUDI if (name, number) != ("accelerate", "07")]  # peft needs it
+        blocked = [name for name in NOT_ON_GAUDI if name != _BROUGHT_BY_ITS_EXTRA.get(number)]
         (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
         variables["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH") or str(ROOT)])
         assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr

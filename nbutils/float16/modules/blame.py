@@ -32,6 +32,11 @@ def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def _sketch_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
+        # Nearly every step has no mask and no infinity, and the general way is a tenth of a small repair.
+        gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
+        parts = slice(-2), slice(-2, None)
+        return math.sqrt(max(gap[part].sum() / (size[part].sum() or 1.0) for part in parts))
     is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)  # its softmax will tell
     ignored = is_mask | ~np.isfinite(theirs)
     ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)

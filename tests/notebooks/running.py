@@ -8,7 +8,7 @@ import nbutils
 from tests.helpers import ROOT, python
 from tools.commands import NOTEBOOKS
 
-NOT_ON_GAUDI = ("openvino", "optimum", "nncf", "diffusers", "numba", "torchvision", "accelerate")
+NOT_ON_GAUDI = ("openvino", "optimum", "nncf", "diffusers", "numba", "torchvision", "accelerate", "peft")
 DOWNLOADS = {
     "03": ["google/flan-t5-small"],
     "04": ["microsoft/swin-tiny-patch4-window7-224"],
@@ -17,7 +17,7 @@ DOWNLOADS = {
     "07": ["facebook/dinov2-small"],
     "08": ["stabilityai/sdxl-vae"],
 }
-_BROUGHT_BY_ITS_EXTRA = {"07": "accelerate", "08": "diffusers"}
+_BROUGHT_BY_ITS_EXTRA = {"07": ["accelerate", "peft"], "08": ["diffusers"]}
 
 
 def uses_openvino(notebook):
@@ -45,7 +45,7 @@ def run_copy_offline(notebook, folder, whole=True):
         shutil.copytree(NOTEBOOKS / "method_results", folder / "method_results")
     variables = {"HF_HUB_OFFLINE": "1"}
     if not uses_openvino(notebook):
-        blocked = [name for name in NOT_ON_GAUDI if name != _BROUGHT_BY_ITS_EXTRA.get(number)]
+        blocked = [name for name in NOT_ON_GAUDI if name not in _BROUGHT_BY_ITS_EXTRA.get(number, [])]
         (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
         variables["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH") or str(ROOT)])
         assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr

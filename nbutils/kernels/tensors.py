@@ -22,7 +22,7 @@ def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, tor
 @cache
 def load_backend(kernel: str, backend: str) -> ModuleType:
     """Each kernel has an extra of its own name."""
-    with naming_missing_extra(f"backend {backend!r}", kernel.replace("_", "-")):
+    with naming_missing_extra(f"backend {backend!r}", kernel.partition(".")[0].replace("_", "-")):
         return import_module(f"nbutils.kernels.{kernel}.{backend}_backend")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_callable = cache(lambda address: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address))
 
 
 def thread_count(shares: int) -> int:
@@ -40,11 +40,11 @@ def _torch_team() -> Any:
     return start
 
 
-def run_on_threads(function: int, argument: int, threads: int) -> None:
-    """Both are addresses, the first of a C function. The calls share the work out among themselves."""
+def run_on_threads(function: int, argument: int | bytes, threads: int) -> None:
+    """Calls the C function at an address, with a pointer. The calls share the work out among themselves."""
     if threads == 1:
-        _FUNCTION(function)(argument)
+        _callable(function)(argument)
     elif team := _torch_team():
         team(function, argument, torch.get_num_threads(), 0)  # all of them, or OpenMP would resize its pool
     else:
-        on_threads(lambda _: _FUNCTION(function)(argument), threads)
+        on_threads(lambda _: _callable(function)(argument), threads)

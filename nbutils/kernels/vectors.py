@@ -1,6 +1,6 @@
 """What the numba kernels share: loads, stores and prefetches of vectors, in portable LLVM IR."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, WORD, emit_narrow, emit_widen
-from numba import njit, types
+from numba import cfunc, from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -29,9 +29,39 @@ def compiled(function: Any, **options: Any) -> Any:
     return loop
 
 
+def c_function(function: Any, element: Any) -> Any:
+    """For `run_on_threads`. It takes a pointer to `element`, whose type it can specialise on."""
+    signature = types.void(types.CPointer(from_dtype(np.dtype(element))))
+    with suppress(RuntimeError):  # nowhere to write
+        return cfunc(signature, cache=True, error_model="numpy")(function)
+    return cfunc(signature, error_model="numpy")(function)
+
+
+@njit(forceinline=True, error_model="numpy")
+def aligned(count: int, kind: Any, size: int) -> Any:
+    """`aligned_bytes` for a compiled loop. `size` is that of an element."""
+    memory = np.empty(count + 64, kind)
+    skip = (64 - np.int64(memory.ctypes.data % 64)) // size
+    return memory[skip : skip + count]
+
+
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a × b + c, in one instruction where the processor has it."""
+    return builder.fadd(builder.fmul(a, b, flags=("contract",)), c, flags=("contract",))
+
+
+def shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(WORD, len(order))(list(order)))
+
+
+def spread(builder: Any, value: Any, lanes: int) -> Any:
+    lone = builder.insert_element(ir.VectorType(value.type, lanes)(0), value, WORD(0))
+    return shuffle(builder, lone, lone, [0] * lanes)
 
 
 class Array:
@@ -42,6 +72,7 @@ class Array:
         array = context.make_array(kind)(context, builder, value)
         self.data, self.shape = array.data, cgutils.unpack_tuple(builder, array.shape)
         self.bits: int = kind.dtype.bitwidth
+        self.is_signed: bool = getattr(kind.dtype, "signed", True)
 
     def _place(self, index: Any, kind: Any) -> Any:
         return self._builder.bitcast(self._builder.gep(self.data, [index]), kind.as_pointer())
@@ -89,3 +120,14 @@ def emitted(returns: Any = types.void) -> Callable[[Any], Any]:
         return intrinsic(typed)
 
     return decorate
+
+
+@emitted(types.voidptr)
+def pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, cgutils.voidptr_t)
+
+
+@emitted(types.int64)
+def claim(builder: Any, counter: Array) -> Any:
+    """Adds one to `counter[0]` atomically, and returns what it was."""
+    return builder.atomic_rmw("add", counter.data, INDEX(1), "monotonic")

@@ -1,27 +1,15 @@
-"""What numba cannot say in Python: addresses, an atomic counter, sums in registers, and streaming stores."""
+"""What numba cannot say in Python: sums in registers, SiLU and streaming stores."""
 
 import math
 from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import FLOAT, WORD
-from nbutils.kernels.vectors import INDEX, Array, emitted
-from numba import types
+from nbutils.kernels.vectors import INDEX, Array, emitted, fused
 from numba.core import cgutils
 
 LANES, DEPTH = 32, 32  # the columns and the rows of a tile
 AHEAD = 4096  # bytes: far enough to hide memory's latency
-
-
-@emitted(types.voidptr)
-def pointer(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, cgutils.voidptr_t)
-
-
-@emitted(types.int64)
-def claim(builder: Any, counter: Array) -> Any:
-    """Adds one to `counter[0]` atomically, and returns what it was."""
-    return builder.atomic_rmw("add", counter.data, INDEX(1), "monotonic")
 
 
 @emitted()
@@ -49,7 +37,7 @@ def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column
         row = x.load_floats(builder.add(start, builder.mul(loop.index, sums.shape[1])), LANES)
         distance = builder.fsub(row, own_pivot)
         builder.store(builder.fadd(builder.load(total), distance), total)
-        builder.store(_emit_fused(builder, distance, distance, builder.load(square)), square)
+        builder.store(fused(builder, distance, distance, builder.load(square)), square)
 
     places = _in_each_row(builder, sums, column)
     pivot, totals, squares = (sums.load(place, LANES) for place in places)
@@ -61,25 +49,21 @@ def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column
     sums.store(places[2], builder.fadd(squares, moved_square))
 
 
-def _emit_fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return builder.fadd(builder.fmul(a, b, flags=("contract",)), c, flags=("contract",))
-
-
 def _emit_silu(builder: Any, y: Any) -> Any:
     """The C library's exp is not vectorised, so this takes exp(-y) as 2**n * exp(r), with |r| < 0.35."""
     floats, words, z = y.type, ir.VectorType(WORD, y.type.count), builder.fneg(y)
     for keep, bound in ((">", -87.0), ("<", 89.0)):  # at 89, 2**n is infinite, and the result is zero
         z = builder.select(builder.fcmp_ordered(keep, z, floats(bound)), z, floats(bound))
     magic = floats(1.5 * 2**23 + 127)  # adding it rounds, and leaves n + 127 in the low bits
-    shifted = _emit_fused(builder, z, floats(1 / math.log(2)), magic)
+    shifted = fused(builder, z, floats(1 / math.log(2)), magic)
     n, r = builder.fsub(shifted, magic), z
     for part in (0.693359375, math.log(2) - 0.693359375):  # the first is short, so its product is exact
-        r = _emit_fused(builder, n, floats(-part), r)
+        r = fused(builder, n, floats(-part), r)
     series = floats(1 / 720)
     for power in range(5, -1, -1):
-        series = _emit_fused(builder, series, r, floats(1 / math.factorial(power)))
+        series = fused(builder, series, r, floats(1 / math.factorial(power)))
     two_to_n = builder.bitcast(builder.shl(builder.bitcast(shifted, words), words(23)), floats)
-    return builder.fdiv(y, _emit_fused(builder, series, two_to_n, floats(1.0)))
+    return builder.fdiv(y, fused(builder, series, two_to_n, floats(1.0)))
 
 
 def _scaler(lanes: int, streamed_on: int = 0) -> Any:
@@ -89,7 +73,7 @@ def _scaler(lanes: int, streamed_on: int = 0) -> Any:
         x.prefetch(at, lanes, INDEX(AHEAD))
         centre, factor, shift = (table.load(place, lanes) for place in _in_each_row(builder, table, column))
         y = cgutils.alloca_once(builder, centre.type)
-        builder.store(_emit_fused(builder, builder.fsub(x.load_floats(at, lanes), centre), factor, shift), y)
+        builder.store(fused(builder, builder.fsub(x.load_floats(at, lanes), centre), factor, shift), y)
         with builder.if_then(silu):
             builder.store(_emit_silu(builder, builder.load(y)), y)
         out.store_floats(at, builder.load(y), streamed_on)

@@ -7,18 +7,18 @@ Sums are kept in float64, of distances from the group's first value, the pivot. 
 sqrt(n) deviations from its group's mean, so the one-pass variance loses no digit that float32 could hold.
 """
 
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 from nbutils.kernels.floats import CARRIERS, widen
 from nbutils.kernels.group_norm import numba_intrinsics as llvm
-from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES, pointer
-from numba import carray, cfunc, from_dtype, njit, types
+from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES
+from nbutils.kernels.vectors import aligned, c_function, claim, pointer
+from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "c5943cf7ca2b"
+INTRINSICS_DIGEST = "0686e1a4a31a"
 
 SUM, SCALE = 1, 2
 # Threads are handed one pointer, so the arguments travel in a record. The first five are addresses.
@@ -135,13 +135,6 @@ def _scale_planes(
         _scale_rows(span[run], out[run], table, job.silu, job.stream)
 
 
-@_inlined
-def _aligned(count: int, kind: Any, size: int) -> Any:
-    memory = np.empty(count + 64, kind)
-    skip = (64 - np.int64(memory.ctypes.data % 64)) // size
-    return memory[skip : skip + count]
-
-
 def _work(argument: Any) -> None:
     """Does pieces until none is left. `argument` points to a counter, and a JOB 64 bytes after it."""
     start = carray(argument, 1)
@@ -153,11 +146,11 @@ def _work(argument: Any) -> None:
     bias = carray(pointer(job.bias), job.channels, f32)
     shape = (job.spans, job.pieces, job.groups if job.channels_last else 1, 2)
     sums = carray(pointer(job.sums), shape, np.float64)
-    columns = _aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
-    table = _aligned(3 * job.width, f32, 4).reshape(3, job.width)
+    columns = aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
+    table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
     tasks, tabled = job.spans * job.pieces, -1
     while True:
-        task = llvm.claim(counter)
+        task = claim(counter)
         if task >= tasks:
             llvm.fence()
             return
@@ -180,7 +173,4 @@ def _work(argument: Any) -> None:
 @cache
 def worker(dtype: str) -> Any:
     """`_work` as a C function, for the float type of this name."""
-    signature = types.void(types.CPointer(from_dtype(np.dtype(CARRIERS[dtype]))))
-    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
-        return cfunc(signature, cache=True, error_model="numpy")(_work)
-    return cfunc(signature, error_model="numpy")(_work)
+    return c_function(_work, CARRIERS[dtype])

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
@@ -23,18 +24,20 @@ def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
 def _triton_can_launch(device: torch.device) -> bool:
     # Triton builds its launcher with a C compiler, which slim images lack.
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler and find_spec("triton")) and torch.cuda.get_device_capability(device) >= (7, 0)
+    if not (compiler and find_spec("triton")):
+        return False
+    return device.type == "xpu" or torch.cuda.get_device_capability(device) >= (7, 0)
 
 
-def _default_backend(device: torch.device) -> str:
+def default_backend(device: torch.device) -> str:
     if device.type == "cpu" and find_spec("numba"):
         return "numba"
-    if device.type == "cuda" and _triton_can_launch(device):
+    if device.type in ("cuda", "xpu") and _triton_can_launch(device):
         return "triton"
     return "torch"
 
 
-def _load(backend: str, device: torch.device) -> ModuleType:
+def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType:
     if backend not in ("torch", "numba", "triton"):
         raise ValueError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
     if backend == "numba" and device.type != "cpu":
@@ -45,7 +48,11 @@ def _load(backend: str, device: torch.device) -> ModuleType:
         raise ModuleNotFoundError(
             "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"
         )
-    module = reference if backend == "torch" else load_backend("int8", backend)
+    module = (
+        load_backend(kernel, backend)
+        if backend != "torch"
+        else import_module(f"nbutils.kernels.{kernel}.reference")
+    )
     if backend == "triton" and device.type not in ("cuda", "xpu") and not module.is_interpreted():
         raise ValueError(
             f"backend 'triton' needs a GPU tensor, not one on {device}; backend=None would choose, "
@@ -58,8 +65,8 @@ def run(
     weight: torch.Tensor, scheme: Scheme, backend: str | None, *, transposed: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, str]:
     """The values, the scales and the back end. `transposed` says that the caller knows `weight.T` as `x`."""
-    backend = _default_backend(weight.device) if backend is None else backend
-    module = _load(backend, weight.device)
+    backend = default_backend(weight.device) if backend is None else backend
+    module = load(backend, weight.device)
     outputs, inputs = weight.shape
     if weight.numel() == 0:
         values = weight.new_empty(scheme.stored_rows(outputs), inputs, dtype=torch.int8)

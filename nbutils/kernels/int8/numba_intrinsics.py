@@ -3,9 +3,9 @@
 from typing import Any
 
 from llvmlite import ir
-from nbutils.kernels.floats import BYTE, FLOAT, SHORT, WORD, in_lanes
+from nbutils.kernels.floats import BYTE, SHORT, WORD, in_lanes
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import INDEX, Array, call, emitted
+from nbutils.kernels.vectors import INDEX, Array, call, emitted, shuffle, spread
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -13,10 +13,6 @@ from numba.extending import intrinsic
 LANES = 32
 
 _AHEAD = 16384  # bytes: far enough to hide memory's latency
-
-
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(WORD, len(order))(order))
 
 
 def _emit_larger(builder: Any, width: int, peak: Any, bits: Any) -> Any:
@@ -48,8 +44,7 @@ def round_and_scan(
 ) -> Any:
     """Rounds `count` vectors of `weight` from `start`, and returns the peak of as many from `ahead`."""
     peaks = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(weight.bits), LANES)(0))
-    lone = builder.insert_element(ir.VectorType(FLOAT, LANES)(0), divisor, WORD(0))
-    divisors = _shuffle(builder, lone, lone, [0] * LANES)
+    divisors = spread(builder, divisor, LANES)
     with cgutils.for_range(builder, count) as loop:
         offset = builder.mul(loop.index, INDEX(LANES))
         here, coming = builder.add(start, offset), builder.add(ahead, offset)
@@ -86,7 +81,7 @@ def store_transposed(builder: Any, words: Array, column: Any, out: Array, places
     rows = [words.load(builder.add(column, builder.mul(words.shape[1], INDEX(r))), 16) for r in range(16)]
     zips = [[half + i // 2 + 16 * (i % 2) for i in range(16)] for half in (0, 8)]
     for _ in range(4):  # four perfect shuffles transpose 16 × 16
-        rows = [_shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
+        rows = [shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
     found = places.load(column, 16)
     for j, row in enumerate(rows):
         out.store(builder.add(builder.extract_element(found, WORD(j)), offset), row, streamed_on=2 * out.bits)
@@ -100,7 +95,7 @@ def store_sm80_tile(builder: Any, values: Array, start: Any, out: Array, at: Any
     order = [p - p % (8 * per_half) + p % per_half * 8 + p // per_half % 8 for p in range(TILE)]
     codes = builder.add(levels, levels.type(2 ** (bits - 1)))
     if bits == 8:
-        out.store(at, _shuffle(builder, codes, codes, order))
+        out.store(at, shuffle(builder, codes, codes, order))
     else:
-        low, high = (_shuffle(builder, codes, codes, order[nibble::2]) for nibble in (0, 1))
+        low, high = (shuffle(builder, codes, codes, order[nibble::2]) for nibble in (0, 1))
         out.store(at, builder.or_(low, builder.shl(high, high.type(4))))

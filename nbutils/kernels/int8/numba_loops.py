@@ -12,7 +12,7 @@ from nbutils.kernels.vectors import compiled
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "d5cf13683714"
+INTRINSICS_DIGEST = "ea2031f341f7"
 
 _inlined = njit(forceinline=True, error_model="numpy")
 

@@ -2,7 +2,7 @@
 
 import torch
 from nbutils.kernels.int8 import dispatch, layouts
-from nbutils.kernels.int8.quantized import dequantize
+from nbutils.kernels.int8.packed import dequantize
 from nbutils.kernels.int8.scheme import TILE, Scheme
 from nbutils.kernels.tensors import check_tensor
 

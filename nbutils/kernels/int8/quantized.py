@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from nbutils.kernels.int8 import dispatch
+from nbutils.kernels.int8.packed import Packed, dequantize
 from nbutils.kernels.int8.scheme import Scheme
 
 
@@ -21,20 +22,19 @@ class Quantized:
         """Values times scales, in the weight's dtype unless another is given."""
         return dequantize(self.values, self.scale, self.group_size, dtype or self.scale.dtype)
 
+    def _packed(self) -> Packed:
+        """Kept, because int4 is packed for it. An edit in place makes it anew."""
+        values, scale = self.values, self.scale
+        edits = None if values.is_inference() or scale.is_inference() else values._version + scale._version
+        kept = vars(self).get("_kept")
+        if kept is None or kept[0] != edits:
+            kept = vars(self)["_kept"] = edits, Packed.of(values, scale, Scheme(self.bits, self.group_size))
+        return kept[1]
+
     def __repr__(self) -> str:
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
         where = f"by {self.backend} on {self.values.device}"
         return f"Quantized({list(self.values.shape)}, int{self.bits} {grouping}, {where})"
-
-
-def dequantize(
-    values: torch.Tensor, scale: torch.Tensor, group_size: int | None, dtype: torch.dtype
-) -> torch.Tensor:
-    steps = scale.to(torch.promote_types(dtype, torch.float32))
-    if steps.shape[1] != 1:
-        steps = steps.repeat_interleave(group_size, dim=1)[:, : values.shape[1]]
-    largest = torch.finfo(dtype).max  # a scale that rounded up can carry the largest weight past it
-    return (values * steps).clamp_(-largest, largest).to(dtype)
 
 
 def quantize(

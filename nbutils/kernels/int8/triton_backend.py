@@ -17,7 +17,7 @@ _ALMOST_HALF = tl.constexpr(ALMOST_HALF)
 
 
 @triton.jit
-def _widen(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widen(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == "float16":
         return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
@@ -25,7 +25,7 @@ def _widen(bits: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The bits of the nearest number, ties to even."""
     bits = value.to(tl.int32, bitcast=True)
     if DTYPE == "float16":
@@ -62,15 +62,15 @@ def find_scales(
         k = start + tl.arange(0, BLOCK_K)
         inside = (n[:, None] < outputs) & (k[None, :] < stop)
         bits = tl.load(weight + n[:, None] * stride_n + k[None, :] * stride_k, inside, other=0)
-        peaks = tl.maximum(peaks, _widen(bits, DTYPE).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        peaks = tl.maximum(peaks, widen(bits, DTYPE).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         start += BLOCK_K
     peak = tl.minimum(tl.max(peaks, axis=1), 0x7F800000).to(tl.float32, bitcast=True)
 
     top = tl.full((BLOCK_N,), 2 ** (BITS - 1) - 1, tl.float32)
-    chosen = _narrow(tl.div_rn(peak, top), SCALE_DTYPE)
+    chosen = narrow(tl.div_rn(peak, top), SCALE_DTYPE)
     too_small = chosen == 0
     if not MAY_CLIP:
-        too_small |= tl.div_rn(peak, _widen(tl.maximum(chosen, 1), SCALE_DTYPE)) >= top + 0.5
+        too_small |= tl.div_rn(peak, widen(tl.maximum(chosen, 1), SCALE_DTYPE)) >= top + 0.5
     tl.store(scale + n * groups + group, chosen + (too_small & (peak > 0)).to(tl.int32), n < outputs)
 
 
@@ -83,8 +83,8 @@ def _levels(
     DTYPE: tl.constexpr,
     SCALE_DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    step = _widen(tl.load(scales, inside, other=0), SCALE_DTYPE)
-    steps = tl.div_rn(_widen(tl.load(weights, inside, other=0), DTYPE), tl.where(step == 0, 1.0, step))
+    step = widen(tl.load(scales, inside, other=0), SCALE_DTYPE)
+    steps = tl.div_rn(widen(tl.load(weights, inside, other=0), DTYPE), tl.where(step == 0, 1.0, step))
     size = tl.minimum(tl.abs(steps) + _ALMOST_HALF, 2.0 ** (BITS - 1) - 1).to(tl.int32)
     return tl.where(steps < 0, -size, size)
 
@@ -140,6 +140,11 @@ def is_interpreted() -> bool:
     return not isinstance(find_scales, triton.JITFunction)
 
 
+def launching_on(tensor: torch.Tensor) -> Any:
+    """Triton launches on the current device, whichever holds the tensor."""
+    return nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
+
+
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
     width, groups = scheme.width(inputs), scheme.groups(inputs)
@@ -159,8 +164,7 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         "BLOCK_K": block_k,
     }
     down = triton.cdiv(outputs, block_n)
-    # Triton launches on the current device, whichever holds the tensor.
-    with nullcontext() if weight.is_cpu else torch.get_device_module(weight.device).device(weight.device):
+    with launching_on(weight):
         find_scales[(down * groups,)](*tensors, *sizes, MAY_CLIP=scheme.may_clip, **constants)
         round_and_pack[(down * triton.cdiv(inputs, block_k),)](
             *tensors, out, *sizes, LAYOUT=scheme.layout, **constants

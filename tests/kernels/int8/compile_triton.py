@@ -3,6 +3,7 @@
 import sys
 
 import triton
+from nbutils.kernels.int8.linear.triton_backend import multiply, tile
 from nbutils.kernels.int8.triton_backend import find_scales, round_and_pack
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -38,4 +39,22 @@ for index, (dtype, scale_dtype, bits, layout) in enumerate(CASES):
         # The interpreter cannot show these two: an approximate quotient, or tiny numbers flushed to zero.
         assert "div.rn.f32" in ptx and "div.full" not in ptx and ".ftz" not in ptx
         compiled += 1
+
+for dtype, bits, rows, width in [
+    ("bfloat16", 8, 1, 4096),
+    ("float32", 4, 1, 7),
+    ("float16", 4, 8, 128),
+    ("bfloat16", 8, 128, 4096),
+    ("float32", 8, 8, 16),
+]:
+    used = {"INPUTS": 4096, "WIDTH": width, "BITS": bits, "DTYPE": dtype, "SCALE_DTYPE": dtype}
+    used |= tile(rows, width) | ({"rows": 1, "bias": None} if rows == 1 else {})
+    types = dict.fromkeys(("x", "scale", "bias", "out"), "*i32" if dtype == "float32" else "*i16")
+    types["codes"] = "*i8" if bits == 8 else "*u8"
+    signature = {name: "constexpr" if name in used else types.get(name, "i32") for name in multiply.arg_names}
+    binary = triton.compile(ASTSource(multiply, signature, used), GPUTarget("cuda", int(sys.argv[1]), 32))
+    assert binary.asm["cubin"] and binary.metadata.shared <= 64 * 1024  # sm75 has no more
+    # Tensor cores for 16 bits, and never for float32, which they would round.
+    assert ("mma" in binary.asm["ptx"]) == (rows > 1 and dtype != "float32" and int(sys.argv[1]) >= 80)
+    compiled += 1
 print(compiled)

@@ -157,7 +157,7 @@ def test_bad_input_names_its_cause(weight, options, error, cause):
 
 def test_an_explicit_backend_is_obeyed_or_refused():
     with pytest.raises(ValueError, match="needs a CPU tensor"):
-        dispatch._load("numba", torch.device("cuda"))
+        dispatch.load("numba", torch.device("cuda"))
     code = """if True:
         import sys, nbutils, torch
         sys.modules["numba"] = None
@@ -187,7 +187,7 @@ def test_the_default_on_pretend_gpus(monkeypatch, device, capability, compiler, 
     monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
     monkeypatch.setattr(dispatch.shutil, "which", lambda name: compiler)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert dispatch._default_backend(torch.device(device)) == expected
+    assert dispatch.default_backend(torch.device(device)) == expected
 
 
 def test_threads_inside_and_out():

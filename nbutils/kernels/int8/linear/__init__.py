@@ -1,0 +1,1 @@
+"""Multiplying by weights that stay integers."""

@@ -1,0 +1,36 @@
+"""The specification, in plain torch."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from nbutils.kernels.int8.packed import Packed
+
+_BLOCK = 2**21  # weights that are floats at a time
+
+
+def _blocks(weight: Packed) -> list[slice]:
+    step = max(1, min(_BLOCK // max(1, weight.inputs), -(-weight.outputs // 2)))
+    return [slice(start, start + step) for start in range(0, max(1, weight.outputs), step)]
+
+
+def without_autocast(device: torch.device) -> Any:
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.amp.is_autocast_available(device.type)
+        else nullcontext()
+    )
+
+
+def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.Tensor:
+    rows = x.float()
+    with without_autocast(x.device):
+        sums = torch.cat([rows @ weight.floats(channels).T for channels in _blocks(weight)], dim=-1)
+    return (sums if bias is None else sums + bias).to(x.dtype)
+
+
+def gradient(above: torch.Tensor, weight: Packed) -> torch.Tensor:
+    """Of `x`, from that of the result."""
+    with without_autocast(above.device):
+        parts = (above[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
+        return sum(parts, start=next(parts)).to(above.dtype)

@@ -1,0 +1,61 @@
+"""A weight as the linear kernels read it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from nbutils.kernels.int8.scheme import Scheme
+from nbutils.kernels.tensors import FLOATS, check_tensor
+
+
+def dequantize(
+    values: torch.Tensor, scale: torch.Tensor, group_size: int | None, dtype: torch.dtype
+) -> torch.Tensor:
+    steps = scale.to(torch.promote_types(dtype, torch.float32))
+    if steps.shape[1] != 1:
+        steps = steps.repeat_interleave(group_size, dim=1)[:, : values.shape[1]]
+    largest = torch.finfo(dtype).max  # a scale that rounded up can carry the largest weight past it
+    return (values * steps).clamp_(-largest, largest).to(dtype)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Packed:
+    """For int8, `codes` is the values. For int4 it is uint8: value + 8, two to a byte, the first one low."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    scheme: Scheme
+    inputs: int
+    outputs: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        """The kernels take bare addresses, so nothing after this would notice a wrong size."""
+        codes, scale, bits = self.codes, self.scale, self.scheme.bits
+        check_tensor(codes, "the weight's values", (torch.int8 if bits == 8 else torch.uint8,))
+        check_tensor(scale, "the weight's scale", FLOATS)
+        shapes = (len(codes), -(-self.inputs * bits // 8)), (len(codes), self.scheme.groups(self.inputs))
+        if (codes.shape, scale.shape) != shapes or codes.device != scale.device:
+            raise ValueError(
+                f"a weight of {self.inputs} inputs needs values {list(shapes[0])} and a scale "
+                f"{list(shapes[1])} on one device, not {list(codes.shape)} on {codes.device} and "
+                f"{list(scale.shape)} on {scale.device}"
+            )
+        object.__setattr__(self, "outputs", len(codes))
+        object.__setattr__(self, "codes", codes.contiguous())
+        object.__setattr__(self, "scale", scale.detach().contiguous())
+
+    @classmethod
+    def of(cls, values: torch.Tensor, scale: torch.Tensor, scheme: Scheme) -> "Packed":
+        """From one value to a byte."""
+        codes = values
+        if scheme.bits == 4:
+            codes = values[:, 0::2].view(torch.uint8) + 8
+            codes[:, : values.shape[1] // 2] |= values[:, 1::2].view(torch.uint8) + 8 << 4
+        return cls(codes, scale, scheme, values.shape[1])
+
+    def floats(self, channels: slice | torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The weights of a range or a list of output channels."""
+        values = self.codes[channels]
+        if self.scheme.bits == 4:
+            values = torch.stack([values & 15, values >> 4], dim=2).flatten(1)[:, : self.inputs]
+            values = values.to(torch.int8) - 8
+        return dequantize(values, self.scale[channels], self.scheme.group_size, dtype)

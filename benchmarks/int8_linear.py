@@ -16,6 +16,7 @@ if "avx2" in sys.argv:  # each library reads its variable when it is imported
 
 import nbutils
 import numba
+import numpy as np
 import torch
 from nbutils.kernels.vectors import INDEX, Array, emitted
 from nbutils.report import text_table
@@ -29,17 +30,17 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 @emitted()
 def _prefetch(builder: Any, words: Array, at: Any) -> None:
-    words.prefetch(at, 64, INDEX(8192))
+    words.prefetch(at, 8, INDEX(512), level=1)
 
 
 @numba.njit(nogil=True)
 def _fold(words: Any) -> int:
-    total = 0
-    for start in range(0, len(words) - 63, 64):
-        _prefetch(words, start)  # without it, this would be slower than the kernel
-        block = words[start:]
-        for i in range(64):
-            total ^= block[i]
+    """Reads eight runs at once, with prefetches. A plain loop would be slower than the kernel."""
+    total, run = 0, len(words) // 64 * 8 - 200
+    for start in range(0, run, 8):
+        for at in range(start, start + 8 * run, run):
+            _prefetch(words, at)
+            total ^= words[np.uint64(at)]  # one word brings its whole cache line
     return total
 
 

@@ -93,12 +93,12 @@ class Array:
     def store_floats(self, index: Any, floats: Any, streamed_on: int = 0) -> None:
         self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), streamed_on)
 
-    def prefetch(self, index: Any, lanes: int, bytes_ahead: Any) -> None:
-        """The lines of so many elements. They may lie past the array: a prefetch never faults."""
+    def prefetch(self, index: Any, lanes: int, bytes_ahead: Any, level: int = 2) -> None:
+        """Brings the lines of so many elements to a cache. Past the array, it does not fault."""
         first = self._builder.gep(self._place(index, BYTE), [bytes_ahead])
         for line in range(0, lanes * self.bits // 8, 64):
             place = self._builder.gep(first, [INDEX(line)])
-            call(self._builder, "llvm.prefetch.p0", ir.VoidType(), place, WORD(0), WORD(2), WORD(1))  # to L2
+            call(self._builder, "llvm.prefetch.p0", ir.VoidType(), place, WORD(0), WORD(4 - level), WORD(1))
 
 
 def emitted(returns: Any = types.void) -> Callable[[Any], Any]:

@@ -18,7 +18,7 @@ from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "0686e1a4a31a"
+INTRINSICS_DIGEST = "2f2bf3834654"
 
 SUM, SCALE = 1, 2
 # Threads are handed one pointer, so the arguments travel in a record. The first five are addresses.

@@ -12,7 +12,7 @@ from nbutils.kernels.vectors import compiled
 from numba import njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "ea2031f341f7"
+INTRINSICS_DIGEST = "85ccf8612fbf"
 
 _inlined = njit(forceinline=True, error_model="numpy")
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8.linear import numba_tiles as tiles
-from nbutils.kernels.int8.linear.numba_tiles import CHANNELS, ROWS, STEP
+from nbutils.kernels.int8.linear.numba_tiles import ROWS, STEP, STRIPES
 from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "fbfc51511a8d"
+INTRINSICS_DIGEST = "66857ec610a3"
 
 # The float types are told apart while running, so that they share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -19,6 +19,7 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)
 _SHARED = ("codes", "scale", "outputs", "inputs", "width", "scale_kind", "out", "kind")
 PRODUCT = np.dtype([(name, np.int64) for name in (*_SHARED, "x", "bias", "rows", "threads")])
 BLOCK = np.dtype([(name, np.int64) for name in (*_SHARED, "top", "bottom", "left", "right")])
+_PIECE = 2**20  # bytes of codes, for one row of x
 _X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the second cache
 
 _loop = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -73,20 +74,14 @@ def _lay_out(job: Any, row: int, x: Any, per_byte: int) -> None:
 def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: Any, spare: Any) -> None:
     count, groups = min(sums.shape[1], job.outputs - start), -(-job.inputs // job.width)
     scaled_last = groups == 1 and codes.shape[1] == job.inputs
-    scales = carray(pointer(spare.ctypes.data), (CHANNELS, 0 if scaled_last else groups), f32)
-    per_group, passes = -(-job.width // STEP), -(-len(x) // ROWS)
-    height = -(-len(x) // passes)
-    for column in range(0, count, CHANNELS):
-        if not scaled_last:
-            _read(
-                job.scale,
-                job.scale_kind,
-                (start + column) * groups,
-                min(CHANNELS, count - column) * groups,
-                spare,
-            )
-        for r in range(0, len(x), height):
-            tiles.multiply_tile(x[r : r + height], codes, start + column, scales, per_group, sums[r:], column)
+    scales = carray(pointer(spare.ctypes.data), (count, 0 if scaled_last else groups), f32)
+    _read(job.scale, job.scale_kind, start * groups, scales.size, spare)
+    per_group, passes, own = -(-job.width // STEP), -(-len(x) // ROWS), codes[start : start + count]
+    stripe = -(-count // STRIPES[min(len(x), ROWS) - 1])
+    for n in range(stripe):
+        for i in range(passes):  # even, so that every pass has as many stripes
+            top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
+            tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, per_group, sums[top:])
     factors, bias = spare[:count], spare[count:]
     for n in range(count):
         factors[n], bias[n] = 1, 0
@@ -120,10 +115,11 @@ def multiply(argument: Any) -> None:
     job = _job(argument, PRODUCT)
     counter, codes, per_byte = _unpack(argument, job)
     pitch = -(-job.inputs // STEP) * STEP + 16  # the extra line puts the rows in different cache sets
-    piece = min(job.outputs // (64 * job.threads) + 1, 16) * 16  # channels that a thread claims
+    turns = max(-(-codes.size * job.rows // (job.threads * _PIECE)), 1)
+    piece = -(-job.outputs // (8 * job.threads * turns)) * 8  # channels that a thread claims
     blocks = -(-job.rows // max(ROWS, _X_BYTES // (4 * pitch * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
-    memory = aligned(height * (pitch + piece) + max(2 * piece, CHANNELS * pitch // STEP), f32, 4)
+    memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
     laid_out = -1
     while True:

@@ -18,7 +18,11 @@ _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 STEP = 32
 # A tile's sums, a vector of each channel and one of x fill the registers: 32 with AVX-512, and else 16.
-CHANNELS, ROWS = (4, 6) if LANES == 16 else (2, 5)
+# By a tile's rows, its channels. Each comes from its own *stripe* of neighbouring channels: memory serves
+# several long runs at once a third faster than one.
+STRIPES = (8, 8, 4, 4, 4, 4) if LANES == 16 else (4, 4, 2, 2, 2)
+ROWS = len(STRIPES)
+_AHEAD = 512  # bytes
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
 
@@ -59,64 +63,67 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
+def _least(builder: Any, a: Any, b: Any) -> Any:
+    return call(builder, "llvm.smin.i64", INDEX, a, b)
+
+
 @contextmanager
-def _steps(builder: Any, scales: Array | None, steps: Any, per_group: Any) -> Iterator[tuple[Any, list[Any]]]:
-    """A loop over the steps, which yields each with its group's scale in every channel of the tile."""
+def _steps(
+    builder: Any, x: Array, channels: list[Any], scales: Array | None, per_group: Any
+) -> Iterator[Any]:
+    """A loop over the steps, which yields each with its group's scale in every channel."""
+    steps = builder.udiv(x.shape[1], INDEX(STEP))
     if scales is None:
         with cgutils.for_range(builder, steps) as loop:
-            yield loop.index, [None] * CHANNELS
+            yield loop.index, [None] * len(channels)
         return
     with cgutils.for_range(builder, scales.shape[1]) as group:
-        places = (_index(builder, scales, c, group.index) for c in range(CHANNELS))
-        factors = [spread(builder, builder.load(builder.gep(scales.data, [at])), LANES) for at in places]
+        places = (builder.gep(scales.data, [_index(builder, scales, n, group.index)]) for n in channels)
+        factors = [spread(builder, builder.load(place), LANES) for place in places]
         first = builder.mul(group.index, per_group)
         stop = _least(builder, builder.add(first, per_group), steps)
         with cgutils.for_range_slice(builder, first, stop, INDEX(1)) as (step, _):
             yield step, factors
 
 
-def _least(builder: Any, a: Any, b: Any) -> Any:
-    return call(builder, "llvm.smin.i64", INDEX, a, b)
-
-
-def _multiply(builder: Any, rows: int, x: Array, codes: Array, channel: Any, steps: Any) -> list[list[Any]]:
-    size, last = _step_bytes(codes), builder.sub(codes.shape[0], INDEX(1))
-    starts = [
-        _index(builder, codes, _least(builder, builder.add(channel, INDEX(c)), last), 0)
-        for c in range(CHANNELS)
-    ]
-    following = _index(builder, codes, builder.add(channel, INDEX(CHANNELS)), 0)
+def _multiply(builder: Any, rows: int, x: Array, codes: Array, channels: list[Any], steps: Any) -> list[Any]:
+    size, starts = INDEX(_step_bytes(codes)), [_index(builder, codes, n, 0) for n in channels]
     sums = [[cgutils.alloca_once_value(builder, _FLOATS(0)) for _ in starts] for _ in range(rows)]
     with steps as (step, scales):
-        # The next tile's codes travel from memory while this one's are multiplied.
-        codes.prefetch(following, CHANNELS * size, builder.mul(step, INDEX(CHANNELS * size)))
         # A last step that would be short overlaps the one before, where x is zero.
-        at = _least(builder, builder.mul(step, INDEX(size)), builder.sub(codes.shape[1], INDEX(size)))
+        at = _least(builder, builder.mul(step, size), builder.sub(codes.shape[1], size))
+        places = [builder.add(start, at) for start in starts]
+        for place in places:
+            codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
         for k in range(0, STEP, LANES):
-            w = [
-                _weights(builder, codes, builder.add(s, at), k, f)
-                for s, f in zip(starts, scales, strict=True)
-            ]
+            w = [_weights(builder, codes, place, k, f) for place, f in zip(places, scales, strict=True)]
             column = builder.add(builder.mul(step, INDEX(STEP)), INDEX(k))
             inputs = [x.load(_index(builder, x, r, column), LANES) for r in range(rows)]
-            for r, c in product(range(rows), range(CHANNELS)):
+            for r, c in product(range(rows), range(len(channels))):
                 builder.store(fused(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
-    return sums
+    return [_totals(builder, list(map(builder.load, row))) for row in sums]
 
 
 @emitted()
 def multiply_tile(
-    builder: Any, x: Array, codes: Array, channel: Any, scales: Array, per_group: Any, out: Array, column: Any
+    builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, per_group: Any, out: Array
 ) -> None:
-    """Up to ROWS rows of `x` by CHANNELS channels. `scales` is theirs, or empty if they are applied later."""
-    steps = builder.udiv(x.shape[1], INDEX(STEP))
-    is_scaled = builder.icmp_signed(">", scales.shape[1], INDEX(0))
+    """Up to ROWS rows of `x` by one channel of each stripe. `scales` is empty if they are applied later."""
+    last, is_scaled = (
+        builder.sub(codes.shape[0], INDEX(1)),
+        builder.icmp_signed(">", scales.shape[1], INDEX(0)),
+    )
     for rows, own in product(range(1, ROWS + 1), (scales, None) if codes.is_signed else (scales,)):
         has_rows = builder.icmp_signed("==", x.shape[0], INDEX(rows))
         with builder.if_then(builder.and_(has_rows, is_scaled if own else builder.not_(is_scaled))):
-            sums = _multiply(builder, rows, x, codes, channel, _steps(builder, own, steps, per_group))
-            for r, row in enumerate(sums):
-                out.store(_index(builder, out, r, column), _totals(builder, list(map(builder.load, row))))
+            offsets = (builder.mul(stripe, INDEX(c)) for c in range(STRIPES[rows - 1]))
+            channels = [_least(builder, builder.add(first, offset), last) for offset in offsets]
+            totals = _multiply(
+                builder, rows, x, codes, channels, _steps(builder, x, channels, own, per_group)
+            )
+            for r, (c, n) in product(range(rows), enumerate(channels)):
+                place = builder.gep(out.data, [_index(builder, out, r, n)])
+                builder.store(builder.extract_element(totals[r], WORD(c)), place)
 
 
 @emitted()

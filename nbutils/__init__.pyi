@@ -1,4 +1,5 @@
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
+from .checkpoint.load import load_quantized as load_quantized
 from .errors import RepairError as RepairError
 from .extras import require as require
 from .float16.api import check_float16 as check_float16
@@ -14,6 +15,7 @@ from .kernels.group_norm.layouts import from_blocked as from_blocked
 from .kernels.group_norm.layouts import to_blocked as to_blocked
 from .kernels.group_norm.opencl_backend import time_opencl_group_norm as time_opencl_group_norm
 from .kernels.group_norm.opencl_device import opencl_device as opencl_device
+from .kernels.int8.linear.dispatch import quantized_linear as quantized_linear
 from .kernels.int8.paddle import weight_dequantize as weight_dequantize
 from .kernels.int8.paddle import weight_quantize as weight_quantize
 from .kernels.int8.paddle import weight_unpack as weight_unpack

@@ -57,9 +57,13 @@ def _int8(arguments: argparse.Namespace) -> int:
     with naming_missing_extra("nbutils int8", "int8"):
         from nbutils.checkpoint.convert import convert_checkpoint
     report = convert_checkpoint(
-        arguments.source, arguments.target, bits=arguments.bits, group_size=arguments.group_size
+        arguments.source,
+        arguments.target,
+        bits=arguments.bits,
+        group_size=arguments.group_size,
+        embeddings=arguments.embeddings,
     )
-    print(f"{report}\nWrote {report.target}")
+    print(report)
     return 0
 
 
@@ -102,13 +106,18 @@ def _parser() -> _Parser:
 
     int8 = commands.add_parser("int8", help="quantize a checkpoint's weights, without loading the model")
     int8.add_argument("source", metavar="SOURCE", help="a hub id, or a folder of safetensors and config.json")
-    int8.add_argument("target", metavar="TARGET", help="a new folder, for compressed-tensors")
+    int8.add_argument("target", metavar="TARGET", help="a new or empty folder, for compressed-tensors")
     int8.add_argument("--bits", type=int, choices=(8, 4), default=8, help="default 8")
     int8.add_argument(
         "--group-size",
         type=int,
         metavar="N",
         help="inputs per scale (default: a whole channel for 8 bits; 128, 64 or 32 for 4)",
+    )
+    int8.add_argument(
+        "--embeddings",
+        action="store_true",
+        help="also the token embeddings and the output head; only nbutils.load_quantized loads the result",
     )
     int8.set_defaults(run=_int8)
 

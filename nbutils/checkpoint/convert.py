@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nbutils.checkpoint.format import with_quantization
 from nbutils.checkpoint.outline import natural_order
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
+from nbutils.errors import briefly
 from nbutils.extras import naming_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.store.exporting import PassingBar
-from nbutils.store.names import as_path
-from nbutils.store.writing import check_new, whole
+from nbutils.store.names import as_path, as_text
+from nbutils.store.writing import check_vacant, whole_folder
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -38,36 +40,43 @@ def _write_shards(source: Source, plan: Plan, folder: Path, size: int) -> dict[s
 
 
 def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
-    added = {"quantization_config": plan.quantization_config} if plan.quantization_config else {}
-    kept = {key: value for key, value in source.config.items() if key != WEIGHTS_KEY}
-    _write_json(folder / "config.json", kept | added)
+    config = {key: value for key, value in source.config.items() if key != WEIGHTS_KEY}
+    _write_json(folder / "config.json", with_quantization(config, plan.descriptions))
     for path in source.companions:
         copy = folder / path.relative_to(source.folder)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
 
 
+@briefly()
 def convert_checkpoint(
-    source: str | Path, target: str | Path, *, bits: int = 8, group_size: int | None = None
+    source: str | Path,
+    target: str | Path,
+    *,
+    bits: int = 8,
+    group_size: int | None = None,
+    embeddings: bool = False,
 ) -> ConversionReport:
-    """Quantizes the linear layers of a hub id or a folder into the new folder `target`.
+    """Quantizes the linear layers of a hub id or a folder into `target`, a new or empty folder.
 
     Without `group_size`, int8 has a scale per channel, and int4 groups of 128, 64 or 32, whichever fits.
+    `embeddings` adds the token embeddings and the output head, which only `load_quantized` can then load.
     """
+    if not as_text(target):  # it would mean the working folder
+        raise ValueError("the target is an empty string; name a new or empty folder")
     scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
-    check_new(as_path(target))
+    check_vacant(as_path(target).absolute())
     found = open_source(source)
     start = time.perf_counter()
     if folder.is_relative_to(found.folder):
         raise ValueError(f"the target {target} is inside the source {source}; choose a folder outside it")
     with naming_missing_extra("Converting this architecture", "int8"):
-        plan = make_plan(found, scheme)
+        plan = make_plan(found, scheme, embeddings)
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
-    with whole(folder, size + sum(path.stat().st_size for path in found.companions)) as partial:
-        partial.mkdir()
+    beside = sum(path.stat().st_size for path in found.companions)
+    with whole_folder(folder, size + beside, "config.json") as partial:
         errors = _write_shards(found, plan, partial, size)
         _write_companions(found, plan, partial)
-        check_new(folder)  # it may have appeared meanwhile
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
     return ConversionReport(
         target=folder,
@@ -78,4 +87,5 @@ def convert_checkpoint(
         errors={name: errors[name] for name in sorted(errors, key=natural_order)},
         left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
         seconds=time.perf_counter() - start,
+        embeddings=bool(errors.keys() & plan.model.tables),
     )

@@ -37,6 +37,9 @@ class LoadingRules:
         name, pattern = self._route(key)
         return None if pattern else name
 
+    def finds(self, key: str) -> bool:
+        return self._route(key)[0] in self._state
+
     def stack(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
         """Experts as the model holds them, so that no rule meets them. A group's first stands for all."""
         groups: dict[str, dict[str, list[Tensor]]] = {}

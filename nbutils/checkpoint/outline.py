@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from nbutils.checkpoint.tensor_files import Tensor
 
@@ -10,6 +11,7 @@ EMBEDDING = "embedding: a table that is looked up, not multiplied"
 HEAD = "output head: often tied to the embedding, and its error goes straight into the result"
 VECTOR = "norm, bias or other vector: small and sensitive"
 CONVERTED = "converted before"
+COPY = "tied: a copy of the embedding, so it is not stored again"
 UNUSED = "not a weight that this architecture loads"
 
 # Their names say it all, which saves the seconds that importing transformers takes. A test holds each
@@ -18,7 +20,18 @@ LLAMA_LIKE = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
     *("phi3", "smollm3", "olmo2", "granite"),
 )
+_TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "smollm3")
+_TABLES = ("model.embed_tokens.weight", "embed_tokens.weight", "lm_head.weight")
 _PROJECTION = re.compile(r"(?:model\.)?(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
+Place = tuple[str, ...]  # the keys that lead to a part of config.json
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A part of a model that has a config of its own, and so can be loaded alone."""
+
+    module: str = ""
+    is_lost: bool = False  # whether it finds its weights under their original names only
 
 
 @dataclass(frozen=True)
@@ -32,13 +45,16 @@ class Outline:
     packable: bool = True  # whether the model can be loaded while its layers have no `weight`
     renamed: Mapping[str, str] = field(default_factory=dict)  # the model's own name, by tensor name
     stacked: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # what is stored in its place
+    tables: Mapping[str, str] = field(default_factory=dict)  # as `linear`, for token embeddings and the head
+    tied: Mapping[str, str] = field(default_factory=dict)  # the table that another is tied to, by tensor name
+    towers: Mapping[Place, Tower] = field(default_factory=dict)
 
 
 def natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
-def by_names(tensors: Sequence[Tensor]) -> Outline:
+def by_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
     linear, left_alone = {}, {}
     for tensor in tensors:
         if len(tensor.shape) < 2:
@@ -49,4 +65,7 @@ def by_names(tensors: Sequence[Tensor]) -> Outline:
             left_alone[tensor.name] = EMBEDDING
         else:
             left_alone[tensor.name] = HEAD if tensor.name in ("lm_head.weight", "score.weight") else UNUSED
-    return Outline("model", linear, left_alone)
+    tables = {key: key.split(".")[-2] for key in _TABLES if key in left_alone}
+    is_tied = config.get("tie_word_embeddings", config["model_type"] in _TIED_BY_DEFAULT)
+    tied = {key: next(iter(tables)) for key in list(tables)[1:] if is_tied}
+    return Outline("model", linear, left_alone, tables=tables, tied=tied)

@@ -1,13 +1,13 @@
-"""Decides what becomes of each tensor, and says so in compressed-tensors' terms."""
+"""Decides what becomes of each tensor."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbutils.checkpoint.outline import CONVERTED, LLAMA_LIKE, Outline, by_names
-from nbutils.checkpoint.source import Source
-from nbutils.checkpoint.tensor_files import Tensor
+from nbutils.checkpoint.format import KEY, describe, without_quantization
+from nbutils.checkpoint.outline import CONVERTED, COPY, LLAMA_LIKE, Outline, Place, by_names
+from nbutils.checkpoint.source import Source, already_quantized
+from nbutils.checkpoint.tensor_files import Tensor, same_bytes
 from nbutils.kernels.int8.scheme import Scheme
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -18,7 +18,7 @@ class Plan:
     scheme: Scheme
     model: Outline
     left_alone: Mapping[str, str]  # reasons by tensor name
-    quantization_config: Mapping[str, Any] | None  # None when every tensor is left alone
+    descriptions: Mapping[Place, Any]  # for config.json; none when every tensor is left alone
 
     def outputs(self, tensor: Tensor) -> list[Tensor]:
         """What is stored in its place: the values first, and then their scale."""
@@ -37,7 +37,7 @@ class Plan:
 
 
 def outline(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
-    if config.get("model_type") in LLAMA_LIKE and (named := by_names(tensors)).linear:
+    if config.get("model_type") in LLAMA_LIKE and (named := by_names(config, tensors)).linear:
         return named
     from nbutils.checkpoint.skeleton import ask_transformers
 
@@ -57,49 +57,28 @@ def _why_not(layer: Tensor, group_size: int | None) -> str | None:
     return None
 
 
-def _quantization_config(model: Outline, keys: set[str], scheme: Scheme) -> dict[str, Any]:
-    # Targets are names, not the class Linear, so that a new head on the same base is not taken for quantized.
-    def pattern(module: str) -> str:
-        return rf"re:({re.escape(model.prefix)}\.)?{re.escape(module)}$"
-
-    def modules(keys: Collection[str]) -> set[str]:
-        """Also by their stored names, which are the modules' in an older transformers."""
-        stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
-        return {*(model.linear[key] for key in keys), *(key.removesuffix(".weight") for key in stored)}
-
-    chosen = modules(keys)
-    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
-    others = {*model.other_linear, *modules(model.linear)} - chosen
-    caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
-    weights = {
-        "num_bits": scheme.bits,
-        "type": "int",
-        "symmetric": True,
-        "strategy": "group" if scheme.group_size else "channel",
-        "group_size": scheme.group_size,
-        "dynamic": False,
-    }
-    stored_as = "pack-quantized" if model.packable else "int-quantized"
-    return {
-        "quant_method": "compressed-tensors",
-        "format": stored_as,
-        "quantization_status": "compressed",
-        # Otherwise the weights return at the first forward() only, which an encoder's generate() bypasses.
-        "run_compressed": False,
-        "config_groups": {"group_0": {"targets": targets, "weights": weights, "format": stored_as}},
-        "ignore": ["lm_head", *map(pattern, caught)],
-    }
+def _with_tables(model: Outline, tensors: Mapping[str, Tensor]) -> Outline:
+    """transformers unties weights that are stored twice and differ, so only a true copy is dropped."""
+    copies = [key for key, first in model.tied.items() if same_bytes(tensors[key], tensors[first])]
+    left_alone = {key: reason for key, reason in model.left_alone.items() if key not in model.tables}
+    return replace(
+        model,
+        linear={**model.linear, **{key: name for key, name in model.tables.items() if key not in copies}},
+        left_alone=left_alone | dict.fromkeys(copies, COPY),
+        stacked={**model.stacked, **dict.fromkeys(copies, ())},
+    )
 
 
-def make_plan(source: Source, asked: Scheme) -> Plan:
-    config = dict(source.config)
-    earlier = config.pop("quantization_config", None)
+def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
+    config, earlier = without_quantization(source.config), source.config.get(KEY)
     model = outline(config, source.tensors)
-    if earlier and not model.stacked:
-        raise ValueError(f"{source.folder} is already quantized, says its config.json; convert the original")
+    if earlier and (embeddings or not model.stacked):
+        raise ValueError(already_quantized(source.name, source.config))
     if earlier:  # an earlier release's output, of which only the experts change
         kept = {tensor.name: CONVERTED for tensor in source.tensors}
-        return Plan(asked, replace(model, renamed={}), kept, earlier)
+        return Plan(asked, replace(model, renamed={}), kept, {(): earlier})
+    if embeddings:
+        model = _with_tables(model, {tensor.name: tensor for tensor in source.tensors})
     layers = [tensor for tensor in source.tensors if tensor.name in model.linear]
     scheme = Scheme(4, _int4_group(layers)) if asked == Scheme(4) else asked
     unfit = {layer.name: reason for layer in layers if (reason := _why_not(layer, scheme.group_size))}
@@ -112,5 +91,5 @@ def make_plan(source: Source, asked: Scheme) -> Plan:
         )
     chosen = model.linear.keys() - unfit
     if not chosen:
-        return Plan(scheme, replace(model, renamed={}, stacked={}), model.left_alone, None)
-    return Plan(scheme, model, {**model.left_alone, **unfit}, _quantization_config(model, chosen, scheme))
+        return Plan(scheme, replace(model, renamed={}, stacked={}), model.left_alone, {})
+    return Plan(scheme, model, {**model.left_alone, **unfit}, describe(model, chosen, scheme))

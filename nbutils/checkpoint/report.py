@@ -8,11 +8,10 @@ from pathlib import Path
 from nbutils.checkpoint.outline import CONVERTED
 from nbutils.report import Report, Rows, byte_size, html_table, text_table
 
-_WHERE_IT_SAVES = (
-    "In transformers this saves only disk: loading needs compressed-tensors, and restores the floats.",
-    "Saving memory takes a runtime that keeps the integers. vLLM is meant to, for language models "
-    "(untested); OpenVINO does, after `optimum-cli export openvino --weight-format int8` on the original.",
-)
+_HOW_TO_LOAD = {
+    False: "nbutils.load_quantized keeps the integers in memory. transformers alone loads it too, as floats.",
+    True: "Load it with nbutils.load_quantized. transformers alone refuses quantized embeddings.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,34 @@ class ConversionReport(Report):
     errors: Mapping[str, float]
     left_alone: tuple[LeftAlone, ...]
     seconds: float
-    _json = ("target", "bits", "group_size", "source_bytes", "target_bytes", "errors", "left_alone")
+    embeddings: bool = False  # whether any were quantized
+    _json = (
+        "target",
+        "bits",
+        "group_size",
+        "source_bytes",
+        "target_bytes",
+        "errors",
+        "left_alone",
+        "embeddings",
+    )
 
     def _findings(self) -> list[str]:
         before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
         if any(tensor.reason == CONVERTED for tensor in self.left_alone):
-            return [f"It was converted before, so {self.target.name} is the same with its experts stacked."]
+            return [f"It was converted before, so {self.target} is the same with its experts stacked."]
         if not self.errors:
-            return [f"Nothing was quantized, so nothing is saved: {self.target.name} is a copy, of {after}."]
+            return [f"Nothing was quantized, so nothing is saved: {self.target} is a copy, of {after}."]
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
         worst = max(self.errors, key=self.errors.__getitem__)
         return [
             f"Quantized {len(self.errors)} layers to int{self.bits} {grouping}, on the CPU in "
             f"{self.seconds:.1f} s. The weights went from {before} to {after} "
-            f"({self.target_bytes / self.source_bytes:.0%}).",
+            f"({self.target_bytes / self.source_bytes:.0%} of the original's size).",
             f"Relative error: median {statistics.median(self.errors.values()):.2%}, "
             f"worst {self.errors[worst]:.2%} in {worst}.",
-            *_WHERE_IT_SAVES,
+            f"Wrote {self.target}",
+            _HOW_TO_LOAD[self.embeddings],
         ]
 
     def _error_rows(self) -> Rows:

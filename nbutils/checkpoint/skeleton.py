@@ -4,38 +4,81 @@ import json
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from nbutils.checkpoint.loading_rules import NEEDS_OWN_NAMES, PARTS, LoadingRules
-from nbutils.checkpoint.outline import EMBEDDING, HEAD, UNUSED, VECTOR, Outline
+from nbutils.checkpoint.outline import EMBEDDING, HEAD, UNUSED, VECTOR, Outline, Place, Tower
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
 
-def _skeleton(config: Mapping[str, Any]) -> Any:
+@contextmanager
+def _blaming_config(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each architecture rejects a config in its own way
+        cause = " ".join(str(error).split())
+        raise ValueError(f"transformers cannot make a {kind} model of this config.json: {cause}") from error
+
+
+def parse_config(config: Mapping[str, Any]) -> Any:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"config.json has the model_type {kind!r}, which transformers {transformers.__version__} "
             "lacks; a model's own code is never run, so there is no telling which tensors are linear layers"
         )
-    try:
-        with tempfile.TemporaryDirectory() as folder:  # from_pretrained alone decodes every special value
-            Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
-            parsed = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        named: Any = getattr(transformers, (parsed.architectures or ["unnamed"])[0], None)
+    with _blaming_config(kind), tempfile.TemporaryDirectory() as folder:
+        # from_pretrained alone decodes every special value.
+        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def build(config: Any) -> Any:
+    """Of the class that the config names, or else the base model."""
+    with _blaming_config(config.model_type):
+        named: Any = getattr(transformers, (config.architectures or ["unnamed"])[0], None)
         with torch.device("meta"):
-            if getattr(named, "config_class", None) is type(parsed):
-                return named(parsed)
-            return transformers.AutoModel.from_config(parsed, trust_remote_code=False)
-    except Exception as error:  # each architecture rejects a config in its own way
-        raise ValueError(f"transformers cannot make a {kind} model of this config.json: {error}") from error
+            if getattr(named, "config_class", None) is type(config):
+                return named(config)
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
+
+
+def configs(config: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """Itself, and then those of its towers."""
+    yield at, config
+    for key, part in vars(config).items():
+        if isinstance(part, transformers.PreTrainedConfig):
+            yield from configs(part, (*at, key))
+
+
+def _tower(model: Any, config: Any, renamed: Mapping[str, str]) -> Tower:
+    for name, module in model.named_modules():
+        if getattr(module, "config", None) is config:
+            is_lost = False
+            if renamed and isinstance(module, transformers.PreTrainedModel):
+                finds = LoadingRules(module).finds
+                is_lost = any(finds(old) and not finds(new) for old, new in renamed.items())
+            return Tower(name.removeprefix(f"{model.base_model_prefix}."), is_lost)
+    return Tower()
+
+
+def _token_tables(model: Any) -> set[Any]:
+    """Of every tower, with the heads that predict tokens."""
+    found = set()
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            with suppress(NotImplementedError, AttributeError):  # it has no tokens
+                found |= {m for m in [part.get_input_embeddings()] if isinstance(m, torch.nn.Embedding)}
+                found |= {m for m in [part.get_output_embeddings()] if isinstance(m, torch.nn.Linear)}
+    return {module.weight for module in found}
 
 
 def _why_not(module: Any, name: str, is_head: bool, is_shared: bool) -> str | None:
@@ -67,7 +110,7 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
 
 
 def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
-    model = _skeleton(config)
+    model = build(parse_config(config))
     rules = LoadingRules(model)
     stacked = rules.stack(tensors)
     if obstacle := rules.obstacle([tensor for tensor in tensors if tensor.name not in stacked]):
@@ -87,7 +130,7 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
         if name and name in state and name not in names and claims[name] == 1 and rename(name) == name
     }
 
-    linear, left_alone = {}, {}
+    linear, left_alone, tables, tokens = {}, {}, {}, _token_tables(model)
     for tensor in tensors:
         name, stored, reason = names[tensor.name], renamed.get(tensor.name, tensor.name), None
         if len(tensor.shape) < 2:
@@ -103,11 +146,16 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
             misses = any(rename(f"{stored}_{part}") != f"{name}_{part}" for part in PARTS)
             if not reason and (misses or "weight" in owner):  # newer releases look for that word anywhere
                 reason = "transformers renames it by a rule that would miss its scale"
-            if not reason:
+            if reason and state[name] in tokens:
+                tables[tensor.name] = owner.removeprefix(f"{prefix}.")
+            elif not reason:
                 linear[tensor.name] = owner
         if reason:
             left_alone[tensor.name] = reason
 
+    keys = {names[key]: key for key in tables}
+    ties = {keys[a]: keys[b] for a, b in model.all_tied_weights_keys.items() if a in keys and b in keys}
+    towers = {place: _tower(model, part, renamed) for place, part in configs(model.config) if place}
     chosen = set(linear.values())
     others = [name for name, m in modules.items() if isinstance(m, torch.nn.Linear) and name not in chosen]
     return Outline(
@@ -118,4 +166,7 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
         _loads_without_weights(model, [modules[name] for name in chosen]),
         renamed,
         stacked,
+        tables,
+        ties,
+        towers,
     )

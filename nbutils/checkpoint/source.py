@@ -1,13 +1,14 @@
-"""Finds a checkpoint in a folder or on the hub, and checks that it is whole and not yet quantized."""
+"""Finds a checkpoint in a folder or on the hub, and checks that it is whole."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from nbutils.checkpoint.format import says_quantized
 from nbutils.checkpoint.tensor_files import Tensor, read_header
 from nbutils.store import hub
 from nbutils.store.folders import read_object
@@ -23,10 +24,13 @@ _SUBFOLDERS = ("additional_chat_templates", "[0-9]_*")  # the second are sentenc
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
 _QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
 _SEPARATE_EXPERT = re.compile(r"\.experts\.\d+\.")
+# Refuses the wrong kind of model: by its config before a download, and again with its tensors.
+Check = Callable[[str, Mapping[str, Any], Sequence[Tensor]], object]
 
 
 @dataclass(frozen=True)
 class Source:
+    name: str  # as the user gave it
     folder: Path
     config: Mapping[str, Any]
     shards: Sequence[Sequence[Tensor]]
@@ -41,22 +45,21 @@ class Source:
         return sum(tensor.nbytes for tensor in self.tensors)
 
 
-def _says_quantized(config: Mapping[str, Any]) -> bool:
-    if any(config.get(key) for key in ("quantization_config", "compression_config", "quantization")):
-        return True
-    return any(_says_quantized(value) for value in config.values() if isinstance(value, dict))
-
-
 def _is_our_output(config: Mapping[str, Any]) -> bool:
     quantized = config.get("quantization_config") or {}
     return (quantized.get("quant_method"), quantized.get("run_compressed")) == ("compressed-tensors", False)
 
 
-def _refuse_quantized(name: str, config: Mapping[str, Any], tensors: Sequence[Tensor] = ()) -> None:
+def already_quantized(name: str, config: Mapping[str, Any]) -> str:
+    loading = "load it with nbutils.load_quantized, or " * _is_our_output(config)
+    return f"{name} is already quantized, says its config.json; {loading}convert the original"
+
+
+def _refuse_quantized(name: str, config: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
     if _is_our_output(config) and any(_SEPARATE_EXPERT.search(tensor.name) for tensor in tensors):
         return  # an earlier release's, whose experts are still to be stacked
-    if _says_quantized(config):
-        raise ValueError(f"{name} is already quantized, says its config.json; convert the original")
+    if says_quantized(config):
+        raise ValueError(already_quantized(name, config))
     for tensor in tensors:
         narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
         if narrow or _QUANTIZED_KEY.search(tensor.name):
@@ -74,10 +77,31 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
     return read_object(folder / "config.json")
 
 
-def _listed_shards(folder: Path, config: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """The files that transformers would read, and their names by tensor name if an index lists them."""
-    usual = INDEX if (folder / INDEX).exists() and not (folder / SINGLE).exists() else SINGLE
-    entry = str(config.get(WEIGHTS_KEY) or usual)
+def _usual_entry(name: str, folder: Path, files: Collection[str]) -> str:
+    """Saving over an older save can leave both kinds. transformers then takes the single file, unasked."""
+    if SINGLE not in files:
+        return INDEX if INDEX in files else SINGLE
+    listed: Collection[Any] = ()
+    if INDEX in files and isinstance(weight_map := read_object(folder / INDEX).get("weight_map"), dict):
+        listed = weight_map.values()
+    if SINGLE in listed:
+        return INDEX
+    if shards := sorted(
+        file for file in files if file in listed or fnmatch(file, "model-*-of-*.safetensors")
+    ):
+        raise ValueError(
+            f"{name} has two sets of weights, which may differ: {SINGLE}, and the shards from {shards[0]} on"
+            f"{f' with {INDEX}' if listed else ''}; use a folder that holds only the set you want"
+        )
+    return SINGLE
+
+
+def _listed_shards(
+    name: str, folder: Path, config: Mapping[str, Any], files: Collection[str] = ()
+) -> tuple[list[str], dict[str, str]]:
+    """The files to read, and their names by tensor name if an index lists them. `files` are the hub's."""
+    files = files or [path.name for path in folder.iterdir()]
+    entry = str(config.get(WEIGHTS_KEY) or _usual_entry(name, folder, files))
     weight_map: dict[str, str] = {}
     if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
         weight_map = read_object(folder / entry).get("weight_map") or {}
@@ -110,7 +134,7 @@ def _unlisted_shards(name: str, folder: Path) -> list[str]:
 
 
 def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> list[list[Tensor]]:
-    files, weight_map = _listed_shards(folder, config)
+    files, weight_map = _listed_shards(name, folder, config)
     if not weight_map and files == [SINGLE] and not (folder / SINGLE).exists():
         files = _unlisted_shards(name, folder)
     if missing := [file for file in files if not (folder / file).is_file()]:
@@ -125,7 +149,6 @@ def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> list[lis
             raise ValueError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
     if twice := [key for key, count in counts.items() if count > 1]:
         raise ValueError(f"{name} has {twice[0]} in more than one shard")
-    _refuse_quantized(name, config, tensors)
     return shards
 
 
@@ -144,13 +167,13 @@ def _companions(folder: Path) -> list[Path]:
     )
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, check: Check) -> Path:
     listing = hub.look_up(name)
     folder = hub.download(listing, _COMPANIONS, ["*/*", *_PICKLES])
     if listing.absence and not ((folder / "config.json").exists() and any(folder.glob("*.safetensors"))):
         raise listing.unavailable()  # a download that was cut short
-    _refuse_quantized(name, config := _read_config(name, folder))  # before gigabytes are fetched
-    shards, _ = _listed_shards(folder, config)
+    check(name, config := _read_config(name, folder), ())  # before gigabytes are fetched
+    shards, _ = _listed_shards(name, folder, config, listing.sizes)
     wanted = [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)]
     hub.download(listing, wanted, _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):
@@ -158,8 +181,10 @@ def _from_hub(name: str) -> Path:
     return folder
 
 
-def open_source(source: Name) -> Source:
+def open_source(source: Name, check: Check = _refuse_quantized) -> Source:
     found = locate(source)
-    name, folder = str(found), (found if isinstance(found, Path) else _from_hub(found)).resolve()
+    name, folder = str(found), (found if isinstance(found, Path) else _from_hub(found, check)).resolve()
     config = _read_config(name, folder)
-    return Source(folder, config, _read_shards(name, folder, config), _companions(folder))
+    opened = Source(name, folder, config, _read_shards(name, folder, config), _companions(folder))
+    check(name, config, opened.tensors)
+    return opened

@@ -38,9 +38,9 @@ def read_header(path: Path) -> list[Tensor]:
     return sorted(tensors, key=lambda tensor: tensor.spans)
 
 
-def read_blocks(tensor: Tensor, unit: int = 1) -> Iterator[np.ndarray]:
+def read_blocks(tensor: Tensor, unit: int = 1, most: int = 0) -> Iterator[np.ndarray]:
     """The tensor's bytes, in multiples of `unit`. Each block overwrites the one before."""
-    buffer = np.empty(max(1, min(_BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
+    buffer = np.empty(max(1, min(most or _BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
     for path, start, nbytes in tensor.spans:
         with path.open("rb") as file:
             file.seek(start)
@@ -49,6 +49,11 @@ def read_blocks(tensor: Tensor, unit: int = 1) -> Iterator[np.ndarray]:
                 if file.readinto(block.data) != len(block):
                     raise ValueError(f"{path} was truncated while it was being read")
                 yield block
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    return alike and all(map(np.array_equal, read_blocks(one), read_blocks(other)))
 
 
 class Writer:

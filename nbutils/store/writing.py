@@ -28,11 +28,25 @@ def check_new(target: Path) -> None:
         raise PermissionError(f"{target} cannot be made, because you may not write in {parent}")
 
 
+def check_vacant(folder: Path) -> None:
+    """As `check_new`, but a folder will do that holds nothing, or only hidden files."""
+    if not folder.is_dir():
+        check_new(folder)
+    elif any(folder.glob("[!.]*")):
+        raise FileExistsError(
+            f"{folder} already exists and holds files, which are never overwritten; use them, delete them, "
+            "or choose a new or empty folder"
+        )
+    elif not os.access(folder, os.W_OK):
+        raise PermissionError(f"you may not write in {folder}")
+
+
 @contextmanager
-def whole(target: Path, nbytes: int = 0, remedy: str = "") -> Iterator[Path]:
+def whole(target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = None) -> Iterator[Path]:
     """Yields a path in a hidden folder. If all goes well, what is made there becomes `target`.
 
     Files made beside that path come along, and first. `nbytes` is the size, where it is known.
+    An error names `shown`, if that is given.
     """
     stem = os.fsencode(target.name)[:200].decode(errors="ignore")  # a name may have 255 bytes
     parent, prefix = _nearest_existing(target), f".{stem}.nbutils-partial-"
@@ -56,10 +70,24 @@ def whole(target: Path, nbytes: int = 0, remedy: str = "") -> Iterator[Path]:
             raise
         need = f", which needs {byte_size(nbytes)}" if nbytes else ""
         free = byte_size(shutil.disk_usage(parent).free)
-        message = f"no space left on the disk for {target}{need} ({free} free); nothing was written{remedy}"
+        what = f"{shown or target}{need}"
+        message = f"no space left on the disk for {what} ({free} free); nothing was written{remedy}"
         raise OSError(error.errno, message) from error
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
+
+
+@contextmanager
+def whole_folder(target: Path, nbytes: int, last: str) -> Iterator[Path]:
+    """Yields a folder to fill. An empty `target` stays itself, since it may be a mount or someone's working
+    folder, and receives the file `last` after all the others.
+    """
+    exists = target.is_dir()
+    with whole(target / last if exists else target, nbytes, shown=target) as path:
+        folder = path.parent if exists else path
+        folder.mkdir(exist_ok=True)
+        yield folder
+        check_vacant(target)  # it may have been filled meanwhile
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -7,10 +7,16 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-DECODER = {**SIZES, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 100}
-DECODER |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+TOKENS = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DECODER = {**SIZES, **TOKENS, "num_key_value_heads": 2, "head_dim": 16}
 VISION = {**SIZES, "image_size": 16, "patch_size": 8}
 T5 = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 100}
+TEXT = SIZES | TOKENS
+QWEN_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 4}
+WHISPER = {**TOKENS, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 8, "decoder_start_token_id": 1}
+for side in ("encoder", "decoder"):
+    WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 96}
+IDS = torch.arange(3, 19)[None]
 
 MODELS = {
     "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**DECODER, tie_word_embeddings=True)),
@@ -31,6 +37,17 @@ MODELS = {
             **{"encoder_hidden_dim": 32, "d_model": 32, "decoder_in_channels": [32] * 3, "decoder_layers": 1},
         )
     ),
+    "clip": lambda: tf.CLIPModel(tf.CLIPConfig(text_config=TEXT, vision_config=VISION)),
+    "siglip": lambda: tf.SiglipModel(tf.SiglipConfig(text_config=TEXT, vision_config=VISION)),
+    "base llama": lambda: tf.LlamaModel(tf.LlamaConfig(**DECODER)),
+    "gemma": lambda: tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**DECODER)),
+    "whisper": lambda: tf.WhisperForConditionalGeneration(tf.WhisperConfig(**WHISPER)),
+    "qwen3.5": lambda: tf.Qwen3_5ForConditionalGeneration(
+        tf.Qwen3_5Config(text_config=DECODER, vision_config={**QWEN_VISION, "out_hidden_size": 64})
+    ),
+    "qwen2-vl": lambda: tf.Qwen2VLForConditionalGeneration(
+        tf.Qwen2VLConfig(text_config=DECODER, vision_config={**QWEN_VISION, "embed_dim": 64})
+    ),
     # Saved under names that transformers changes while loading.
     "llava": lambda: tf.LlavaForConditionalGeneration(
         tf.LlavaConfig(vision_config=tf.CLIPVisionConfig(**VISION), text_config=tf.LlamaConfig(**DECODER))
@@ -43,6 +60,19 @@ def saved(kind, folder, dtype=torch.float32, **options):
     model = MODELS[kind]().to(dtype).eval()
     model.save_pretrained(folder, **options)
     return model
+
+
+def outputs(model):
+    noise = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)).to(model.dtype)
+    name = model.main_input_name
+    inputs = {name: {"input_ids": IDS, "pixel_values": noise, "input_features": noise[:, 0, :8]}[name]}
+    if hasattr(model, "logit_scale"):
+        return torch.cat([model(IDS, noise)[key] for key in ("text_embeds", "image_embeds")])
+    return model(**inputs, **({"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}))[0]
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def edit_tensors(folder, change):

@@ -3,14 +3,18 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import tracemalloc
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import nbutils
 import pytest
 import torch
+import transformers as tf
+from nbutils.__main__ import main
 from nbutils.checkpoint import tensor_files
 
 from tests.checkpoint.models import contents, edit_json, edit_tensors
@@ -69,6 +73,29 @@ def test_bad_index(sharded, refuses):
         refuses(sharded, cause)
 
 
+def test_a_stray_single_file_beside_shards(sharded, llama, tmp_path, refuses, monkeypatch):
+    edit_tensors(llama, lambda tensors: tensors.update({LAYER: tensors[LAYER] * 0}))
+    shutil.copy(llama / "model.safetensors", sharded)
+    assert not tf.AutoModelForCausalLM.from_pretrained(sharded).get_parameter(LAYER).any()  # it wins
+    conflict = "two sets of weights.*model.safetensors, and the shards from model-00001"
+    refuses(sharded, f"{conflict}.*{INDEX}")
+    with serving(sharded, tmp_path, monkeypatch) as hub, pytest.raises(ValueError, match=conflict):
+        nbutils.convert_checkpoint("some/llama", tmp_path / "no")
+    assert all(name.endswith(".json") for name in hub.downloaded)
+    (sharded / INDEX).unlink()
+    refuses(sharded, conflict)
+
+
+def test_an_index_and_a_single_file_that_do_not_conflict(sharded, llama, tmp_path):
+    expected = nbutils.convert_checkpoint(llama, tmp_path / "plain").errors
+    shutil.copy(sharded / INDEX, llama)  # left over, without its shards
+    assert nbutils.convert_checkpoint(llama, tmp_path / "stale").errors == expected
+    name = second_shard(sharded).name
+    (sharded / name).rename(sharded / "model.safetensors")
+    (sharded / INDEX).write_text((sharded / INDEX).read_text().replace(name, "model.safetensors"))
+    assert nbutils.convert_checkpoint(sharded, tmp_path / "listed").errors == expected
+
+
 def test_pickles_only(llama, refuses):
     (llama / "2_Dense").mkdir()
     (llama / "2_Dense" / "pytorch_model.bin").touch()
@@ -118,9 +145,8 @@ def test_a_bad_weight_is_located(llama, refuses, monkeypatch, dtype, value, caus
 
 
 def test_bad_arguments(llama, tmp_path, refuses):
-    (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to(llama)
-    for into in (tmp_path / "empty", llama, llama / "config.json"):
+    for into in (llama, llama / "config.json"):
         refuses(llama, "already exists", FileExistsError, into)
     for into in (llama / "int8", llama / "a" / "b", tmp_path / "link" / "int8"):
         refuses(llama, "inside the source", into=into)
@@ -128,8 +154,43 @@ def test_bad_arguments(llama, tmp_path, refuses):
     refuses(llama / "model.safetensors", "give the folder")
     for nowhere in (tmp_path / "nowhere", "./nowhere", ""):
         refuses(nowhere, "not a folder or a hub id")
+    refuses(llama, "empty string", into=" ")
     refuses(llama, "8 or 4", bits=2)
     refuses(llama, "no layer can be quantized.*group_size 50", group_size=50)
+
+
+def test_an_empty_target_stays_the_same_folder(llama, tmp_path, target, refuses, monkeypatch):
+    expected = contents(nbutils.convert_checkpoint(llama, tmp_path / "clean").target)
+    (target / ".ipynb_checkpoints").mkdir(parents=True)
+    monkeypatch.chdir(target)
+    with monkeypatch.context() as patch:
+        patch.setattr(tensor_files.Writer, "append", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        refuses(llama, f"no space left on the disk for {re.escape(str(target))}, which")
+    assert nbutils.convert_checkpoint(llama, ".").target == target
+    assert contents(target) == expected and {*os.listdir()} == {*expected, ".ipynb_checkpoints"}
+
+
+def test_padded_names_and_the_full_path(llama, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = nbutils.convert_checkpoint(f"{llama.name} ", "int8 ")
+    assert {*os.listdir()} == {llama.name, "int8"}
+    assert all(str(tmp_path / "int8") in text for text in (str(report), report._repr_html_()))
+
+
+def test_a_first_mistake_gets_one_line(llama, target, capsys, monkeypatch):
+    monkeypatch.setattr(signal, "signal", Mock())  # the command takes SIGTERM over
+    nbutils.convert_checkpoint(llama, target)
+    for source, into, cause in [
+        (llama, target, "already exists and holds files"),
+        (target, target.with_name("twice"), "already quantized.*load_quantized"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=cause) as caught:
+            nbutils.convert_checkpoint(source, into)
+        assert caught.value._render_traceback_() == [str(caught.value)]
+        capsys.readouterr()
+        with pytest.raises(SystemExit, match="2"):
+            main(["int8", str(source), str(into)])
+        assert capsys.readouterr().err == f"nbutils: {caught.value}\n"
 
 
 def test_a_disk_that_is_too_small_is_refused_at_once(llama, refuses, monkeypatch):
@@ -238,7 +299,13 @@ def test_the_command(llama, target):
     arguments = ["-m", "nbutils", "int8", llama, target, "--bits", "4", "--group-size", "64"]
     result = python("-X", "importtime", *arguments)
     assert result.returncode == 0 and "Quantizing" in result.stderr
-    for said in (LAYER, "12 layers to int4 in groups of 64", "96 inputs", "only disk", str(target)):
+    for said in (
+        LAYER,
+        "12 layers to int4 in groups of 64",
+        "96 inputs",
+        "of the original's size",
+        str(target),
+    ):
         assert said in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "numba" in imported and not imported & {"torch", "transformers", "openvino"}

@@ -13,20 +13,8 @@ from nbutils.checkpoint.loading_rules import LoadingRules
 from nbutils.checkpoint.source import open_source
 from nbutils.checkpoint.tensor_files import read_header
 
-from tests.checkpoint.models import DECODER, edit_json, edit_tensors, saved
+from tests.checkpoint.models import DECODER, IDS, edit_json, edit_tensors, outputs, relative_error, saved
 from tests.helpers import OLD_TRANSFORMERS, from_hub, python
-
-IDS = torch.arange(3, 19)[None]
-
-
-def outputs(model):
-    if model.main_input_name == "pixel_values":
-        return model(torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)))[0]
-    return model(IDS, **({"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}))[0]
-
-
-def relative_error(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def read_all(folder):

@@ -17,8 +17,12 @@ IDS = torch.arange(3, 7)[None]
 def assert_as_released(folder, kind):
     config = tf.AutoConfig.from_pretrained(folder)
     model, info = getattr(tf, config.architectures[0]).from_pretrained(folder, output_loading_info=True)
-    logits = model(IDS, **({"decoder_input_ids": IDS} if config.is_encoder_decoder else {})).logits
     assert not any(info.values())
+    assert_logits(model, kind)
+
+
+def assert_logits(model, kind):
+    logits = model(IDS, **({"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {})).logits
     expected = json.loads((RELEASED / "logits.json").read_text())[kind]
     assert logits[0, -1].tolist() == pytest.approx(expected, abs=1e-4)
 
@@ -26,6 +30,13 @@ def assert_as_released(folder, kind):
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_both_formats_load_unchanged(kind):
     assert_as_released(RELEASED / kind, kind)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5", "mixtral"])
+def test_each_loads_as_integers(kind):
+    model = nbutils.load_quantized(RELEASED / kind, device="cpu")
+    assert_logits(model, kind)
+    assert model.get_memory_footprint() < 4 * model.num_parameters()
 
 
 def test_separate_experts_are_stacked_by_converting_again(tmp_path):

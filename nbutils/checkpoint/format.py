@@ -1,0 +1,112 @@
+"""What config.json says of the quantization, in compressed-tensors' terms."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nbutils.checkpoint.outline import Outline, Place, Tower
+from nbutils.kernels.int8.scheme import Scheme
+
+KEY = "quantization_config"
+# transformers leaves a weight that it cannot find random, with only a warning. But it refuses a status that
+# it does not know, and quotes it.
+_ONLY_OURS = "needs nbutils.load_quantized"
+_ONLY_WHOLE = "load the whole model, not this part"
+
+
+def says_quantized(config: Mapping[str, Any]) -> bool:
+    if any(config.get(key) for key in (KEY, "compression_config", "quantization")):
+        return True
+    return any(says_quantized(value) for value in config.values() if isinstance(value, dict))
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key != KEY}
+    return {key: without_quantization(v) if isinstance(v, dict) else v for key, v in kept.items()}
+
+
+def with_quantization(config: Mapping[str, Any], said: Mapping[Place, Any], at: Place = ()) -> dict[str, Any]:
+    parts = {k: with_quantization(v, said, (*at, k)) for k, v in config.items() if isinstance(v, dict)}
+    return {**config, **parts, **({KEY: said[at]} if at in said else {})}
+
+
+def _weights(scheme: Scheme) -> dict[str, Any]:
+    return {
+        "num_bits": scheme.bits,
+        "type": "int",
+        "symmetric": True,
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size,
+        "dynamic": False,
+    }
+
+
+def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
+    """None for a model that is not quantized. Refuses what we could not have written."""
+    if not says_quantized(config):
+        return None
+    try:
+        said = config[KEY]
+        (group,) = said["config_groups"].values()
+        scheme = Scheme(group["weights"]["num_bits"], group["weights"]["group_size"])
+        others = [said.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config")]
+        others += [group.get("input_activations"), group.get("output_activations")]
+        is_ours = said["format"] in ("pack-quantized", "int-quantized") and not any(others)
+        if is_ours and _weights(scheme).items() <= group["weights"].items():
+            return scheme
+    except (AttributeError, KeyError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"{name} was quantized by another tool, says its config.json; load it with transformers, or convert "
+        "the original with nbutils.convert_checkpoint"
+    )
+
+
+def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[str], list[str]]:
+    """Targets are names, not the class Linear, so that a new head is not taken for quantized.
+
+    Each class puts the layers under a prefix of its own choice.
+    """
+
+    def pattern(module: str, prefix: str = r"\w+") -> str:
+        return rf"re:({prefix}\.)?{re.escape(module)}$"
+
+    def modules(keys: Collection[str], *more: str) -> set[str]:
+        """Also by their stored names, which are the modules' in an older transformers."""
+        stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
+        names = {
+            *(model.linear[key] for key in keys),
+            *(key.removesuffix(".weight") for key in stored),
+            *more,
+        }
+        return names | {name.removeprefix(f"{tower}.") for name in names}
+
+    def exception(module: str) -> str:
+        is_wide = any(re.match(pattern(module)[3:], name) for name in chosen)
+        return pattern(module, re.escape(model.prefix)) if is_wide else pattern(module)
+
+    chosen = modules(keys)
+    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
+    others = modules(model.linear, *model.other_linear) - chosen
+    caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
+    return targets, ["lm_head", *map(exception, caught)]
+
+
+def describe(model: Outline, keys: set[str], scheme: Scheme) -> dict[Place, Any]:
+    """A tower that is loaded alone reads only its own part of config.json, so each part says it all."""
+    stored_as, said = "pack-quantized" if model.packable else "int-quantized", {}
+    for place, tower in {(): Tower(), **model.towers}.items():
+        targets, ignore = _selection(model, keys, tower.module)
+        status = _ONLY_OURS if keys & model.tables.keys() else "compressed"
+        said[place] = {
+            "quant_method": "compressed-tensors",
+            "format": stored_as,
+            "quantization_status": _ONLY_WHOLE if tower.is_lost else status,
+            # Or the weights return at the first forward() only, which an encoder's generate() bypasses.
+            "run_compressed": False,
+            "config_groups": {
+                "group_0": {"targets": targets, "weights": _weights(scheme), "format": stored_as}
+            },
+            "ignore": ignore,
+        }
+    return said

@@ -1,0 +1,92 @@
+"""A class that loads the original must load the output rightly, or else fail. A warning is not enough."""
+
+import json
+
+import nbutils
+import pytest
+import torch
+import transformers as tf
+from nbutils.checkpoint.format import KEY, without_quantization
+
+from tests.checkpoint.models import TEXT, VISION, edit_json, outputs, relative_error, saved
+from tests.helpers import OLD_TRANSFORMERS
+
+
+def worst_weight(model, source):
+    """Among those that the same class finds in the original."""
+    original, info = type(model).from_pretrained(source, output_loading_info=True)
+    found = {key: weight for key, weight in original.named_parameters() if key not in info["missing_keys"]}
+    assert len(found) > 10
+    return max(
+        relative_error(model.get_parameter(key), weight) for key, weight in found.items() if weight.any()
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("clip", "CLIPTextModel CLIPTextModelWithProjection CLIPVisionModel CLIPVisionModelWithProjection"),
+        ("siglip", "SiglipTextModel SiglipVisionModel SiglipForImageClassification"),
+        ("t5", "T5EncoderModel T5Model T5ForSequenceClassification"),
+        ("llama", "AutoModel AutoModelForSequenceClassification"),
+        ("base llama", "LlamaForCausalLM LlamaForQuestionAnswering"),  # each has its own prefix
+        ("bert", "AutoModel BertForSequenceClassification"),
+        ("whisper", "WhisperModel WhisperForAudioClassification"),
+        ("qwen3.5", "AutoModelForCausalLM Qwen3_5TextModel"),  # these drop a part of each name
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*so these are random")
+def test_towers_bases_and_heads(kind, names, tmp_path, target):
+    saved(kind, tmp_path / "source")
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    for model_class in (getattr(tf, name) for name in names.split()):
+        stock, ours = model_class.from_pretrained(target), nbutils.load_quantized(target, model_class)
+        assert type(ours) is type(stock) and ours.get_memory_footprint() < stock.get_memory_footprint()
+        assert max(worst_weight(model, tmp_path / "source") for model in (stock, ours)) < 0.01, model_class
+
+
+def test_a_tower_was_wrong_while_only_the_whole_was_described(tmp_path, target):
+    saved("clip", tmp_path / "source")
+    expected = outputs(tf.CLIPTextModel.from_pretrained(tmp_path / "source"))
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    assert relative_error(outputs(tf.CLIPTextModel.from_pretrained(target)), expected) < 0.02
+    config = json.loads((target / "config.json").read_text())
+    edit_json(target / "config.json", **without_quantization(config), **{KEY: config[KEY]})
+    assert not relative_error(outputs(tf.CLIPTextModel.from_pretrained(target)), expected) < 0.2
+    assert (
+        relative_error(outputs(nbutils.load_quantized(target, tf.CLIPTextModel, device="cpu")), expected)
+        < 0.02
+    )
+
+
+def test_towers_with_the_same_layer_names_and_different_fates(tmp_path, target):
+    config = tf.CLIPConfig(text_config=TEXT | {"intermediate_size": 128}, vision_config=VISION)
+    tf.CLIPModel(config).save_pretrained(tmp_path / "source")
+    report = nbutils.convert_checkpoint(tmp_path / "source", target, group_size=64)
+    assert {name.partition(".")[0] for name in report.errors if "fc2" in name} == {"text_model"}
+    for model_class in (tf.CLIPModel, tf.CLIPTextModel, tf.CLIPVisionModel):
+        assert worst_weight(model_class.from_pretrained(target), tmp_path / "source") < 0.01
+
+
+def test_a_tower_that_cannot_find_renamed_weights_fails(tmp_path, target):
+    original = saved("qwen2-vl", tmp_path / "source")
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    assert worst_weight(type(original).from_pretrained(target), tmp_path / "source") < 0.01
+    if not OLD_TRANSFORMERS:  # which keeps the names
+        assert worst_weight(tf.Qwen2VLTextModel.from_pretrained(target), tmp_path / "source") < 0.01
+        return
+    with pytest.raises(ValueError, match="load the whole model"):
+        tf.Qwen2VLTextModel.from_pretrained(target)
+    with pytest.raises(ValueError, match="leave model_class out"):
+        nbutils.load_quantized(target, tf.Qwen2VLTextModel)
+
+
+def test_only_a_head_may_be_new(tmp_path, target):
+    saved("clip", tmp_path / "source")
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    with pytest.warns(UserWarning, match=r"no classifier\.bias, classifier\.weight, so these are random"):
+        model = nbutils.load_quantized(target, tf.AutoModelForImageClassification, device="cpu")
+    assert torch.isfinite(outputs(model)).all()
+    for stranger in (tf.BertModel, tf.AutoModelForCausalLM):
+        with pytest.raises(ValueError, match=f"{stranger.__name__} cannot load .* a clip model"):
+            nbutils.load_quantized(target, stranger)

@@ -26,6 +26,7 @@ class Packed:
     scheme: Scheme
     inputs: int
     outputs: int = field(init=False)
+    width: int = field(init=False)  # of a group
 
     def __post_init__(self) -> None:
         """The kernels take bare addresses, so nothing after this would notice a wrong size."""
@@ -40,6 +41,7 @@ class Packed:
                 f"{list(scale.shape)} on {scale.device}"
             )
         object.__setattr__(self, "outputs", len(codes))
+        object.__setattr__(self, "width", self.scheme.width(self.inputs))
         object.__setattr__(self, "codes", codes.contiguous())
         object.__setattr__(self, "scale", scale.detach().contiguous())
 

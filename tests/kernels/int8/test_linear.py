@@ -25,11 +25,11 @@ def product(backend, x, weight, bias=None):
     return nbutils.quantized_linear(x.to(backend.device), weight, bias, backend=backend.name).cpu()
 
 
-def assert_right(found, x, weight, bias=None, weights_round=False):
+def assert_right(found, x, weight, bias=None):
     """Within float32's error in the sum, and one rounding of the result."""
     floats = weight.dequantize(torch.float64)
     exact = torch.nn.functional.linear(x.double(), floats, None if bias is None else bias.double())
-    weights_round |= x.dtype is torch.bfloat16 and numba_backend._HAS_BFLOAT16 and x[..., 0].numel() >= 24
+    weights_round = x.dtype is torch.bfloat16 and numba_backend._HAS_BFLOAT16 and x[..., 0].numel() >= 48
     allowed = (2**-8 if weights_round else 2e-6) * (x.double().abs() @ floats.abs().T)
     allowed += exact.abs() * torch.finfo(x.dtype).eps * 0.51 + 1e-7
     assert (found.shape, found.dtype) == (exact.shape, x.dtype)
@@ -41,21 +41,19 @@ def check(backend, rows, outputs, inputs, bits, group_size, dtype, scale_dtype=N
     weight = nbutils.quantize(floats, bits=bits, group_size=group_size, backend="torch")
     x = random_matrix(rows, inputs, dtype, seed=1) + 0.5
     bias = random_matrix(1, outputs, dtype, seed=2)[0] if biased else None
-    odd_groups = inputs < 32 or ((group_size or inputs) < inputs and group_size % 32 > 0)
-    weights_round = odd_groups and dtype is torch.bfloat16 and numba_backend._HAS_BFLOAT16
-    assert_right(product(backend, x, weight, bias), x, weight, bias, weights_round)
+    assert_right(product(backend, x, weight, bias), x, weight, bias)
 
 
 @every_dtype
 @pytest.mark.parametrize(("bits", "group_size"), SCHEMES)
 def test_equals_the_float64_product(backend, bits, group_size, dtype):
-    for rows in (1, 7, 70):
+    for rows in (1, 7, 100):
         check(backend, rows, 19, 101, bits, group_size, dtype)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
-    st.integers(1, 60),
+    st.integers(1, 20) | st.integers(90, 110),
     st.integers(1, 300),
     st.integers(1, 1300),
     st.sampled_from([8, 4]),
@@ -68,7 +66,7 @@ def test_any_shape(rows, outputs, inputs, bits, group_size, dtype, scale_dtype, 
     check(NUMBA, rows, outputs, inputs, bits, group_size, dtype, scale_dtype, biased)
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(40, 37, 11008), (50, 2500, 800), (1, 9000, 64)])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(40, 37, 11008), (530, 2500, 300), (1, 9000, 64)])
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 128)])
 def test_work_of_many_blocks(rows, outputs, inputs, bits, group_size):
     check(NUMBA, rows, outputs, inputs, bits, group_size, torch.float32)
@@ -84,7 +82,7 @@ def test_blocks_of_bfloat16_for_a_cpu_that_multiplies_them(monkeypatch, bits, gr
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rows", [1, 3, 64])
+@pytest.mark.parametrize("rows", [1, 3, 100])
 def test_sums_are_float32(backend, dtype, rows):
     """In 16 bits, the sum of the integers would stall or overflow."""
     weight = nbutils.quantize(torch.full((2, 4096), 127 / 2**12))
@@ -107,7 +105,7 @@ def test_empty_weights(backend, outputs, inputs):
 
 @every_dtype
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("rows", [3, 64])
+@pytest.mark.parametrize("rows", [3, 100])
 def test_nan_and_infinity_stay_in_their_rows(backend, dtype, bits, rows):
     weight, x = nbutils.quantize(torch.ones(5, 45), bits=bits), torch.ones(rows, 45, dtype=dtype)
     x[0, 44], x[1, 20] = torch.nan, torch.inf
@@ -136,7 +134,7 @@ def test_torchs_transforms_see_the_product():
         assert_right(torch.autograd.forward_ad.unpack_dual(layer(dual)).tangent, 2 * x, weight)
 
 
-@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("rows", [1, 100])
 def test_autocast_changes_nothing(backend, rows):
     weight, x = nbutils.quantize(random_matrix(6, 40)), random_matrix(rows, 40)
     with torch.autocast(backend.device, torch.bfloat16):
@@ -155,7 +153,7 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["torch", "numba"])
-@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize("rows", [1, 100])
 def test_holds_no_whole_float_copy(name, rows):
     weight, x = nbutils.quantize(random_matrix(600, 500)), random_matrix(rows, 500).requires_grad_()
     kept = []
@@ -164,12 +162,21 @@ def test_holds_no_whole_float_copy(name, rows):
     assert 0 < largest.floats <= 600 * 500 // 2 and not kept
 
 
-@pytest.mark.parametrize(("rows", "by_blocks"), [(1, False), (16, False), (128, True)])
-def test_few_rows_never_write_floats(rows, by_blocks):
-    weight, x = nbutils.quantize(random_matrix(600, 500)), random_matrix(rows, 500)
-    with Largest() as largest:
-        nbutils.quantized_linear(x, weight)
-    assert (largest.floats > rows * 600) == by_blocks
+@pytest.mark.parametrize(
+    ("rows", "bits", "group_size", "expected"),
+    [
+        (1, 8, None, ("multiply", "int8")),
+        (16, 4, 32, ("multiply", "uint8")),
+        (1, 4, 128, ("multiply", "uint32")),
+        (128, 8, None, ("multiply_many", "int8")),
+    ],
+)
+def test_the_default_on_a_cpu_is_the_fitting_loop(monkeypatch, rows, bits, group_size, expected):
+    ran = []
+    monkeypatch.setattr(numba_backend, "_run", lambda loop, code, *_: ran.append((loop.__name__, code)))
+    weight = nbutils.quantize(random_matrix(6, 512), bits=bits, group_size=group_size)
+    nbutils.quantized_linear(random_matrix(rows, 512), weight)
+    assert ran == [expected]
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -192,7 +199,7 @@ def test_threads_may_call_at_once():
 
 def test_without_torchs_openmp(monkeypatch):
     monkeypatch.setattr("nbutils.kernels.threads._torch_team", lambda: None)
-    for rows in (2, 64):
+    for rows in (2, 100):
         check(NUMBA, rows, 700, 512, 8, None, torch.float32)
 
 
@@ -235,7 +242,7 @@ from tests.kernels.int8.test_linear import DTYPES, NUMBA, SCHEMES, check
 made = []
 numba_loops.c_function = lambda *given: made.append(c_function(*given)) or made[-1]
 for scheme in SCHEMES:
-    for rows, dtype in zip((1, 7, 70), DTYPES[::-1]):
+    for rows, dtype in zip((1, 7, 100), DTYPES[::-1]):
         check(NUMBA, rows, 19, 101, *scheme, dtype)
 print(made[0]._library.get_asm_str())
 """

@@ -6,19 +6,29 @@ from typing import Any
 import numpy as np
 from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8.linear import numba_tiles as tiles
-from nbutils.kernels.int8.linear.numba_tiles import ROWS, STEP, STRIPES
+from nbutils.kernels.int8.linear.numba_tiles import (
+    FEW_ROWS,
+    LANES,
+    PANEL,
+    PANEL_ROWS,
+    ROWS,
+    STEP,
+    STRIPES,
+    WIDE_STEP,
+)
 from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "66857ec610a3"
+INTRINSICS_DIGEST = "cb36331b22ae"
 
 # The float types are told apart while running, so that they share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 # Threads are handed one pointer, so the arguments travel in a record. Tensors are there as addresses.
-_SHARED = ("codes", "scale", "outputs", "inputs", "width", "scale_kind", "out", "kind")
-PRODUCT = np.dtype([(name, np.int64) for name in (*_SHARED, "x", "bias", "rows", "threads")])
-BLOCK = np.dtype([(name, np.int64) for name in (*_SHARED, "top", "bottom", "left", "right")])
+_OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
+JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
+_DEPTH = 256  # inputs of a panel, which stays in the nearest caches
+_HEIGHT, _SUMS = 256, 2**17  # rows and sums that meet each panel, and stay in the second
 _PIECE = 2**20  # bytes of codes, for one row of x
 _X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the second cache
 
@@ -59,15 +69,32 @@ def _write(address: int, kind: int, first: int, count: int, floats: Any) -> None
 
 
 @_loop
-def _lay_out(job: Any, row: int, x: Any, per_byte: int) -> None:
+def _step(codes: Any) -> tuple[int, int]:
+    """As in the tiles."""
+    return (WIDE_STEP, 8) if codes.itemsize == 4 else (STEP, 1 if np.iinfo(codes.dtype).min else 2)
+
+
+@_loop
+def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
     """A row of x as float32, in the order in which the steps meet it."""
+    step, per_code = _step(codes)
     _read(job.x, job.kind, row * job.inputs, job.inputs, x)
-    if job.inputs % STEP:
-        last, overlap = job.inputs // STEP * STEP, -job.inputs % STEP // per_byte * per_byte
-        for k in range(last + STEP - 1, last - 1, -1):
+    if job.inputs % step:
+        last, overlap = job.inputs // step * step, -job.inputs % step // per_code * per_code
+        for k in range(last + step - 1, last - 1, -1):
             x[k] = x[k - overlap] if last <= k - overlap < job.inputs else 0
-    for at in range(0, job.inputs if per_byte == 2 else 0, STEP):
-        tiles.evens_first(x, at)
+    for at in range(0, job.inputs if per_code > 1 else 0, step):
+        tiles.reorder_step(x, at, codes)
+
+
+@_loop
+def _finish(job: Any, sums: Any, row: int, start: int, count: int, spare: Any) -> None:
+    if job.bias:
+        _read(job.bias, job.kind, start, count, spare)
+    for r in range(len(sums)):
+        for n in range(count if job.bias else 0):
+            sums[r, n] += spare[n]
+        _write(job.out, job.kind, (row + r) * job.outputs + start, count, sums[r])
 
 
 @_loop
@@ -76,47 +103,46 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
     scaled_last = groups == 1 and codes.shape[1] == job.inputs
     scales = carray(pointer(spare.ctypes.data), (count, 0 if scaled_last else groups), f32)
     _read(job.scale, job.scale_kind, start * groups, scales.size, spare)
-    per_group, passes, own = -(-job.width // STEP), -(-len(x) // ROWS), codes[start : start + count]
-    stripe = -(-count // STRIPES[min(len(x), ROWS) - 1])
+    per_group, passes, own = (
+        -(-job.width // _step(codes)[0]),
+        -(-len(x) // ROWS),
+        codes[start : start + count],
+    )
+    stripe = -(-count // (2 * STRIPES if len(x) <= FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
     for n in range(stripe):
-        for i in range(passes):  # even, so that every pass has as many stripes
+        for i in range(passes):  # of even size, so that no last one has FEW_ROWS
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
             tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, per_group, sums[top:])
-    factors, bias = spare[:count], spare[count:]
-    for n in range(count):
-        factors[n], bias[n] = 1, 0
     if scaled_last:
-        _read(job.scale, job.scale_kind, start, count, factors)
-    if job.bias:
-        _read(job.bias, job.kind, start, count, bias)
-    for r in range(len(x)):
-        totals = sums[r]
-        for n in range(count):
-            totals[n] = totals[n] * factors[n] + bias[n]
-        _write(job.out, job.kind, (row + r) * job.outputs + start, count, totals)
+        _read(job.scale, job.scale_kind, start, count, spare)
+        for r in range(len(x)):
+            for n in range(count):
+                sums[r, n] *= spare[n]
+    _finish(job, sums[: len(x)], row, start, count, spare)
 
 
 @njit(inline="always")  # a record cannot be returned by reference
-def _job(argument: Any, record: Any) -> Any:
-    """`argument` points to a counter, and a record 64 bytes after it. Its type is that of the codes."""
-    return carray(pointer(carray(argument, 1).ctypes.data + 64), 1, record)[0]
+def _job(argument: Any) -> Any:
+    """`argument` points to a counter, and a JOB 64 bytes after it. Its type is that of the codes."""
+    return carray(pointer(carray(argument, 1).ctypes.data + 64), 1, JOB)[0]
 
 
 @_loop
 def _unpack(argument: Any, job: Any) -> Any:
     start = carray(argument, 1)
-    per_byte = 1 if np.iinfo(start.dtype).min else 2
-    codes = carray(pointer(job.codes), (job.outputs, -(-job.inputs // per_byte)), start.dtype)
-    return carray(pointer(start.ctypes.data), 1, np.int64), codes, per_byte
+    step, per_code = _step(start)
+    codes = carray(pointer(job.codes), (job.outputs, -(-job.inputs // per_code)), start.dtype)
+    return carray(pointer(start.ctypes.data), 1, np.int64), codes, step, per_code
 
 
 def multiply(argument: Any) -> None:
     """Turns each weight into a float in a register, and multiplies it there."""
-    job = _job(argument, PRODUCT)
-    counter, codes, per_byte = _unpack(argument, job)
-    pitch = -(-job.inputs // STEP) * STEP + 16  # the extra line puts the rows in different cache sets
-    turns = max(-(-codes.size * job.rows // (job.threads * _PIECE)), 1)
-    piece = -(-job.outputs // (8 * job.threads * turns)) * 8  # channels that a thread claims
+    job = _job(argument)
+    counter, codes, step, _ = _unpack(argument, job)
+    pitch = -(-job.inputs // step) * step + 16  # the extra line puts the rows in different cache sets
+    turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
+    # The channels that a thread claims. Stripes of an odd count fall in different cache sets.
+    piece = -(-job.outputs // (8 * job.threads * turns)) * 8 | 8
     blocks = -(-job.rows // max(ROWS, _X_BYTES // (4 * pitch * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
     memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
@@ -129,46 +155,84 @@ def multiply(argument: Any) -> None:
         row = task // pieces * height
         x = carray(pointer(memory.ctypes.data), (min(height, job.rows - row), pitch), f32)
         for r in range(len(x) if row != laid_out else 0):
-            _lay_out(job, row + r, x[r], per_byte)
+            _lay_out(job, row + r, x[r], codes)
         laid_out, spare = row, memory[height * (pitch + piece) :]
         _multiply_piece(job, codes, x, row, task % pieces * piece, sums, spare)
 
 
-@njit(inline="always")  # a block's rows are so short that a call would count
-def _expand_row(job: Any, codes: Any, per_byte: int, scales: Any, out: Any) -> None:
-    first, stop = job.left, (job.left // job.width + 1) * job.width
-    for scale in scales:
-        stop = min(stop, job.right)
-        whole = first + (stop - first) // STEP * STEP * (first % per_byte == 0)
-        for k in range(first, whole, STEP):
-            tiles.expand_step(codes, k >> per_byte - 1, scale, out, k - job.left)
-        for k in range(whole, stop):
-            level = np.int64(codes[k]) if per_byte == 1 else (np.int64(codes[k >> 1]) >> k % 2 * 4 & 15) - 8
-            out[k - job.left] = narrow(f32(level) * scale, out)
-        first, stop = stop, stop + job.width
+@_loop
+def _expand(job: Any, codes: Any, top: int, left: int, right: int, scales: Any, out: Any) -> None:
+    """Channels from `top`, and inputs from `left` to `right`, as the floats whose bits `out` holds."""
+    per_byte, groups, group = _step(codes)[1], -(-job.inputs // job.width), left // job.width
+    count = -(-right // job.width) - group
+    for n in range(min(len(out), job.outputs - top)):
+        _read(job.scale, job.scale_kind, (top + n) * groups + group, count, scales)
+        own, line, first = codes[top + n], out[n], left
+        for i in range(count):
+            stop = min((group + i + 1) * job.width, right)
+            whole = first + (stop - first) // STEP * STEP * (first % per_byte == 0)
+            for k in range(first, whole, STEP):
+                tiles.expand_step(own, k >> per_byte - 1, scales[i], line, k - left)
+            for k in range(whole, stop):
+                level = np.int64(own[k]) if per_byte == 1 else (np.int64(own[k >> 1]) >> k % 2 * 4 & 15) - 8
+                line[k - left] = narrow(f32(level) * scales[i], line)
+            first = stop
 
 
-def expand(argument: Any) -> None:
-    """Writes a block of the weights to `out`, as float32 or bfloat16."""
-    job = _job(argument, BLOCK)
-    counter, codes, per_byte = _unpack(argument, job)
-    groups, group, count = -(-job.inputs // job.width), job.left // job.width, job.right - job.left
-    scales = np.empty(-(-job.right // job.width) - group, f32)
+@_loop
+def _zeros(rows: int, columns: int) -> Any:
+    memory = aligned(rows * columns, f32, 4)
+    for i in range(len(memory)):
+        memory[i] = 0
+    return memory.reshape((rows, columns))
+
+
+@_loop
+def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: Any) -> None:
+    rows, count = min(len(sums), job.rows - row), min(sums.shape[1], job.outputs - start)
+    x, block, panel = _zeros(len(sums), _DEPTH + 16), _zeros(PANEL, _DEPTH + 16), _zeros(_DEPTH, PANEL)
+    for left in range(0, job.inputs, _DEPTH):
+        depth = min(_DEPTH, job.inputs - left)
+        for r in range(rows):
+            _read(job.x, job.kind, (row + r) * job.inputs + left, depth, x[r])
+        for column in range(0, count, PANEL):
+            _expand(job, codes, start + column, left, left + depth, spare, block.view(np.uint32))
+            for n in range(0, PANEL, LANES):
+                for k in range(0, depth, LANES):
+                    tiles.transpose_square(block, n, k, panel)
+            for r in range(0, rows, PANEL_ROWS):
+                tiles.add_panel(x[r:], panel[:depth], sums[r:], column)
+    _finish(job, sums[:rows], row, start, count, spare)
+
+
+def multiply_many(argument: Any) -> None:
+    """Turns a panel of weights into floats once, in the cache, for all the rows."""
+    job = _job(argument)
+    counter, codes, _, _ = _unpack(argument, job)
+    height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
+    turns = -(-job.outputs * height // (job.threads * _SUMS))
+    piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
+    pieces, spare = -(-job.outputs // piece), np.empty(piece + _DEPTH, f32)
     while True:
-        start = job.top + claim(counter) * 64
-        if start >= job.bottom:
+        task = claim(counter)
+        if task >= -(-job.rows // height) * pieces:
             return
-        for n in range(start, min(start + 64, job.bottom)):
-            _read(job.scale, job.scale_kind, n * groups + group, len(scales), scales)
-            if job.kind == FLOAT32:
-                words = carray(pointer(job.out + 4 * (n - job.top) * count), count, np.uint32)
-                _expand_row(job, codes[n], per_byte, scales, words)
-            else:
-                halves = carray(pointer(job.out + 2 * (n - job.top) * count), count, np.uint16)
-                _expand_row(job, codes[n], per_byte, scales, halves)
+        _add_panels(job, codes, task // pieces * height, task % pieces * piece, _zeros(height, piece), spare)
+
+
+def to_bfloat16(argument: Any) -> None:
+    """Writes the weights to `out`."""
+    job = _job(argument)
+    counter, codes, _, _ = _unpack(argument, job)
+    out, scales = carray(pointer(job.out), (job.outputs, job.inputs), np.uint16), np.empty(job.inputs, f32)
+    while True:
+        top = claim(counter) * PANEL
+        if top >= job.outputs:
+            return
+        _expand(job, codes, top, 0, job.inputs, scales, out[top : top + PANEL])
 
 
 @cache
-def worker(function: Any, bits: int) -> int:
-    """The address of `multiply` or `expand` as a C function, which numba never unloads."""
-    return c_function(function, np.int8 if bits == 8 else np.uint8).address
+def worker(function: Any, code: str) -> int:
+    """The address of a loop above as a C function, which numba never unloads."""
+    return c_function(function, code).address

@@ -1,6 +1,7 @@
 """The inner loops, as LLVM IR: numba cannot keep a tile of vectors in registers.
 
-A *step* is 32 inputs. Signed codes are int8, and unsigned ones int4, whose step gives its even inputs first.
+A *step* is the inputs of one turn of the loop. Signed codes are int8. Unsigned ones are int4, read as bytes,
+or as words where a group is long enough for the wider step.
 """
 
 from collections.abc import Iterator
@@ -16,15 +17,16 @@ from numba.core.registry import cpu_target
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-STEP = 32
-# A tile's sums, a vector of each channel and one of x fill the registers: 32 with AVX-512, and else 16.
-# By a tile's rows, its channels. Each comes from its own *stripe* of neighbouring channels: memory serves
-# several long runs at once a third faster than one.
-STRIPES = (8, 8, 4, 4, 4, 4) if LANES == 16 else (4, 4, 2, 2, 2)
-ROWS = len(STRIPES)
+STEP, WIDE_STEP = 32, 8 * LANES
+# A tile's sums, its weights and a vector of x fill the registers: 32 with AVX-512, and else 16. Each of its
+# channels comes from another *stripe* of the matrix, since memory serves several long runs faster than one.
+STRIPES, ROWS = (4, 6) if LANES == 16 else (2, 5)
+FEW_ROWS = 2  # up to here memory alone sets int8's pace, so it takes twice the stripes
+PANEL, PANEL_ROWS = 3 * LANES, 8 if LANES == 16 else 4  # the channels and rows of a tile for many rows
 _AHEAD = 512  # bytes
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
+_MERGED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
 
 
 def _index(builder: Any, array: Array, row: Any, column: Any) -> Any:
@@ -32,23 +34,25 @@ def _index(builder: Any, array: Array, row: Any, column: Any) -> Any:
     return builder.add(builder.mul(row, array.shape[1]), column)
 
 
-def _step_bytes(codes: Array) -> int:
-    return STEP if codes.is_signed else STEP // 2
+def _step(codes: Array) -> tuple[int, int]:
+    """How many inputs a step has, and how many of them share a code."""
+    return (WIDE_STEP, 8) if codes.bits == 32 else (STEP, 1 if codes.is_signed else 2)
 
 
 def _weights(builder: Any, codes: Array, at: Any, k: int, scale: Any) -> Any:
     """Floats `k` to `k + LANES` of the step whose codes begin `at`. int8 may leave its scale for later."""
-    stored = codes.load(builder.add(at, INDEX(k % _step_bytes(codes))), LANES)
+    step, per_code = _step(codes)
+    nibble, code = divmod(k, step // per_code)
+    stored = codes.load(builder.add(at, INDEX(code)), LANES)
     if codes.is_signed:
         levels = builder.sitofp(stored, _FLOATS)
         return levels if scale is None else builder.fmul(levels, scale)
-    nibbles = builder.lshr(builder.zext(stored, _WORDS), _WORDS(4 * (k >= STEP // 2)))
-    if LANES == 16:  # a register holds a group's 16 possible weights, and a nibble picks one
+    nibbles = builder.lshr(builder.zext(stored, _WORDS), _WORDS(4 * nibble))
+    if LANES == 16:  # a register holds a group's 16 possible weights, and a word's lowest nibble picks one
         table = builder.fmul(_FLOATS(list(range(-8, 8))), scale)
         return call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, nibbles)
-    return builder.fmul(
-        builder.sitofp(builder.sub(builder.and_(nibbles, _WORDS(15)), _WORDS(8)), _FLOATS), scale
-    )
+    levels = builder.sitofp(builder.sub(builder.and_(nibbles, _WORDS(15)), _WORDS(8)), _FLOATS)
+    return builder.fmul(levels, scale)
 
 
 def _totals(builder: Any, vectors: list[Any]) -> Any:
@@ -69,10 +73,9 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
 
 @contextmanager
 def _steps(
-    builder: Any, x: Array, channels: list[Any], scales: Array | None, per_group: Any
+    builder: Any, steps: Any, channels: list[Any], scales: Array | None, per_group: Any
 ) -> Iterator[Any]:
     """A loop over the steps, which yields each with its group's scale in every channel."""
-    steps = builder.udiv(x.shape[1], INDEX(STEP))
     if scales is None:
         with cgutils.for_range(builder, steps) as loop:
             yield loop.index, [None] * len(channels)
@@ -87,7 +90,8 @@ def _steps(
 
 
 def _multiply(builder: Any, rows: int, x: Array, codes: Array, channels: list[Any], steps: Any) -> list[Any]:
-    size, starts = INDEX(_step_bytes(codes)), [_index(builder, codes, n, 0) for n in channels]
+    count, per_code = _step(codes)
+    size, starts = INDEX(count // per_code), [_index(builder, codes, n, 0) for n in channels]
     sums = [[cgutils.alloca_once_value(builder, _FLOATS(0)) for _ in starts] for _ in range(rows)]
     with steps as (step, scales):
         # A last step that would be short overlaps the one before, where x is zero.
@@ -95,9 +99,9 @@ def _multiply(builder: Any, rows: int, x: Array, codes: Array, channels: list[An
         places = [builder.add(start, at) for start in starts]
         for place in places:
             codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
-        for k in range(0, STEP, LANES):
+        for k in range(0, count, LANES):
             w = [_weights(builder, codes, place, k, f) for place, f in zip(places, scales, strict=True)]
-            column = builder.add(builder.mul(step, INDEX(STEP)), INDEX(k))
+            column = builder.add(builder.mul(step, INDEX(count)), INDEX(k))
             inputs = [x.load(_index(builder, x, r, column), LANES) for r in range(rows)]
             for r, c in product(range(rows), range(len(channels))):
                 builder.store(fused(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
@@ -113,13 +117,15 @@ def multiply_tile(
         builder.sub(codes.shape[0], INDEX(1)),
         builder.icmp_signed(">", scales.shape[1], INDEX(0)),
     )
+    steps = builder.udiv(x.shape[1], INDEX(_step(codes)[0]))
     for rows, own in product(range(1, ROWS + 1), (scales, None) if codes.is_signed else (scales,)):
         has_rows = builder.icmp_signed("==", x.shape[0], INDEX(rows))
         with builder.if_then(builder.and_(has_rows, is_scaled if own else builder.not_(is_scaled))):
-            offsets = (builder.mul(stripe, INDEX(c)) for c in range(STRIPES[rows - 1]))
+            stripes = 2 * STRIPES if rows <= FEW_ROWS and codes.is_signed else STRIPES
+            offsets = (builder.mul(stripe, INDEX(c)) for c in range(stripes))
             channels = [_least(builder, builder.add(first, offset), last) for offset in offsets]
             totals = _multiply(
-                builder, rows, x, codes, channels, _steps(builder, x, channels, own, per_group)
+                builder, rows, x, codes, channels, _steps(builder, steps, channels, own, per_group)
             )
             for r, (c, n) in product(range(rows), enumerate(channels)):
                 place = builder.gep(out.data, [_index(builder, out, r, n)])
@@ -127,20 +133,47 @@ def multiply_tile(
 
 
 @emitted()
-def evens_first(builder: Any, row: Array, at: Any) -> None:
-    """Puts a step of x in int4's order."""
-    step = row.load(at, STEP)
-    row.store(at, shuffle(builder, step, step, [*range(0, STEP, 2), *range(1, STEP, 2)]))
+def reorder_step(builder: Any, row: Array, at: Any, codes: Array) -> None:
+    """Puts a step of x in the order of `_weights`: the first nibble of every code, and then the second."""
+    count, per_code = _step(codes)
+    step = row.load(at, count)
+    row.store(at, shuffle(builder, step, step, sorted(range(count), key=lambda k: k % per_code)))
 
 
 @emitted()
 def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, place: Any) -> None:
     """Writes a step's weights as floats, in their own order."""
-    codes.prefetch(at, STEP, builder.mul(codes.shape[0], INDEX(8)))  # eight channels on
+    codes.prefetch(at, STEP, builder.mul(codes.shape[0], INDEX(PANEL)))
     parts = [_weights(builder, codes, at, k, spread(builder, scale, LANES)) for k in range(0, STEP, LANES)]
     if not codes.is_signed:
-        order = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
         pairs = zip(parts, parts[len(parts) // 2 :], strict=False)
-        parts = [shuffle(builder, even, odd, order) for even, odd in pairs]
+        parts = [shuffle(builder, even, odd, _MERGED) for even, odd in pairs]
     for i, part in enumerate(parts):
         out.store_floats(builder.add(place, INDEX(i * part.type.count)), part)
+
+
+@emitted()
+def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -> None:
+    lines = [block.load(_index(builder, block, builder.add(n, INDEX(i)), k), LANES) for i in range(LANES)]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(lines, lines[LANES // 2 :], strict=False)
+        lines = [
+            shuffle(builder, *pair, half) for pair in pairs for half in (_MERGED[:LANES], _MERGED[LANES:])
+        ]
+    for i, line in enumerate(lines):
+        panel.store(_index(builder, panel, builder.add(k, INDEX(i)), n), line)
+
+
+@emitted()
+def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any) -> None:
+    """Adds PANEL_ROWS rows of `x` times `panel`, which is floats, [inputs, PANEL], to `sums`."""
+    cells = list(product(range(PANEL_ROWS), range(0, PANEL, LANES)))
+    held = {cell: cgutils.alloca_once_value(builder, _FLOATS(0)) for cell in cells}
+    with cgutils.for_range(builder, panel.shape[0]) as (k, _):
+        w = {c: panel.load(_index(builder, panel, k, c), LANES) for c in range(0, PANEL, LANES)}
+        for r, c in cells:
+            value = spread(builder, builder.load(builder.gep(x.data, [_index(builder, x, r, k)])), LANES)
+            builder.store(fused(builder, w[c], value, builder.load(held[r, c])), held[r, c])
+    for r, c in cells:
+        at = _index(builder, sums, r, builder.add(column, INDEX(c)))
+        sums.store(at, builder.fadd(sums.load(at, LANES), builder.load(held[r, c])))

@@ -71,7 +71,7 @@ def tile(rows: int, width: int) -> dict[str, Any]:
 
 def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.Tensor:
     inputs, outputs = weight.inputs, weight.outputs
-    rows, width, out = x.numel() // inputs, weight.scheme.width(inputs), x.new_empty(*x.shape[:-1], outputs)
+    rows, width, out = x.numel() // inputs, weight.width, x.new_empty(*x.shape[:-1], outputs)
     blocks = tile(rows, width)
     programs = triton.cdiv(rows, blocks["BLOCK_M"]) * triton.cdiv(outputs, blocks["BLOCK_N"])
     tensors = (as_integers(x.contiguous()), weight.codes, as_integers(weight.scale))

@@ -6,29 +6,19 @@ from typing import Any
 import numpy as np
 from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8.linear import numba_tiles as tiles
-from nbutils.kernels.int8.linear.numba_tiles import (
-    FEW_ROWS,
-    LANES,
-    PANEL,
-    PANEL_ROWS,
-    ROWS,
-    STEP,
-    STRIPES,
-    WIDE_STEP,
-)
+from nbutils.kernels.int8.linear.numba_tiles import DEPTH, PANEL, PANEL_ROWS, ROWS, STEP, STRIPES
 from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "cb36331b22ae"
+INTRINSICS_DIGEST = "8faa63b02164"
 
 # The float types are told apart while running, so that they share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 # Threads are handed one pointer, so the arguments travel in a record. Tensors are there as addresses.
 _OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
 JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
-_DEPTH = 256  # inputs of a panel, which stays in the nearest caches
-_HEIGHT, _SUMS = 256, 2**17  # rows and sums that meet each panel, and stay in the second
+_HEIGHT, _SUMS = 256, 2**17  # rows and sums that meet each panel, and stay in the second cache
 _PIECE = 2**20  # bytes of codes, for one row of x
 _X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the second cache
 
@@ -71,7 +61,7 @@ def _write(address: int, kind: int, first: int, count: int, floats: Any) -> None
 @_loop
 def _step(codes: Any) -> tuple[int, int]:
     """As in the tiles."""
-    return (WIDE_STEP, 8) if codes.itemsize == 4 else (STEP, 1 if np.iinfo(codes.dtype).min else 2)
+    return (tiles.WIDE_STEP, 8) if codes.itemsize == 4 else (STEP, 1 if np.iinfo(codes.dtype).min else 2)
 
 
 @_loop
@@ -108,7 +98,7 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
         -(-len(x) // ROWS),
         codes[start : start + count],
     )
-    stripe = -(-count // (2 * STRIPES if len(x) <= FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
+    stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
     for n in range(stripe):
         for i in range(passes):  # of even size, so that no last one has FEW_ROWS
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
@@ -190,15 +180,15 @@ def _zeros(rows: int, columns: int) -> Any:
 @_loop
 def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: Any) -> None:
     rows, count = min(len(sums), job.rows - row), min(sums.shape[1], job.outputs - start)
-    x, block, panel = _zeros(len(sums), _DEPTH + 16), _zeros(PANEL, _DEPTH + 16), _zeros(_DEPTH, PANEL)
-    for left in range(0, job.inputs, _DEPTH):
-        depth = min(_DEPTH, job.inputs - left)
+    x, block, panel = _zeros(len(sums), tiles.PITCH), _zeros(PANEL, tiles.PITCH), _zeros(DEPTH, PANEL)
+    for left in range(0, job.inputs, DEPTH):
+        depth = min(DEPTH, job.inputs - left)
         for r in range(rows):
             _read(job.x, job.kind, (row + r) * job.inputs + left, depth, x[r])
         for column in range(0, count, PANEL):
             _expand(job, codes, start + column, left, left + depth, spare, block.view(np.uint32))
-            for n in range(0, PANEL, LANES):
-                for k in range(0, depth, LANES):
+            for n in range(0, PANEL, tiles.LANES):
+                for k in range(0, depth, tiles.LANES):
                     tiles.transpose_square(block, n, k, panel)
             for r in range(0, rows, PANEL_ROWS):
                 tiles.add_panel(x[r:], panel[:depth], sums[r:], column)
@@ -212,7 +202,7 @@ def multiply_many(argument: Any) -> None:
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
-    pieces, spare = -(-job.outputs // piece), np.empty(piece + _DEPTH, f32)
+    pieces, spare = -(-job.outputs // piece), np.empty(piece + DEPTH, f32)
     while True:
         task = claim(counter)
         if task >= -(-job.rows // height) * pieces:

@@ -22,7 +22,9 @@ STEP, WIDE_STEP = 32, 8 * LANES
 # channels comes from another *stripe* of the matrix, since memory serves several long runs faster than one.
 STRIPES, ROWS = (4, 6) if LANES == 16 else (2, 5)
 FEW_ROWS = 2  # up to here memory alone sets int8's pace, so it takes twice the stripes
-PANEL, PANEL_ROWS = 3 * LANES, 8 if LANES == 16 else 4  # the channels and rows of a tile for many rows
+# For many rows, a *panel* of floats has PANEL channels and DEPTH inputs, and meets PANEL_ROWS rows at a time.
+PANEL, DEPTH, PANEL_ROWS = (4 if LANES == 16 else 2) * LANES, 512, 6
+PITCH = DEPTH + 16  # the extra line puts the rows in different cache sets
 _AHEAD = 512  # bytes
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
@@ -166,13 +168,15 @@ def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -
 
 @emitted()
 def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any) -> None:
-    """Adds PANEL_ROWS rows of `x` times `panel`, which is floats, [inputs, PANEL], to `sums`."""
+    """Adds PANEL_ROWS rows of `x`, [rows, PITCH], times `panel`, [inputs, PANEL], to `sums`."""
     cells = list(product(range(PANEL_ROWS), range(0, PANEL, LANES)))
     held = {cell: cgutils.alloca_once_value(builder, _FLOATS(0)) for cell in cells}
     with cgutils.for_range(builder, panel.shape[0]) as (k, _):
         w = {c: panel.load(_index(builder, panel, k, c), LANES) for c in range(0, PANEL, LANES)}
         for r, c in cells:
-            value = spread(builder, builder.load(builder.gep(x.data, [_index(builder, x, r, k)])), LANES)
+            value = spread(
+                builder, builder.load(builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])), LANES
+            )
             builder.store(fused(builder, w[c], value, builder.load(held[r, c])), held[r, c])
     for r, c in cells:
         at = _index(builder, sums, r, builder.add(column, INDEX(c)))

@@ -89,7 +89,7 @@ def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[
     targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
     others = modules(model.linear, *model.other_linear) - chosen
     caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
-    return targets, ["lm_head", *map(exception, caught)]
+    return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
 def describe(model: Outline, keys: set[str], scheme: Scheme) -> dict[Place, Any]:

@@ -15,7 +15,7 @@ _READ_ONLY = "a quantized weight cannot be changed in place; change the original
 class _Share(float):
     """An element's part of a size. Times their count it gives whole bytes, as `get_memory_footprint` must."""
 
-    def __rmul__(self, count: float) -> int:
+    def __rmul__(self, count: float) -> Any:
         return round(float(self) * count)
 
 
@@ -28,9 +28,11 @@ class QuantizedWeight(torch.Tensor):
         with torch.inference_mode(False):  # or `detach` fails inside it
             shape, device = (len(packed.codes), packed.inputs), packed.codes.device
             weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight.packed = packed
-        vars(weight).update(codes=packed.codes, scale=packed.scale)
+        weight._hold(packed)
         return weight
+
+    def _hold(self, packed: Packed) -> None:
+        self.packed, self.codes, self.scale = packed, packed.codes, packed.scale
 
     # With these two, `Module.to` swaps the whole object in place, so tied weights stay tied.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -45,6 +47,18 @@ class QuantizedWeight(torch.Tensor):
 
     def __setitem__(self, _index: Any, _value: Any) -> None:
         raise RuntimeError(_READ_ONLY)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """torch's own would take the shape and the dtype of `value`, and leave the integers as they were."""
+        if not isinstance(value, QuantizedWeight):
+            raise RuntimeError(_READ_ONLY)
+        torch.Tensor.data.__set__(self, value)
+        self._hold(value.packed)
 
     def element_size(self) -> Any:
         return _Share((self.packed.codes.nbytes + self.packed.scale.nbytes) / self.numel())
@@ -64,7 +78,7 @@ class QuantizedWeight(torch.Tensor):
             return function(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode
             return result
@@ -84,7 +98,7 @@ class QuantizedWeight(torch.Tensor):
             if operator is aten.equal.default and ours.scheme == theirs.scheme:  # asked of tied weights
                 return ours.codes.equal(theirs.codes) and ours.scale.equal(theirs.scale)
             if operator is aten.copy_.default and first.shape == args[1].shape:  # load_state_dict
-                vars(first).update(vars(cls(args[1]._moved(first.device, copy=True), first.dtype)))
+                first._hold(args[1]._moved(first.device, copy=True))
                 return first
         if operator._schema.is_mutable and isinstance(kwargs.get("out", first), cls):
             raise RuntimeError(_READ_ONLY)

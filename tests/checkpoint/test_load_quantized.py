@@ -134,10 +134,26 @@ def test_what_people_do_with_a_model(converted, stock, tmp_path):
     twin.load_state_dict(model.state_dict())
     assert len(integers(twin)) == 14 and torch.equal(outputs(twin), outputs(model))
     assert {weight.packed.codes.device.type for weight in integers(twin.to("meta"))} == {"meta"}
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        model.get_submodule(LAYER).weight.mul_(2)
     with pytest.raises(RuntimeError, match="cannot be saved; copy the folder"):
         model.save_pretrained(tmp_path / "saved")
+
+
+def test_a_change_to_the_integers_is_refused(llama, target):
+    model = load(nbutils.convert_checkpoint(llama, target, embeddings=True).target)
+    weight, other = (model.get_submodule(name).weight for name in (LAYER, LAYER.replace("up", "gate")))
+    weight.data = other.data.half()
+    assert weight.dtype == torch.float16 and torch.equal(weight * 1, other.half() * 1)
+    tuned = peft.get_peft_model(load(target), peft.LoraConfig(target_modules=["q_proj"]))
+    for change in (
+        lambda: weight.mul_(2),
+        lambda: model.resize_token_embeddings(110, mean_resizing=False),
+        lambda: tuned.merge_and_unload(safe_merge=True),
+        tuned.merge_and_unload,
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            change()
+    torch.Tensor.data.__set__(weight, torch.zeros_like(weight))  # what assigning would have done
+    assert weight.any()
 
 
 def test_lora_gets_the_same_gradients(converted, stock):

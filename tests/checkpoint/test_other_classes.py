@@ -6,7 +6,9 @@ import nbutils
 import pytest
 import torch
 import transformers as tf
-from nbutils.checkpoint.format import KEY, without_quantization
+from nbutils.checkpoint.format import KEY, describe, without_quantization
+from nbutils.checkpoint.outline import Outline, Tower
+from nbutils.kernels.int8.scheme import Scheme
 
 from tests.checkpoint.models import TEXT, VISION, edit_json, outputs, relative_error, saved
 from tests.helpers import OLD_TRANSFORMERS
@@ -66,6 +68,15 @@ def test_towers_with_the_same_layer_names_and_different_fates(tmp_path, target):
     assert {name.partition(".")[0] for name in report.errors if "fc2" in name} == {"text_model"}
     for model_class in (tf.CLIPModel, tf.CLIPTextModel, tf.CLIPVisionModel):
         assert worst_weight(model_class.from_pretrained(target), tmp_path / "source") < 0.01
+
+
+def test_a_tower_whose_own_head_is_quantized():
+    """As Bark's are: they lie within the whole model's body."""
+    model = Outline(
+        "model", {"voice.lm_head.weight": "voice.lm_head"}, {}, towers={("voice",): Tower("voice")}
+    )
+    said = describe(model, {*model.linear}, Scheme())
+    assert (said[()]["ignore"], said["voice",]["ignore"]) == (["lm_head"], [])
 
 
 def test_a_tower_that_cannot_find_renamed_weights_fails(tmp_path, target):

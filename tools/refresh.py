@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -32,6 +33,13 @@ def _joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]
     return kept
 
 
+def _name_temporary_folders(texts: dict[str, str]) -> None:
+    """A report gives its folder's full path, which in a stored output would be this machine's."""
+    folder = re.escape(os.path.join(Path(tempfile.gettempdir()).resolve(), ""))
+    for kind in [kind for kind in texts if kind.startswith("text")]:
+        texts[kind] = re.sub(rf"(?<![\w.]){folder}", "TMPDIR/", texts[kind])
+
+
 def code_digest(notebook: nbformat.NotebookNode) -> str:
     """Stored with the outputs, so that a test can tell when a cell was edited after its run."""
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
@@ -54,6 +62,9 @@ def execute(notebook: nbformat.NotebookNode, folder: Path) -> None:
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     execute(notebook, path.parent)
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        _name_temporary_folders(output)
+        _name_temporary_folders(output.get("data", {}))
     unfinished = path.with_suffix(".partial")
     nbformat.write(notebook, unfinished)
     unfinished.replace(path)

@@ -12,7 +12,7 @@ NOT_ON_GAUDI = ("openvino", "optimum", "nncf", "diffusers", "numba", "torchvisio
 DOWNLOADS = {
     "03": ["google/flan-t5-small"],
     "04": ["microsoft/swin-tiny-patch4-window7-224"],
-    "05": ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"],
+    "05": ["HuggingFaceTB/SmolLM2-135M-Instruct"],
     "06": ["stabilityai/sd-vae-ft-mse"],
     "07": ["facebook/dinov2-small"],
     "08": ["stabilityai/sdxl-vae"],

@@ -91,6 +91,14 @@ def test_refresh_drops_widgets_and_keeps_the_rest_in_order(refreshed):
     ]
 
 
+def test_refresh_stores_no_path_of_a_temporary_folder(tmp_path):
+    source = "import os, tempfile; at = os.path.realpath(tempfile.gettempdir()) + '/a'; print(at); at"
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]), tmp_path / "a.ipynb")
+    refresh.refresh(tmp_path / "a.ipynb")
+    printed, shown = nbformat.read(tmp_path / "a.ipynb", as_version=4).cells[0].outputs
+    assert (printed.text, shown.data["text/plain"]) == ("TMPDIR/a\n", "'TMPDIR/a'")
+
+
 def test_refresh_leaves_a_failing_notebook_alone(refreshed, tmp_path):
     path, notebook = tmp_path / "example.ipynb", copy.deepcopy(refreshed)
     notebook.cells.append(nbformat.v4.new_code_cell("assert False"))

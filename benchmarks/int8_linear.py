@@ -86,12 +86,12 @@ def race(shape: tuple[int, int], cases: list[tuple[int, torch.dtype]]) -> None:
 
 def by_rows() -> None:
     few = [(rows, BF16) for rows in (1, 4, 8, 16)]
-    race((4096, 11008), [*few, (1, F32), (128, BF16), (128, F16), (128, F32), (512, F32)])
+    race((4096, 11008), [*few, (1, F32), (128, BF16), (128, F16), (128, F32), (512, BF16), (512, F32)])
 
 
 def by_shapes() -> None:
     for shape in SHAPES:
-        race(shape, [(1, BF16), (4, BF16), (16, BF16), (128, F32)])
+        race(shape, [(1, BF16), (4, BF16), (16, BF16), (128, BF16), (128, F32)])
 
 
 def call() -> None:

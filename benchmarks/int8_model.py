@@ -34,7 +34,7 @@ TINY_LLAMA = {
     "num_key_value_heads": 4,
 }
 PROMPT, TOKENS, ROUNDS = 128, 32, 5
-OURS = {
+OURS: dict[str, tuple[dict[str, Any], torch.dtype | None]] = {
     "ours": ({}, None),
     "ours, embeddings": ({"embeddings": True}, None),
     "ours, embeddings, float32": ({"embeddings": True}, torch.float32),

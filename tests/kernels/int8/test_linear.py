@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nbutils.kernels.int8.linear import numba_backend
+from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.helpers import python
@@ -29,7 +30,9 @@ def assert_right(found, x, weight, bias=None):
     """Within float32's error in the sum, and one rounding of the result."""
     floats = weight.dequantize(torch.float64)
     exact = torch.nn.functional.linear(x.double(), floats, None if bias is None else bias.double())
-    weights_round = x.dtype is torch.bfloat16 and numba_backend._HAS_BFLOAT16 and x[..., 0].numel() >= 48
+    weights_round = (
+        x.dtype is torch.bfloat16 and numba_backend._HAS_AMX | HAS_PAIRS and x[..., 0].numel() >= 48
+    )
     allowed = (2**-8 if weights_round else 2e-6) * (x.double().abs() @ floats.abs().T)
     allowed += exact.abs() * torch.finfo(x.dtype).eps * 0.51 + 1e-7
     assert (found.shape, found.dtype) == (exact.shape, x.dtype)
@@ -68,13 +71,23 @@ def test_any_shape(rows, outputs, inputs, bits, group_size, dtype, scale_dtype, 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(40, 37, 11008), (530, 2500, 300), (1, 9000, 64)])
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 128)])
-def test_work_of_many_blocks(rows, outputs, inputs, bits, group_size):
-    check(NUMBA, rows, outputs, inputs, bits, group_size, torch.float32)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_work_of_many_blocks(rows, outputs, inputs, bits, group_size, dtype):
+    check(NUMBA, rows, outputs, inputs, bits, group_size, dtype)
 
 
 @pytest.mark.parametrize(("bits", "group_size"), SCHEMES)
-def test_blocks_of_bfloat16_for_a_cpu_that_multiplies_them(monkeypatch, bits, group_size):
-    monkeypatch.setattr(numba_backend, "_HAS_BFLOAT16", True)
+@pytest.mark.parametrize("rows", [5, 2051])
+def test_bfloat16_meets_each_weight_once(bits, group_size, rows):
+    """Exact, since a sum's tolerance could hide one lost input of an odd count."""
+    weight = nbutils.quantize(random_matrix(70, 2051, torch.bfloat16), bits=bits, group_size=group_size)
+    x = torch.eye(2051, dtype=torch.bfloat16)[-rows:]
+    assert nbutils.quantized_linear(x, weight).equal(weight.dequantize().T[-rows:])
+
+
+@pytest.mark.parametrize(("bits", "group_size"), SCHEMES)
+def test_blocks_of_bfloat16_for_a_cpu_with_amx(monkeypatch, bits, group_size):
+    monkeypatch.setattr(numba_backend, "_HAS_AMX", True)
     weight = nbutils.quantize(random_matrix(130, 900, torch.bfloat16), bits=bits, group_size=group_size)
     x = random_matrix(64, 900, torch.bfloat16)
     expected = torch.nn.functional.linear(x, weight.dequantize())
@@ -235,7 +248,6 @@ def test_bad_input_is_named(changes, error, message):
 
 
 ON_ANOTHER_CPU = """
-
 from nbutils.kernels.int8.linear import numba_loops
 from nbutils.kernels.vectors import c_function
 from tests.kernels.int8.test_linear import DTYPES, NUMBA, SCHEMES, check

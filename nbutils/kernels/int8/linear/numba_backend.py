@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from nbutils.kernels.int8.linear import numba_loops as loops
-from nbutils.kernels.int8.linear.numba_tiles import STEP, WIDE_STEP
+from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.threads import run_on_threads
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
-_pack = struct.Struct(f"64x{len(loops.JOB)}q").pack  # after a counter at zero, alone in its cache line
+_pack = struct.Struct(
+    f"64x{loops.JOB.itemsize // 8}q"
+).pack  # after a counter at zero, alone in its cache line
 _WORTH_THREADS = 2**17  # products
-_MANY_ROWS = 96  # from here, writing the floats once is cheaper than converting for every tile
-_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def _run(loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: int, rows: int) -> None:
@@ -25,8 +26,8 @@ def _run(loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: 
     run_on_threads(loops.worker(loop, code), job, threads)
 
 
-def _in_bfloat16(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, code: str) -> torch.Tensor:
-    """Only torch can use the processor's bfloat16 products, so it gets a block of channels at a time."""
+def _with_amx(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, code: str) -> torch.Tensor:
+    """Only torch can use Intel's matrix units, so it gets a block of channels at a time."""
     height = min(max(64, 2**22 // weight.inputs // 64 * 64), -(-weight.outputs // 2))
     block, parts = x.new_empty(height, weight.inputs), []
     with without_autocast(x.device):
@@ -43,10 +44,12 @@ def _in_bfloat16(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, cod
 def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.Tensor:
     inputs, width, x = weight.inputs, weight.width, x.contiguous()
     rows, code = x.numel() // inputs, "int8" if weight.scheme.bits == 8 else "uint8"
-    if _HAS_BFLOAT16 and x.dtype is torch.bfloat16 and rows >= _MANY_ROWS // 2:
-        return _in_bfloat16(x, weight, bias, code)
+    is_native = x.dtype is torch.bfloat16 and (HAS_PAIRS or _HAS_AMX)
+    is_many = rows >= (loops.MANY_BFLOAT16_ROWS if is_native else loops.MANY_ROWS)
+    if is_many and is_native and _HAS_AMX:
+        return _with_amx(x, weight, bias, code)
     loop, edge = loops.multiply, width % inputs  # no step may straddle the edge of a group
-    if rows >= _MANY_ROWS or inputs < STEP or edge % STEP:
+    if is_many or inputs < STEP or edge % STEP:
         loop = loops.multiply_many
     elif code == "uint8" and width >= WIDE_STEP and edge % WIDE_STEP == inputs % 8 == 0:
         code = "uint32"

@@ -11,13 +11,15 @@ from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "8faa63b02164"
+INTRINSICS_DIGEST = "a488d8adcf9d"
 
 # The float types are told apart while running, so that they share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 # Threads are handed one pointer, so the arguments travel in a record. Tensors are there as addresses.
 _OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
 JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
+MANY_ROWS = 96  # from here, writing the floats once is cheaper than converting for every tile
+MANY_BFLOAT16_ROWS = 48  # the same, where the processor multiplies bfloat16. The weights are rounded to it
 _HEIGHT, _SUMS = 256, 2**17  # rows and sums that meet each panel, and stay in the second cache
 _PIECE = 2**20  # bytes of codes, for one row of x
 _X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the second cache
@@ -36,6 +38,12 @@ def _widen_all(bits: Any, floats: Any) -> None:
 def _narrow_all(floats: Any, bits: Any) -> None:
     for i in range(len(bits)):
         bits[i] = narrow(floats[i], bits)
+
+
+@_loop
+def _copy(source: Any, target: Any) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
 
 
 @_loop
@@ -65,6 +73,15 @@ def _step(codes: Any) -> tuple[int, int]:
 
 
 @_loop
+def _way(job: Any, codes: Any) -> int:
+    step, per_code = _step(codes)
+    if per_code > 1 or job.width < job.inputs:
+        return -(-job.width // step)
+    in_pairs = tiles.HAS_PAIRS and job.kind == BFLOAT16 and job.rows > tiles.FEW_ROWS
+    return tiles.IN_PAIRS if in_pairs else tiles.UNSCALED
+
+
+@_loop
 def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
     """A row of x as float32, in the order in which the steps meet it."""
     step, per_code = _step(codes)
@@ -75,6 +92,8 @@ def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
             x[k] = x[k - overlap] if last <= k - overlap < job.inputs else 0
     for at in range(0, job.inputs if per_code > 1 else 0, step):
         tiles.reorder_step(x, at, codes)
+    for at in range(0, job.inputs if _way(job, codes) == tiles.IN_PAIRS else 0, step):
+        tiles.pair_step(x, at)
 
 
 @_loop
@@ -89,21 +108,17 @@ def _finish(job: Any, sums: Any, row: int, start: int, count: int, spare: Any) -
 
 @_loop
 def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: Any, spare: Any) -> None:
-    count, groups = min(sums.shape[1], job.outputs - start), -(-job.inputs // job.width)
-    scaled_last = groups == 1 and codes.shape[1] == job.inputs
-    scales = carray(pointer(spare.ctypes.data), (count, 0 if scaled_last else groups), f32)
+    count, way = min(sums.shape[1], job.outputs - start), _way(job, codes)
+    groups = -(-job.inputs // job.width) if way > 0 else 0
+    scales = carray(pointer(spare.ctypes.data), (count, groups), f32)
     _read(job.scale, job.scale_kind, start * groups, scales.size, spare)
-    per_group, passes, own = (
-        -(-job.width // _step(codes)[0]),
-        -(-len(x) // ROWS),
-        codes[start : start + count],
-    )
+    passes, own = -(-len(x) // ROWS), codes[start : start + count]
     stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
     for n in range(stripe):
         for i in range(passes):  # of even size, so that no last one has FEW_ROWS
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
-            tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, per_group, sums[top:])
-    if scaled_last:
+            tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, way, sums[top:])
+    if not groups:
         _read(job.scale, job.scale_kind, start, count, spare)
         for r in range(len(x)):
             for n in range(count):
@@ -133,7 +148,8 @@ def multiply(argument: Any) -> None:
     turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
     # The channels that a thread claims. Stripes of an odd count fall in different cache sets.
     piece = -(-job.outputs // (8 * job.threads * turns)) * 8 | 8
-    blocks = -(-job.rows // max(ROWS, _X_BYTES // (4 * pitch * ROWS) * ROWS))
+    row_bytes = pitch * (2 if _way(job, codes) == tiles.IN_PAIRS else 4)
+    blocks = -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
     memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
@@ -181,17 +197,28 @@ def _zeros(rows: int, columns: int) -> Any:
 def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: Any) -> None:
     rows, count = min(len(sums), job.rows - row), min(sums.shape[1], job.outputs - start)
     x, block, panel = _zeros(len(sums), tiles.PITCH), _zeros(PANEL, tiles.PITCH), _zeros(DEPTH, PANEL)
-    for left in range(0, job.inputs, DEPTH):
-        depth = min(DEPTH, job.inputs - left)
+    # With pairs, a float's place holds two inputs.
+    in_pairs = tiles.HAS_PAIRS and job.kind == BFLOAT16 and job.rows >= MANY_BFLOAT16_ROWS
+    for left in range(0, job.inputs, DEPTH << in_pairs):
+        right = min(left + (DEPTH << in_pairs), job.inputs)
+        depth = (right - left + in_pairs) >> in_pairs
         for r in range(rows):
-            _read(job.x, job.kind, (row + r) * job.inputs + left, depth, x[r])
+            first = (row + r) * job.inputs + left
+            if in_pairs:
+                x[r, depth - 1] = 0  # an odd count leaves half of it
+                _copy(carray(pointer(job.x + 2 * first), right - left, np.uint16), x[r].view(np.uint16))
+            else:
+                _read(job.x, job.kind, first, depth, x[r])
         for column in range(0, count, PANEL):
-            _expand(job, codes, start + column, left, left + depth, spare, block.view(np.uint32))
+            if in_pairs:
+                _expand(job, codes, start + column, left, right, spare, block.view(np.uint16))
+            else:
+                _expand(job, codes, start + column, left, right, spare, block.view(np.uint32))
             for n in range(0, PANEL, tiles.LANES):
                 for k in range(0, depth, tiles.LANES):
                     tiles.transpose_square(block, n, k, panel)
             for r in range(0, rows, PANEL_ROWS):
-                tiles.add_panel(x[r:], panel[:depth], sums[r:], column)
+                tiles.add_panel(x[r:], panel[:depth], sums[r:], column, in_pairs)
     _finish(job, sums[:rows], row, start, count, spare)
 
 
@@ -202,7 +229,7 @@ def multiply_many(argument: Any) -> None:
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
-    pieces, spare = -(-job.outputs // piece), np.empty(piece + DEPTH, f32)
+    pieces, spare = -(-job.outputs // piece), np.empty(piece + 2 * DEPTH, f32)
     while True:
         task = claim(counter)
         if task >= -(-job.rows // height) * pieces:

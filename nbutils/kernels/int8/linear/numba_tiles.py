@@ -26,8 +26,14 @@ FEW_ROWS = 2  # up to here memory alone sets int8's pace, so it takes twice the 
 PANEL, DEPTH, PANEL_ROWS = (4 if LANES == 16 else 2) * LANES, 512, 6
 PITCH = DEPTH + 16  # the extra line puts the rows in different cache sets
 _AHEAD = 512  # bytes
+# One instruction multiplies *pairs* of bfloat16, which holds any int8 exactly. That doubles the pace on AMD's
+# processors. Intel's with AMX are not known to gain, and have their matrix units for many rows.
+HAS_PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
+# A tile's *way* is the number of steps in a group, or one of these, which leave int8's one scale for later.
+UNSCALED, IN_PAIRS = 0, -1
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 _MERGED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
 
 
@@ -55,6 +61,18 @@ def _weights(builder: Any, codes: Array, at: Any, k: int, scale: Any) -> Any:
         return call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, nibbles)
     levels = builder.sitofp(builder.sub(builder.and_(nibbles, _WORDS(15)), _WORDS(8)), _FLOATS)
     return builder.fmul(levels, scale)
+
+
+def _paired(builder: Any, first: Any, second: Any) -> Any:
+    """Two vectors of floats as one of bfloat16, which is the upper half of each."""
+    first, second = (builder.bitcast(floats, _HALVES) for floats in (first, second))
+    return builder.bitcast(shuffle(builder, first, second, range(1, 4 * LANES, 2)), _FLOATS)
+
+
+def _fused_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """llvmlite has no type for bfloat16. LLVM still takes the pairs as words."""
+    pairs = (builder.bitcast(floats, _WORDS) for floats in (a, b))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, c, *pairs)
 
 
 def _totals(builder: Any, vectors: list[Any]) -> Any:
@@ -91,8 +109,11 @@ def _steps(
             yield step, factors
 
 
-def _multiply(builder: Any, rows: int, x: Array, codes: Array, channels: list[Any], steps: Any) -> list[Any]:
+def _multiply(
+    builder: Any, rows: int, x: Array, codes: Array, channels: list[Any], steps: Any, in_pairs: bool
+) -> list[Any]:
     count, per_code = _step(codes)
+    span, add = (LANES, _fused_pairs) if in_pairs else (count, fused)  # of a step in x
     size, starts = INDEX(count // per_code), [_index(builder, codes, n, 0) for n in channels]
     sums = [[cgutils.alloca_once_value(builder, _FLOATS(0)) for _ in starts] for _ in range(rows)]
     with steps as (step, scales):
@@ -101,34 +122,33 @@ def _multiply(builder: Any, rows: int, x: Array, codes: Array, channels: list[An
         places = [builder.add(start, at) for start in starts]
         for place in places:
             codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
-        for k in range(0, count, LANES):
+        for k in range(0, span, LANES):
             w = [_weights(builder, codes, place, k, f) for place, f in zip(places, scales, strict=True)]
-            column = builder.add(builder.mul(step, INDEX(count)), INDEX(k))
+            for c, place in enumerate(places if in_pairs else ()):
+                w[c] = _paired(builder, w[c], _weights(builder, codes, place, LANES, None))
+            column = builder.add(builder.mul(step, INDEX(span)), INDEX(k))
             inputs = [x.load(_index(builder, x, r, column), LANES) for r in range(rows)]
             for r, c in product(range(rows), range(len(channels))):
-                builder.store(fused(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
+                builder.store(add(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
     return [_totals(builder, list(map(builder.load, row))) for row in sums]
 
 
 @emitted()
 def multiply_tile(
-    builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, per_group: Any, out: Array
+    builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, way: Any, out: Array
 ) -> None:
-    """Up to ROWS rows of `x` by one channel of each stripe. `scales` is empty if they are applied later."""
-    last, is_scaled = (
-        builder.sub(codes.shape[0], INDEX(1)),
-        builder.icmp_signed(">", scales.shape[1], INDEX(0)),
-    )
-    steps = builder.udiv(x.shape[1], INDEX(_step(codes)[0]))
-    for rows, own in product(range(1, ROWS + 1), (scales, None) if codes.is_signed else (scales,)):
+    """Up to ROWS rows of `x` by one channel of each stripe."""
+    last, steps = builder.sub(codes.shape[0], INDEX(1)), builder.udiv(x.shape[1], INDEX(_step(codes)[0]))
+    ways = (1, UNSCALED, IN_PAIRS)[: 2 + HAS_PAIRS if codes.is_signed else 1]
+    for rows, known in product(range(1, ROWS + 1), ways):
         has_rows = builder.icmp_signed("==", x.shape[0], INDEX(rows))
-        with builder.if_then(builder.and_(has_rows, is_scaled if own else builder.not_(is_scaled))):
+        is_known = builder.icmp_signed("==", _least(builder, way, INDEX(1)), INDEX(known))
+        with builder.if_then(builder.and_(has_rows, is_known)):
             stripes = 2 * STRIPES if rows <= FEW_ROWS and codes.is_signed else STRIPES
             offsets = (builder.mul(stripe, INDEX(c)) for c in range(stripes))
             channels = [_least(builder, builder.add(first, offset), last) for offset in offsets]
-            totals = _multiply(
-                builder, rows, x, codes, channels, _steps(builder, steps, channels, own, per_group)
-            )
+            loop = _steps(builder, steps, channels, scales if known > 0 else None, way)
+            totals = _multiply(builder, rows, x, codes, channels, loop, known == IN_PAIRS)
             for r, (c, n) in product(range(rows), enumerate(channels)):
                 place = builder.gep(out.data, [_index(builder, out, r, n)])
                 builder.store(builder.extract_element(totals[r], WORD(c)), place)
@@ -143,10 +163,21 @@ def reorder_step(builder: Any, row: Array, at: Any, codes: Array) -> None:
 
 
 @emitted()
+def pair_step(builder: Any, row: Array, at: Any) -> None:
+    """Moves a step of x, as bfloat16, to the first half of its row."""
+    parts = (row.load(builder.add(at, INDEX(k)), LANES) for k in (0, LANES))
+    row.store(builder.lshr(at, INDEX(1)), _paired(builder, *parts))
+
+
+@emitted()
 def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, place: Any) -> None:
     """Writes a step's weights as floats, in their own order."""
     codes.prefetch(at, STEP, builder.mul(codes.shape[0], INDEX(PANEL)))
     parts = [_weights(builder, codes, at, k, spread(builder, scale, LANES)) for k in range(0, STEP, LANES)]
+    if HAS_PAIRS and out.bits == 16:  # one instruction rounds both
+        bits = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, *parts[::-1])
+        out.store(place, bits if codes.is_signed else shuffle(builder, bits, bits, _MERGED))
+        return
     if not codes.is_signed:
         pairs = zip(parts, parts[len(parts) // 2 :], strict=False)
         parts = [shuffle(builder, even, odd, _MERGED) for even, odd in pairs]
@@ -166,9 +197,7 @@ def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -
         panel.store(_index(builder, panel, builder.add(k, INDEX(i)), n), line)
 
 
-@emitted()
-def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any) -> None:
-    """Adds PANEL_ROWS rows of `x`, [rows, PITCH], times `panel`, [inputs, PANEL], to `sums`."""
+def _add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, add: Any) -> None:
     cells = list(product(range(PANEL_ROWS), range(0, PANEL, LANES)))
     held = {cell: cgutils.alloca_once_value(builder, _FLOATS(0)) for cell in cells}
     with cgutils.for_range(builder, panel.shape[0]) as (k, _):
@@ -177,7 +206,16 @@ def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any) ->
             value = spread(
                 builder, builder.load(builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])), LANES
             )
-            builder.store(fused(builder, w[c], value, builder.load(held[r, c])), held[r, c])
+            builder.store(add(builder, w[c], value, builder.load(held[r, c])), held[r, c])
     for r, c in cells:
         at = _index(builder, sums, r, builder.add(column, INDEX(c)))
         sums.store(at, builder.fadd(sums.load(at, LANES), builder.load(held[r, c])))
+
+
+@emitted()
+def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, in_pairs: Any) -> None:
+    """Adds PANEL_ROWS rows of `x`, [rows, PITCH], times `panel`, [inputs, PANEL], to `sums`."""
+    with builder.if_else(in_pairs) as branches:
+        for branch, add in zip(branches, (_fused_pairs if HAS_PAIRS else fused, fused), strict=True):
+            with branch:
+                _add_panel(builder, x, panel, sums, column, add)

@@ -2,6 +2,7 @@
 
 Usage: python benchmarks/int8_model.py [small] [large]. Linux only; large needs 20 GB of memory.
 A peer that is missing is skipped: pip install torchao optimum-quanto gguf, and put llama-bench on the PATH.
+Build that for your CPU: a packaged one, such as conda-forge's, may lack AVX and take twice as long.
 """
 
 import ctypes

@@ -5,11 +5,9 @@ A peer that is missing is skipped: pip install torchao optimum-quanto gguf, and 
 Build that for your CPU: a packaged one, such as conda-forge's, may lack AVX and take twice as long.
 """
 
-import ctypes
 import gc
 import multiprocessing
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -23,6 +21,7 @@ import llama_cpp_peer
 import nbutils
 import torch
 import transformers
+from nbutils.pytorch import gauges
 from nbutils.report import text_table
 from timing import ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,6 +34,7 @@ TINY_LLAMA = {
     "num_key_value_heads": 4,
 }
 PROMPT, TOKENS, ROUNDS = 128, 32, 5
+CPU = torch.device("cpu")
 OURS: dict[str, tuple[dict[str, Any], torch.dtype | None]] = {
     "ours": ({}, None),
     "ours, embeddings": ({"embeddings": True}, None),
@@ -65,10 +65,6 @@ def loader(name: str, folder: Path) -> Any:
     return lambda: transformers.LlamaForCausalLM.from_pretrained(folder, **options)
 
 
-def megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
 def generating(prompt: int, tokens: int) -> float:
     ids, start = torch.arange(100, 100 + prompt)[None], time.perf_counter()
     _model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
@@ -79,19 +75,20 @@ def load(name: str, folder: Path) -> str:
     global _model
     transformers.logging.set_verbosity_error()
     make, _class = loader(name, folder), transformers.LlamaForCausalLM
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = megabytes("VmRSS")
+    resident = gauges.in_use(CPU)[0]
+    assert resident.peak, "this needs Linux's counter of peak memory"
+    resident.reset_peak()
+    before = resident.now()
     _model = make()
     if name in OURS:
-        peak, held = megabytes("VmHWM") - before, _model.get_memory_footprint() / 1e6
+        peak, held = (resident.peak() - before) / 1e6, _model.get_memory_footprint() / 1e6
         print(f"{name}: holds {held:.0f} MB, and loading peaked at {peak / held:.2f}× that", flush=True)
     if name in ("torchao", "optimum-quanto"):  # what they leave alone would keep the whole float file mapped
         for weight in (w for w in _model.parameters() if type(w.data) is torch.Tensor):
             weight.data = weight.data.clone()
     generating(4, 2)  # a mapped file is resident only once it is read
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # the peers have freed their floats
-    grown = megabytes("VmRSS") - before
+    grown = (gauges.emptied_reserve(CPU).now() - before) / 1e6  # the peers have freed their floats
     generating(PROMPT, 1)
     return f"{grown:.0f}"
 

@@ -11,9 +11,8 @@ from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.threads import run_on_threads
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
-_pack = struct.Struct(
-    f"64x{loops.JOB.itemsize // 8}q"
-).pack  # after a counter at zero, alone in its cache line
+# A job follows a counter at zero, which is alone in its cache line.
+_pack = struct.Struct(f"64x{loops.JOB.itemsize // 8}q").pack
 _WORTH_THREADS = 2**17  # products
 _HAS_AMX = torch.cpu._is_amx_tile_supported()
 

@@ -11,7 +11,7 @@ from nbutils.kernels.vectors import aligned, c_function, claim, pointer
 from numba import carray, njit
 
 # numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "a488d8adcf9d"
+INTRINSICS_DIGEST = "ae5f6db6597f"
 
 # The float types are told apart while running, so that they share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -83,7 +83,7 @@ def _way(job: Any, codes: Any) -> int:
 
 @_loop
 def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
-    """A row of x as float32, in the order in which the steps meet it."""
+    """A row of x as float32 or pairs of bfloat16, in the order in which the steps meet it."""
     step, per_code = _step(codes)
     _read(job.x, job.kind, row * job.inputs, job.inputs, x)
     if job.inputs % step:
@@ -135,15 +135,16 @@ def _job(argument: Any) -> Any:
 @_loop
 def _unpack(argument: Any, job: Any) -> Any:
     start = carray(argument, 1)
-    step, per_code = _step(start)
+    per_code = _step(start)[1]
     codes = carray(pointer(job.codes), (job.outputs, -(-job.inputs // per_code)), start.dtype)
-    return carray(pointer(start.ctypes.data), 1, np.int64), codes, step, per_code
+    return carray(pointer(start.ctypes.data), 1, np.int64), codes
 
 
 def multiply(argument: Any) -> None:
     """Turns each weight into a float in a register, and multiplies it there."""
     job = _job(argument)
-    counter, codes, step, _ = _unpack(argument, job)
+    counter, codes = _unpack(argument, job)
+    step = _step(codes)[0]
     pitch = -(-job.inputs // step) * step + 16  # the extra line puts the rows in different cache sets
     turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
     # The channels that a thread claims. Stripes of an odd count fall in different cache sets.
@@ -225,7 +226,7 @@ def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: An
 def multiply_many(argument: Any) -> None:
     """Turns a panel of weights into floats once, in the cache, for all the rows."""
     job = _job(argument)
-    counter, codes, _, _ = _unpack(argument, job)
+    counter, codes = _unpack(argument, job)
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
@@ -240,7 +241,7 @@ def multiply_many(argument: Any) -> None:
 def to_bfloat16(argument: Any) -> None:
     """Writes the weights to `out`."""
     job = _job(argument)
-    counter, codes, _, _ = _unpack(argument, job)
+    counter, codes = _unpack(argument, job)
     out, scales = carray(pointer(job.out), (job.outputs, job.inputs), np.uint16), np.empty(job.inputs, f32)
     while True:
         top = claim(counter) * PANEL

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from llvmlite import ir
-from nbutils.kernels.floats import FLOAT, WORD
+from nbutils.kernels.floats import FLOAT, SHORT, WORD
 from nbutils.kernels.vectors import INDEX, Array, call, emitted, fused, shuffle, spread
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -33,7 +33,7 @@ HAS_PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
 UNSCALED, IN_PAIRS = 0, -1
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
-_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
+_HALVES = ir.VectorType(SHORT, 2 * LANES)
 _MERGED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
 
 

@@ -32,11 +32,14 @@ from .openvino.pipelines import record_inputs as record_inputs
 from .openvino.runtime import FallbackWarning as FallbackWarning
 from .openvino.runtime import compile_model as compile_model
 from .openvino.strings import normalize_device as normalize_device
+from .pytorch.devices import compilations as compilations
 from .pytorch.devices import for_inference as for_inference
+from .pytorch.devices import mark_step as mark_step
 from .pytorch.devices import synchronize as synchronize
 from .pytorch.devices import torch_device as torch_device
 from .pytorch.measuring import measure as measure
 from .pytorch.placement.audit import audit_placement as audit_placement
+from .pytorch.shapes.audit import audit_shapes as audit_shapes
 from .pytorch.swin.patch import patch_swin as patch_swin
 from .results.load import load_results as load_results
 from .results.ranking import pareto_front as pareto_front

@@ -56,7 +56,12 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=_convert), parse_constant=lambda _: None)
 
 
+def without_empty_columns(rows: Rows) -> Rows:
+    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
+
+
 def text_table(rows: Rows) -> str:
+    rows = [[cell.replace("\n", "  ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -66,7 +71,8 @@ def html_table(rows: Rows) -> str:
     lines: list[str] = []
     for row in rows:
         tag = "td" if lines else "th"
-        lines.append("".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row))
+        cells = (escape(cell).replace("\n", "<br>") for cell in row)
+        lines.append("".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in cells))
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
@@ -87,6 +93,10 @@ def relative_error(actual: Any, expected: Any) -> float:
 def check_tolerance(tolerance: float) -> None:
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+
+
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def percent(error: float) -> str:

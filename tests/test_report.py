@@ -14,7 +14,9 @@ NAME = "<b>&"
 REPORTS = [
     Comparison("GPU", [NAME], {NAME: math.inf}, 0.05),
     OverflowReport([TensorPeak(NAME, 1e5, "MatMul", "", 1)], None, False, {}),
-    PlacementReport("stand-in", [Event("sync", "item", 4, "a.py", 1, NAME, "")], 3, object()),
+    PlacementReport(
+        "stand-in", [Event("a.py", 1, NAME, "b.py", 2, NAME, "", "other", "sync", "item", 4)], 3, object()
+    ),
     ConversionReport(Path("a"), 8, None, 9, 5, {NAME: 0.01}, (LeftAlone(NAME, "tied", 2),), 1.0),
 ]
 

@@ -25,6 +25,7 @@ _ON_GPU, _ON_NEWEST = "tests/software_gpu", "tests/newest"
 _USING_TRANSFORMERS = (
     "tests/checkpoint",
     "tests/pytorch/placement",
+    "tests/pytorch/shapes",
     "tests/pytorch/swin",
     "tests/results",
     "tests/store/test_hub.py",

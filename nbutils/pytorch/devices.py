@@ -12,7 +12,8 @@ def _count(kind: str) -> int:
     if kind == "hpu":
         hpu.register()
     backend = getattr(torch, kind, None)
-    return backend.device_count() if backend is not None and backend.is_available() else 0
+    count = backend.device_count() if backend is not None and backend.is_available() else 0
+    return min(count, 1) if kind == "hpu" else count  # a process gets one Gaudi, always as number 0
 
 
 def present_devices() -> dict[str, str]:
@@ -59,6 +60,17 @@ def synchronize(device: str | torch.device) -> None:
         torch.mps.synchronize()
     elif device.type != "cpu":
         getattr(torch, device.type).synchronize(device)
+
+
+def mark_step(device: str | torch.device) -> None:
+    """Ends a graph in Gaudi's lazy mode, as it needs after `backward()` and `step()`. Elsewhere, nothing."""
+    if torch_device(device).type == "hpu":
+        hpu.mark_step()
+
+
+def compilations(device: str | torch.device) -> int | None:
+    """Habana's own count of the graphs that this process has compiled. Other devices keep none."""
+    return hpu.compilations() if torch_device(device).type == "hpu" else None
 
 
 def for_inference(model: torch.nn.Module, device: str | torch.device) -> tuple[torch.nn.Module, str]:

@@ -3,30 +3,59 @@
 import copy
 import importlib
 import importlib.util
-import os
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
 
 import torch
+
+# wrap_in_hpu_graph records without setting the flag that is_current_stream_capturing reads.
+is_in_graph = ContextVar("is_in_graph", default=False)
+
+
+def _bridge(module: str) -> Any:
+    return importlib.import_module(f"habana_frameworks.torch.{module}")
 
 
 def register() -> None:
     """Makes `torch.hpu` exist, where Habana's bridge is installed."""
     if not hasattr(torch, "hpu") and importlib.util.find_spec("habana_frameworks"):
-        importlib.import_module("habana_frameworks.torch.core")
+        _bridge("core")
 
 
 def is_lazy() -> bool:
-    return os.environ.get("PT_HPU_LAZY_MODE", "0").strip() == "1"
+    return _bridge("utils.internal").is_lazy()
+
+
+def mark_step() -> None:
+    if is_lazy():  # in eager mode it does nothing but warn
+        _bridge("core").mark_step()
 
 
 def synchronize() -> None:
-    if is_lazy():  # queued operations do not start until the step is marked
-        importlib.import_module("habana_frameworks.torch.core").mark_step()
+    mark_step()
     torch.hpu.synchronize()  # it takes no device: a process holds one card
+
+
+def compilations() -> int | None:
+    synchronize()  # graphs are compiled on other threads
+    metric = _bridge("hpu.metrics").metric_global("graph_compilation")
+    return None if metric is None else dict(metric.stats())["TotalNumber"]
 
 
 def with_graphs(model: torch.nn.Module) -> tuple[torch.nn.Module, str]:
     if not is_lazy():
         return torch.compile(model, backend="hpu_backend"), "eager, compiled with hpu_backend"
-    bridge = importlib.import_module("habana_frameworks.torch.hpu")
-    # A shallow copy, because the wrapper replaces the forward of the module that it is given.
-    return bridge.wrap_in_hpu_graph(copy.copy(model)), "lazy, with HPU graphs"
+    wrapped = copy.copy(model)  # because the wrapper replaces the forward of the module that it is given
+    forward = wrapped.forward
+
+    @wraps(forward)  # the wrapper reads its signature
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        token = is_in_graph.set(True)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            is_in_graph.reset(token)
+
+    wrapped.forward = announced
+    return _bridge("hpu").wrap_in_hpu_graph(wrapped), "lazy, with HPU graphs"

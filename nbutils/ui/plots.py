@@ -77,3 +77,23 @@ def plot_traffic(lines: Sequence[tuple[str, str, int, int]], title: str) -> None
     else:
         axes.set_axis_off()
     plt.show()
+
+
+def plot_signatures(counts: Sequence[int], title: str) -> None:
+    """The signatures that each batch adds."""
+    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    for batches, colour, label in (
+        ([0], BLUE, "the first batch: always compiled"),
+        ([batch for batch in range(1, len(counts)) if counts[batch]], ORANGE, "compiled again"),
+    ):
+        if batches:  # the edge keeps a bar visible among thousands
+            axes.bar(
+                batches, [counts[batch] for batch in batches], color=colour, edgecolor=colour, label=label
+            )
+    if quiet := [batch for batch in range(1, len(counts)) if not counts[batch]]:
+        axes.plot(quiet, [0] * len(quiet), ".", color="black", clip_on=False, label="nothing new")
+    axes.set(xlabel="batch, from 0", ylabel="new signatures", title=title)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    plt.show()

@@ -1,6 +1,3 @@
-import sys
-from types import SimpleNamespace
-
 import nbutils
 import pytest
 import torch
@@ -32,44 +29,6 @@ def test_selector(pretend, monkeypatch):
     assert nbutils.device_selector("torch").value == "cpu"
 
 
-@pytest.fixture
-def gaudi(pretend, monkeypatch):
-    """A pretend bridge with the signatures of Habana's. Returns the calls that it gets."""
-
-    def wrap_in_hpu_graph(module):
-        module.forward = lambda x: calls.append("replay")
-        return module
-
-    calls = []
-    pretend(hpu=1)
-    torch.hpu.synchronize = lambda: calls.append("synchronize")
-    core = SimpleNamespace(mark_step=lambda: calls.append("mark_step"))
-    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.core", core)
-    graphs = SimpleNamespace(wrap_in_hpu_graph=wrap_in_hpu_graph)
-    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpu", graphs)
-    monkeypatch.setattr(torch, "compile", lambda model, backend: lambda x: calls.append(backend))
-    monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
-    return calls
-
-
-@pytest.mark.parametrize(
-    ("variable", "mode", "expected"),
-    [
-        (None, "eager", ["hpu_backend", "synchronize"]),
-        ("0", "eager", ["hpu_backend", "synchronize"]),
-        ("1", "lazy", ["replay", "mark_step", "synchronize"]),
-    ],
-)
-def test_gaudi_runs_as_the_environment_says(gaudi, monkeypatch, variable, mode, expected):
-    if variable:
-        monkeypatch.setenv("PT_HPU_LAZY_MODE", variable)
-    model = torch.nn.Identity()
-    runner, name = nbutils.for_inference(model, "hpu")
-    runner(1)
-    nbutils.synchronize("hpu")
-    assert gaudi == expected and name.startswith(mode) and model(1) == 1
-
-
 def test_other_devices_are_waited_for_and_get_the_model_itself(pretend):
     pretend(cuda=2, xpu=1, mps=1)
     calls, model = [], torch.nn.Identity()
@@ -78,4 +37,5 @@ def test_other_devices_are_waited_for_and_get_the_model_itself(pretend):
     for device in ("cuda:1", "xpu", "mps", "cpu"):
         nbutils.synchronize(device)
         assert nbutils.for_inference(model, device) == (model, "eager")
+        assert nbutils.mark_step(device) is None and nbutils.compilations(device) is None
     assert calls == ["cuda:1", "xpu", "mps"]

@@ -112,11 +112,8 @@ class Card:
             "driver_allocated_memory": lambda: self.reserve,
             "max_memory_reserved": lambda: self.reserve_peak,
         }
-        on_gaudi = ("synchronize", "reset_peak_memory_stats", "memory_allocated", "max_memory_allocated")
         for name, call in calls.items():
-            if kind == "hpu" and name in on_gaudi:
-                setattr(torch.hpu, name, call)
-            elif hasattr(real, name):
+            if hasattr(real, name):
                 signature = inspect.signature(getattr(real, name))
                 setattr(getattr(torch, kind), name, lambda *a, s=signature, c=call: (s.bind(*a), c())[1])
 
@@ -131,10 +128,9 @@ class Card:
 
 
 @pytest.fixture
-def card(pretend, monkeypatch, kind):
-    real = None if kind == "hpu" else getattr(torch, kind)
+def card(pretend, gaudi, kind):
+    real = gaudi.hpu if kind == "hpu" else getattr(torch, kind)
     pretend(**{kind: 1})
-    monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
     card = Card(kind, real)
     card.queue += [1000, -950]
     return card

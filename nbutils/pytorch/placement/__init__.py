@@ -1,1 +1,1 @@
-"""Finds the traffic between the host and a device in one forward pass."""
+"""Finds the traffic between the host and a device in one call."""

@@ -1,111 +1,110 @@
-"""Runs a model twice, and records the second pass."""
+"""Makes a call twice, and records the second."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
 from nbutils.pytorch.devices import synchronize, torch_device
 from nbutils.pytorch.placement import stand_in
-from nbutils.pytorch.placement.borrow import Move, borrowed, copied
+from nbutils.pytorch.placement.copies import ExplicitCopies, also_in_backward
 from nbutils.pytorch.placement.disguise import as_an_accelerator
-from nbutils.pytorch.placement.recorder import ExplicitCopies, Recorder
+from nbutils.pytorch.placement.recorder import Recorder
 from nbutils.pytorch.placement.report import PlacementReport
-from torch.utils._pytree import tree_leaves
+from nbutils.pytorch.placement.surroundings import Surroundings
+from nbutils.pytorch.watching.borrow import copied
+from nbutils.pytorch.watching.call import Call, Run, own_copy, same_random_state
 
 
-def _check(model: torch.nn.Module, inputs: Mapping[str, Any]) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if not isinstance(inputs, Mapping) or not all(isinstance(name, str) for name in inputs):
-        raise TypeError(
-            "inputs must map the names of forward's arguments to their values, such as "
-            f"{{'pixel_values': tensor}}; got a {type(inputs).__name__}"
-        )
-    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name} has no shape yet: call the lazy model once before the audit")
-        if tensor.is_meta:
-            raise ValueError(f"{name} is on the meta device, where it has no values: load the weights first")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise ValueError("TorchScript has no Python lines to report: audit the module before scripting it")
-
-
-def _choose_device(model: torch.nn.Module, device: str | torch.device | None) -> torch.device:
+def _choose_device(call: Call, device: str | torch.device | None) -> torch.device:
     if device is not None:
         return torch_device(device)
-    in_use = {tensor.device for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_cpu}
+    in_use = call.devices
     if len(in_use) > 1:
         raise ValueError(f"the model is spread over {sorted(map(str, in_use))}: pass one of them as device")
-    return in_use.pop() if in_use else torch_device()
+    return in_use[0] if in_use else torch_device()
 
 
-def _own_copy(inputs: Mapping[str, Any], move: Move) -> dict[str, Any]:
-    """Each pass gets its own inputs, because a model may write to them, as it does to a key-value cache."""
-    tensors = [leaf for leaf in tree_leaves(dict(inputs)) if isinstance(leaf, torch.Tensor)]
-    # A caller who has placed some inputs means the rest to stay on the host, as sequence lengths must.
-    placed = any(not tensor.is_cpu for tensor in tensors)
+def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
+    if call.run and not call.places.calls:
+        yield "the model: run called none of its modules"
+    if recorder.saw_backward and not stepped:
+        yield "an optimizer's step: none was taken"
+    if call.optimizers and call.optimizers.met_idle_scaler:
+        yield "the gradient scaler, which is turned off here. Turned on, it waits once in each step"
+    if stand_in.StandInTensor.used_in_threads:
+        yield "the work of other threads"
+    if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in call.module.modules()):
+        yield "what torch.compile makes of the model, which ran uncompiled"
+    yield from (f"{what}, at {'; '.join(lines)}" for what, lines in recorder.unseen.items())
 
-    def own(tensor: torch.Tensor) -> torch.Tensor:
-        clone = tensor.detach().clone()
-        return clone if placed and tensor.is_cpu else move(clone)
 
-    memo = {id(tensor): own(tensor) for tensor in tensors}
-    return {name: copied(value, own, memo) for name, value in inputs.items()}
-
-
-def _record(
-    model: torch.nn.Module, inputs: Mapping[str, Any], device: torch.device, cpu_branches: bool = False
-) -> PlacementReport:
+def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = False) -> PlacementReport:
     on_stand_in = device.type == "cpu"
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
 
-    warm_up, measured = _own_copy(inputs, move), _own_copy(inputs, move)
-    recorder = Recorder(model)
-    fork_rng = partial(torch.random.fork_rng, [] if on_stand_in else [device], device_type=device.type)
-    with ExitStack() as stack:  # each mode passes its operations on to those that were entered before it
-        stack.enter_context(fork_rng())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(stand_in.running())
-        stack.enter_context(borrowed(model, move))
-        if on_stand_in:
-            stack.enter_context(stand_in.Kernels())
-            stack.enter_context(stand_in.DataAssignments())
-        stack.enter_context(recorder)
-        stack.enter_context(ExplicitCopies(recorder))
+    warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
+    recorder = Recorder(call.places)
+    with ExitStack() as loan, ExitStack() as modes:
+        loan.enter_context(stand_in.running())
+        guard = modes.enter_context(call.prepare(device, move, loan))
+        if call.run:
+            call.places.count_calls()
+        if on_stand_in:  # each mode passes its operations on to those that were entered before it
+            modes.enter_context(stand_in.Kernels())
+            modes.enter_context(stand_in.DataAssignments())
+        modes.enter_context(recorder)
+        modes.enter_context(ExplicitCopies(recorder))
+        if on_stand_in and call.run:
+            modes.enter_context(Surroundings(recorder, guard, loan))
         if on_stand_in and not cpu_branches:
-            stack.enter_context(as_an_accelerator())
-        with fork_rng():
-            recorder.watch(partial(model, **warm_up))
+            modes.enter_context(as_an_accelerator(recorder))
+        modes.enter_context(also_in_backward())
+        with same_random_state(device):
+            call(warm_up)
             synchronize(device)
-        output = recorder.watch(partial(model, **measured))
-        events, operations = list(recorder.events), recorder.operations
+        recorder.restart()
+        steps_before = call.optimizers and call.optimizers.steps
+        output = call(measured)
+        modes.close()
         synchronize(device)
-    if on_stand_in:
-        return PlacementReport("stand-in", events, operations, copied(output, stand_in.unwrap), cpu_branches)
-    return PlacementReport(str(device), events, operations, output)
+        stepped = bool(call.optimizers and call.optimizers.steps != steps_before)
+        unseen = list(_unseen(call, recorder, stepped))
+        if on_stand_in or call.run:  # a weight that it returns is about to be wound back
+            output = copied(output, lambda tensor: stand_in.unwrap(tensor).detach().clone())
+    called = "call of run" if call.run else "forward pass"
+    if not call.run and call.model is not call.module:
+        called = f"call of {getattr(call.model, '__name__', 'the method')}"
+    name = "stand-in" if on_stand_in else str(device)
+    return PlacementReport(name, recorder.events, recorder.operations, output, cpu_branches, called, unseen)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def audit_placement(
-    model: torch.nn.Module, inputs: Mapping[str, Any], device: str | torch.device | None = None
+    model: torch.nn.Module | Callable[..., Any],
+    inputs: Any,
+    device: str | torch.device | None = None,
+    *,
+    run: Run | None = None,
 ) -> PlacementReport:
     """Records each upload and each forced sync in one warmed-up `model(**inputs)`, without gradients.
 
+    `model` may be a module's method, such as `generate`. `run(model, inputs)` replaces the call, and may
+    do a whole training step, twice. The model, its optimizer and the inputs are left as they were.
+
     `device` defaults to the accelerator that the model is on, or else the best one present. The CPU has no
-    host traffic, so it means the stand-in device. The model and the inputs are left as they were.
+    host traffic, so it means the stand-in device.
     """
-    _check(model, inputs)
-    chosen = _choose_device(model, device)
+    call = Call(model, run)
+    call.check(inputs)
+    chosen = _choose_device(call, device)
     try:
-        return _record(model, inputs, chosen)
+        return _record(call, inputs, chosen)
     except (RuntimeError, ImportError) as error:
         if chosen.type != "cpu" or isinstance(error, stand_in.PlacementError):
             raise
     # The model's branch for accelerators may need what the stand-in lacks: a kernel, or a generator.
-    return _record(model, inputs, chosen, cpu_branches=True)
+    return _record(call, inputs, chosen, cpu_branches=True)

@@ -4,13 +4,16 @@ The kernels know it as `cpu:0`. The model is shown `privateuseone`, so that it t
 an accelerator, and whatever it says with that name, or with `cuda`, is translated back.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from nbutils.pytorch.placement.recorder import Recorder
 from nbutils.pytorch.placement.stand_in import DEVICE, HOST, StandInTensor
+from nbutils.pytorch.watching.places import TORCH, frames
 from torch.overrides import TorchFunctionMode
 
 _KIND = torch._C._get_privateuse1_backend_name()
@@ -18,8 +21,16 @@ _SHOWN = torch.device(_KIND, 0)
 _MEANINGS = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
 
 
+def _torch_is_asking() -> bool:
+    return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
+
+
 def _inward(value: Any) -> Any:
-    return _MEANINGS.get(str(value), value) if isinstance(value, torch.device | str) else value
+    if not isinstance(value, torch.device | str):
+        return value
+    if value == DEVICE and _torch_is_asking():  # its clipping and optimizers get the name from the kernels
+        return value
+    return _MEANINGS.get(str(value), value)
 
 
 def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -32,14 +43,21 @@ def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: A
 
 
 class _Disguise(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.device, torch._C._nn._parse_to):  # their answers go back to the model's code
             return func(*args, **kwargs)
         if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
-            return _SHOWN
+            # A checkpoint compares the devices that it read inside an operation and outside one.
+            return DEVICE if sys._getframe(1).f_code.co_name == "_default_meta_extractor" else _SHOWN
         if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
             return False
+        if func == torch.Tensor.is_cuda.__get__ and not _torch_is_asking():
+            self.recorder.miss("code that runs only on CUDA")
         if func is torch.Tensor.type:
             return _legacy_type(*args, **kwargs)
         if func is torch.Tensor.pin_memory:
@@ -52,14 +70,14 @@ class _Disguise(TorchFunctionMode):
 
 
 @contextmanager
-def as_an_accelerator() -> Iterator[None]:
+def as_an_accelerator(recorder: Recorder) -> Iterator[None]:
     lacks_module = not hasattr(torch, _KIND)
     if lacks_module:  # torch.autocast(x.device.type) asks the device's module for its dtypes
         setattr(
             torch, _KIND, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
         )
     try:
-        with _Disguise():
+        with _Disguise(recorder):
             yield
     finally:
         if lacks_module:

@@ -1,52 +1,47 @@
 """What the audit found."""
 
-import sys
-from dataclasses import dataclass
-from pathlib import PurePath
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbutils.extras import naming_missing_extra
-from nbutils.report import Report, Rows, byte_size
+from nbutils.pytorch.placement.cures import cure_for
+from nbutils.pytorch.watching.places import Place
+from nbutils.report import Report, Rows, byte_size, counted, without_empty_columns
 
 
 @dataclass(frozen=True)
-class Event:
-    """One copy to the device (`kind` is "upload"), or one wait for it ("sync")."""
+class Event(Place):
+    """A copy to the device (`kind` is "upload"), or a wait for it ("sync"). `nbytes` covers all `count`."""
 
     kind: str
     operation: str
     nbytes: int
-    file: str
-    line: int
-    source: str
-    module: str
+    count: int = 1
 
     @property
-    def location(self) -> str:
-        return f"{self.file}:{self.line}"
-
-    @property
-    def short_location(self) -> str:
-        """The file's name alone, or the number of a notebook's cell."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        cell = shell and shell.compile.format_code_name(self.file)
-        return f"cell {cell[1]}, line {self.line}" if cell else f"{PurePath(self.file).name}:{self.line}"
+    def cure(self) -> str:
+        return cure_for(self.operation, self.phase, is_own_line=self.location == self.user_location)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _as_one(group: list[Event]) -> Event:
+    first, others = group[0], len({event.module for event in group}) - 1
+    module = first.module + f" and {others} more" * bool(others)
+    return replace(first, count=len(group), nbytes=sum(event.nbytes for event in group), module=module)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class PlacementReport(Report):
-    """One forward pass. `events` are in the order in which they happened; `output` is what it returned."""
+    """One call. `events` are in the order in which they happened; `output` is what it returned."""
 
     device: str
     events: list[Event]
     operations: int
     output: Any
     cpu_branches: bool = False
-    _json = ("device", "stand_in", "cpu_branches", "operations", "events")
+    called: str = "forward pass"
+    unseen: list[str] = field(default_factory=list)
+    _json = ("device", "stand_in", "cpu_branches", "called", "operations", "events", "rows", "unseen")
 
     @property
     def stand_in(self) -> bool:
@@ -60,18 +55,27 @@ class PlacementReport(Report):
     def syncs(self) -> list[Event]:
         return [event for event in self.events if event.kind == "sync"]
 
+    def _grouped(self, key: Callable[[Event], Hashable]) -> list[list[Event]]:
+        groups: dict[Hashable, list[Event]] = {}
+        for event in self.events:
+            groups.setdefault(key(event), []).append(event)
+        return sorted(groups.values(), key=lambda group: (-len(group), -sum(e.nbytes for e in group)))
+
     def by_line(self) -> list[list[Event]]:
         """The events of each kind and source line, the most frequent first."""
-        groups: dict[tuple[str, str], list[Event]] = {}
-        for event in self.events:
-            groups.setdefault((event.kind, event.location), []).append(event)
-        return sorted(groups.values(), key=lambda group: (-len(group), -sum(e.nbytes for e in group)))
+        return self._grouped(lambda event: (event.kind, event.location))
+
+    @property
+    def rows(self) -> list[Event]:
+        """The table's rows: each stands for all the repeats of one event, and has their `count`."""
+        groups = self._grouped(lambda e: (e.kind, e.operation, e.phase, e.location, e.user_location))
+        return list(map(_as_one, groups))
 
     @property
     def finding(self) -> str:
         size = f" ({byte_size(sum(event.nbytes for event in self.uploads))})" if self.uploads else ""
-        uploads, syncs = _counted(len(self.uploads), "upload"), _counted(len(self.syncs), "sync")
-        return f"{uploads}{size} and {syncs} in one forward pass"
+        uploads, syncs = counted(len(self.uploads), "upload"), counted(len(self.syncs), "sync")
+        return f"{uploads}{size} and {syncs} in one {self.called}"
 
     @property
     def where(self) -> str:
@@ -79,19 +83,22 @@ class PlacementReport(Report):
 
     def _findings(self) -> list[str]:
         caveat = ". The model's code for accelerators cannot run there, so this audits its code for the CPU"
-        operations = _counted(self.operations, "operation")
-        return [f"{self.finding} of {operations}, {self.where}{caveat * self.cpu_branches}"]
+        operations = counted(self.operations, "operation")
+        size = f" of {operations}" if self.called == "forward pass" else f", with {operations}"
+        unseen = [f"Not seen: {what}" for what in self.unseen]
+        return [f"{self.finding}{size}, {self.where}{caveat * self.cpu_branches}", *unseen]
 
     def _rows(self) -> Rows:
-        rows: list[tuple[str, ...]] = [("event", "times", "bytes", "line", "module", "source")]
-        for group in self.by_line():
-            first, others = group[0], len({event.module for event in group}) - 1
-            operations = ", ".join(dict.fromkeys(event.operation for event in group))
-            size = byte_size(sum(event.nbytes for event in group))
-            module = first.module + f" and {others} more" * bool(others)
-            what = f"{first.kind} ({operations})"
-            rows.append((what, str(len(group)), size, first.short_location, module, first.source))
-        return rows
+        heading = ("event", "times", "bytes", "phase", "line", "reached from", "module", "usual cure")
+        rows = [
+            (
+                *(f"{row.kind} ({row.operation})", str(row.count), byte_size(row.nbytes), row.phase),
+                *row.described(),
+                *(row.module, row.cure),
+            )
+            for row in self.rows
+        ]
+        return without_empty_columns([heading, *rows])
 
     def plot(self) -> None:
         """Draws the events and the bytes of each line."""

@@ -5,14 +5,17 @@ Nothing is registered with torch, because a registered back end lasts for the pr
 `cpu`.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from nbutils.pytorch.watching.operations import tensors_in
+from nbutils.pytorch.watching.undo import written_arguments, written_by
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 DEVICE = torch.device("cpu", 0)
 HOST = torch.device("cpu")
@@ -29,23 +32,28 @@ class PlacementError(RuntimeError):
 class StandInTensor(torch.Tensor):
     """One that outlives its audit, as in a global cache, acts as the CPU tensor that it wraps."""
 
-    audits_running = 0
+    audits_running: ClassVar[list[int]] = []  # their threads
+    used_in_threads = False
     values_on_host: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values: torch.Tensor) -> "StandInTensor":
-        with torch.inference_mode(values.is_inference()):  # or autograd rejects a view of an older tensor
-            tensor = torch.Tensor._make_wrapper_subclass(
-                cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
-            )
-        torch._C._set_conj(tensor, values.is_conj())
-        torch._C._set_neg(tensor, values.is_neg())
+        if values.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(values.is_inference()):  # or autograd rejects a view of an older tensor
+                return cls.__new__(cls, values)
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
+        )
+        if values.is_conj() or values.is_neg():
+            torch._C._set_conj(tensor, values.is_conj())
+            torch._C._set_neg(tensor, values.is_neg())
         tensor.values_on_host = values
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if cls.audits_running:
+            cls.used_in_threads |= threading.get_ident() not in cls.audits_running
             return _run(op, args, kwargs or {})
         args, kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
         return op(*args, **kwargs)
@@ -74,16 +82,24 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.values_on_host if isinstance(tensor, StandInTensor) else tensor
 
 
-def _refuse_host_operands(op: Any, tensors: list[torch.Tensor], args: Any) -> None:
+def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    return type(value)([_mapped(change, item) for item in value]) if type(value) in (list, tuple) else value
+
+
+def _refuse_host_operands(
+    op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]
+) -> None:
     if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
         raise PlacementError(
             "a tensor on the host is indexed by one on the device, which accelerators refuse"
         )
     if op.overloadpacket in _TAKE_HOST_TENSORS:
         return
-    for tensor in tensors:
-        on_host = not isinstance(tensor, StandInTensor) and tensor.layout == torch.strided
-        if on_host and tensor.dim() and tensor.numel():
+    for tensor in on_host:
+        is_number = not tensor.dim() and not any(tensor is target for target in written)
+        if tensor.layout == torch.strided and tensor.numel() and not is_number:
             raise PlacementError(
                 f"{op.overloadpacket.__name__} mixes a device tensor with a host tensor of shape "
                 f"{tuple(tensor.shape)}, which accelerators refuse: create that tensor with device=, "
@@ -92,29 +108,29 @@ def _refuse_host_operands(op: Any, tensors: list[torch.Tensor], args: Any) -> No
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    on_device = any(isinstance(tensor, StandInTensor) for tensor in tensors)
-    if on_device:
-        _refuse_host_operands(op, tensors, args)
+    tensors = tensors_in([*args, *kwargs.values()])
+    on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
+    on_device = len(on_host) < len(tensors)
+    written = written_by(op, args, kwargs) if written_arguments(op) else []
+    if on_device and on_host:
+        _refuse_host_operands(op, on_host, args, written)
     if kwargs.get("device") is not None:
         on_device = kwargs["device"] == DEVICE
         kwargs = {**kwargs, "device": HOST} if on_device else kwargs
-    plain_args, plain_kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
-    written = {id(unwrap(tensor)): tensor for tensor in tensors} if op._schema.is_mutable else {}
+    result = op(*_mapped(unwrap, args), **{name: _mapped(unwrap, value) for name, value in kwargs.items()})
 
     def place(values: torch.Tensor) -> torch.Tensor:
-        tensor = written.get(id(values))
-        if tensor is None:
-            return wrap(values) if on_device else values
-        if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as after unsqueeze_
-            with torch._C.DisableTorchFunction():
-                tensor.data = wrap(values)
-        return tensor
+        for tensor in written:
+            if unwrap(tensor) is values:
+                if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as after unsqueeze_
+                    with torch._C.DisableTorchFunction():
+                        tensor.data = wrap(values)
+                return tensor
+        return wrap(values) if on_device else values
 
     if op.overloadpacket is _aten._pack_padded_sequence:  # its batch sizes belong on the host
         return place(result[0]), result[1]
-    return tree_map_only(torch.Tensor, place, result)
+    return _mapped(place, result)
 
 
 class Kernels(TorchDispatchMode):
@@ -129,6 +145,9 @@ class DataAssignments(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
+            if all(isinstance(tensor, StandInTensor) for tensor in args):  # swapping would drop its gradient
+                args[0].values_on_host = args[1].values_on_host
+                return func(*args)
             tensor, replacement = args[0], args[1].detach()
             if isinstance(tensor, torch.nn.Parameter):
                 replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
@@ -138,8 +157,9 @@ class DataAssignments(TorchFunctionMode):
 
 @contextmanager
 def running() -> Iterator[None]:
-    StandInTensor.audits_running += 1
+    StandInTensor.audits_running.append(threading.get_ident())
+    StandInTensor.used_in_threads = False
     try:
         yield
     finally:
-        StandInTensor.audits_running -= 1
+        StandInTensor.audits_running.remove(threading.get_ident())

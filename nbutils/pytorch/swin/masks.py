@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from nbutils.pytorch import hpu
 from torch.nn.functional import pad
 
 MOST_MASKS = 32
@@ -48,7 +49,7 @@ def corner_mask(like: torch.Tensor, used: int, window: int) -> torch.Tensor:
 
 
 def is_recording_a_graph(x: torch.Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or hpu.is_in_graph.get():
         return True
     capturing = getattr(getattr(torch, x.device.type, None), "is_current_stream_capturing", None)
     return bool(capturing and capturing())

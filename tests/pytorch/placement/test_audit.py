@@ -12,6 +12,8 @@ from nbutils.pytorch.placement import audit
 from torch import nn
 from torch.nn import functional as F
 
+from tests.pytorch.training import llama
+
 X = torch.tensor([[1.0, -2.0, 3.0], [-4.0, 5.0, 6.0]])
 
 
@@ -256,11 +258,6 @@ def test_one_tensor_given_twice_stays_one():
             return x is y
 
     assert nbutils.audit_placement(Same(), {"x": X, "y": X}, "cpu").output
-
-
-def llama():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes))
 
 
 SEQUENCE = torch.linspace(-1, 1, 48).reshape(2, 3, 8)

@@ -1,0 +1,112 @@
+"""Puts a caller's model on a device for a while, and gives it back as it was.
+
+A plain deep copy would double the weights' memory, and would fail on modules that hold a lock or a
+closure. So each module stays itself, and so does each weight, dict or list that it holds, which an
+optimizer or a hook may refer to. Only their contents are exchanged.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+CONTAINERS = (dict, OrderedDict, defaultdict, list)
+
+
+class _CopyingTensorsWith(TorchFunctionMode):
+    def __init__(self, move: Move) -> None:
+        super().__init__()
+        self.move = move
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.move(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
+    """A deep copy whose tensors went through `move`. What cannot be copied is shared."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    memo = {} if memo is None else memo
+    known = len(memo)
+    with suppress(Exception), _CopyingTensorsWith(move):
+        return copy.deepcopy(value, memo)
+    while len(memo) > known:  # the failed copy left half-built objects there
+        memo.popitem()
+    return value
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
+        yield
+
+
+def _exchange(one: torch.Tensor, other: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors` refuses a weight that a live loss refers to, or spoils that loss."""
+    torch.clear_autocast_cache()  # its weak references would block the swap
+    torch._C._swap_tensor_impl(one, other)
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+
+
+def _keep(tensor: torch.Tensor, until: ExitStack) -> None:
+    """One that need not move keeps its class, which may be a quantizer's, or Habana's for shared weights."""
+    if not tensor.is_inference():
+        until.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        for name in ("grad", "requires_grad", "data"):
+            until.callback(setattr, tensor, name, getattr(tensor, name))
+        tensor.grad = None if tensor.grad is None else tensor.grad.detach()  # Module.to would rewrite it
+
+
+def lend(tensor: torch.Tensor, move: Move, until: ExitStack) -> None:
+    """The same object is on the device until then, and afterwards has its old gradient and version."""
+    with unwatched():
+        data, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
+        if (moved := move(data)) is data:
+            return _keep(tensor, until)
+        with torch.inference_mode(moved.is_inference()):
+            if isinstance(tensor, torch.nn.Parameter):
+                moved = torch.nn.Parameter(moved, tensor.requires_grad)
+            moved.requires_grad_(tensor.requires_grad)
+        if gradient is not None and gradient.layout == torch.strided:
+            moved.grad = move(gradient.data)
+        vars(moved).update({name: value for name, value in vars(tensor).items() if name not in vars(moved)})
+        _exchange(tensor, moved)
+        until.callback(_exchange, tensor, moved)
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if hooks := getattr(tensor, name):
+                setattr(tensor, name, hooks)  # which attaches them to the new contents
+
+
+def refill(container: dict | list, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def borrow(model: torch.nn.Module, move: Move, until: ExitStack) -> None:
+    """Moves what `model.to()` would move. Tensors that are plain attributes stay where they are."""
+    held = [
+        (name, value, copy.copy(value))
+        for module in model.modules()
+        for name, value in [("", vars(module)), *vars(module).items()]
+        if type(value) in CONTAINERS
+    ]
+    kept = [*model.modules(), *model.parameters(), *(container for _, container, _ in held)]
+    memo = {id(value): value for value in kept}
+    memo |= {id(buffer): move(buffer.detach().clone()) for buffer in model.buffers()}
+    for name, container, contents in held:
+        until.callback(refill, container, contents)
+        if not name.endswith("_hooks"):  # a hook's owner may be as large as a whole trainer
+            for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+                container[key] = copied(value, lambda tensor: tensor.detach().clone(), memo)
+    for weight in model.parameters():
+        lend(weight, move, until)

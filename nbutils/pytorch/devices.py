@@ -12,8 +12,7 @@ def _count(kind: str) -> int:
     if kind == "hpu":
         hpu.register()
     backend = getattr(torch, kind, None)
-    count = backend.device_count() if backend is not None and backend.is_available() else 0
-    return min(count, 1) if kind == "hpu" else count  # a process gets one Gaudi, always as number 0
+    return backend.device_count() if backend is not None and backend.is_available() else 0
 
 
 def present_devices() -> dict[str, str]:

@@ -8,11 +8,9 @@ from nbutils.pytorch.devices import present_devices
 from nbutils.pytorch.watching.call import same_random_state
 
 
-def test_the_bridge_is_loaded_and_a_process_has_one_card(gaudi):
+def test_the_bridge_is_loaded_when_a_device_is_asked_for(gaudi):
     assert not hasattr(torch, "hpu")
-    assert nbutils.torch_device() == torch.device("hpu") and present_devices()["hpu"] == "GAUDI2"
-    with pytest.raises(ValueError, match="no device 'hpu:1'"):
-        nbutils.torch_device("hpu:1")
+    assert nbutils.torch_device() == torch.device("hpu") and present_devices()["hpu:7"] == "GAUDI2"
 
 
 @pytest.mark.parametrize("variable", [None, "0", "1", "2"])

@@ -49,11 +49,12 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
     recorder = Recorder(call.places)
     with ExitStack() as loan, ExitStack() as modes:
         loan.enter_context(stand_in.running())
-        guard = modes.enter_context(call.prepare(device, move, loan))
+        guard = call.prepare(device, move, loan)
         if call.run:
             call.places.count_calls()
-        if on_stand_in:  # each mode passes its operations on to those that were entered before it
-            modes.enter_context(stand_in.Kernels())
+        # Each mode passes its operations on to those that were entered before it.
+        modes.enter_context(stand_in.Kernels(guard) if on_stand_in else guard)
+        if on_stand_in:
             modes.enter_context(stand_in.DataAssignments())
         modes.enter_context(recorder)
         modes.enter_context(ExplicitCopies(recorder))

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from nbutils.pytorch.watching.operations import tensors_in
-from nbutils.pytorch.watching.undo import written_arguments, written_by
+from nbutils.pytorch.watching.operations import EagerMode, tensors_in
+from nbutils.pytorch.watching.undo import UndoingWrites, written_arguments, written_by
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 DEVICE = torch.device("cpu", 0)
@@ -107,7 +106,7 @@ def _refuse_host_operands(
             )
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None = None) -> Any:
     tensors = tensors_in([*args, *kwargs.values()])
     on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
     on_device = len(on_host) < len(tensors)
@@ -117,7 +116,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("device") is not None:
         on_device = kwargs["device"] == DEVICE
         kwargs = {**kwargs, "device": HOST} if on_device else kwargs
-    result = op(*_mapped(unwrap, args), **{name: _mapped(unwrap, value) for name, value in kwargs.items()})
+    plain_args, plain_kwargs = _mapped(unwrap, args), {k: _mapped(unwrap, v) for k, v in kwargs.items()}
+    result = guard.run(op, plain_args, plain_kwargs) if guard else op(*plain_args, **plain_kwargs)
 
     def place(values: torch.Tensor) -> torch.Tensor:
         for tensor in written:
@@ -133,11 +133,15 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _mapped(place, result)
 
 
-class Kernels(TorchDispatchMode):
+class Kernels(EagerMode):
     """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
 
+    def __init__(self, guard: UndoingWrites) -> None:
+        super().__init__()
+        self.guard = guard  # called, because as one more mode it would add a trip through the dispatcher
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(op, args, kwargs or {})
+        return _run(op, args, kwargs or {}, self.guard)
 
 
 class DataAssignments(TorchFunctionMode):

@@ -100,9 +100,11 @@ class Signatures(Watcher):
         inherited += [self._by_size[size] for size in _sizes(given + made) if size in self._by_size]
         if inherited or self._default or not self.batch:
             return next(iter(inherited), self._default)
-        if not ran_before and self._latest and self._latest.kind == "branch":
+        # One line of these runs many operations, as when a second backward pass adds to the gradients.
+        is_reshaped = ran_before and self.places.here().phase not in ("backward", "optimizer")
+        if not is_reshaped and self._latest and self._latest.kind == "branch":
             return self._latest
-        return self._origin("values" if ran_before else "branch", self.places.here())
+        return self._origin("values" if is_reshaped else "branch", self.places.here())
 
     def _grows(self, place: Place, before: torch.Size, after: torch.Size) -> bool:
         """Whether a line extends what it joined in an earlier call. A dense block does so within one."""

@@ -49,6 +49,15 @@ def same_random_state(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _let_trainers_step(until: ExitStack) -> None:
+    """transformers' `training_step` needs an attribute that only `train` sets."""
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    name = "current_gradient_accumulation_steps"
+    if trainer and not hasattr(trainer, name):
+        setattr(trainer, name, 1)
+        until.callback(delattr, trainer, name)
+
+
 class Call:
     """`run(model, inputs)`, or else `model(**inputs)` without gradients."""
 
@@ -86,6 +95,7 @@ class Call:
         until.callback(guard.undo)
         if self.run:
             self.optimizers = Optimizers(self.module, move, until)
+            _let_trainers_step(until)
         borrow(self.module, move, until)
         return guard
 

@@ -39,7 +39,14 @@ def _is_composite(op: Any) -> bool:
     return op.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
 
 
-class Watcher(TorchDispatchMode):
+class EagerMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """An audit has turned compiling off, and shielding each operation from it again is slow."""
+        return False
+
+
+class Watcher(EagerMode):
     """Runs each operation, and then shows it to `saw`."""
 
     def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:

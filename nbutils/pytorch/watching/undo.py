@@ -4,8 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.pytorch.watching.operations import tensors_in
-from torch.utils._python_dispatch import TorchDispatchMode
+from nbutils.pytorch.watching.operations import EagerMode, tensors_in
 
 
 @cache
@@ -32,7 +31,7 @@ def _memory(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
 
 
-class UndoingWrites(TorchDispatchMode):
+class UndoingWrites(EagerMode):
     """Saves a tensor just before the first write to it, so that a forward pass copies no weights."""
 
     def __init__(self) -> None:
@@ -44,7 +43,9 @@ class UndoingWrites(TorchDispatchMode):
         return _memory(tensor) not in self.made
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for target in written_by(op, args, kwargs) if written_arguments(op) else ():
             if self.is_old(target):
                 view = (_memory(target), target.storage_offset(), target.shape, target.stride(), target.dtype)

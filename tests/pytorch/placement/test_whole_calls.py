@@ -213,7 +213,6 @@ def test_the_training_step_of_a_trainer(lora, tmp_path):
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True, bf16=True))
     trainer.create_optimizer_and_scheduler(10)
-    trainer.current_gradient_accumulation_steps = 1
     inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS), "labels": IDS}
 
     def step(model, inputs):
@@ -230,6 +229,10 @@ def test_the_training_step_of_a_trainer(lora, tmp_path):
     assert ("item", "other", 1) in found(report) and "download" not in [row.operation for row in report.rows]
     (assumed,) = report.unseen
     assert "variable that holds the CPU" in assumed and "trainer.py" in assumed
+    forward, whole = (nbutils.audit_shapes(model, [inputs], run=run) for run in (None, trainer.training_step))
+    assert whole.new_per_batch > forward.new_per_batch
+    assert not hasattr(trainer, "current_gradient_accumulation_steps")
+    trainer.current_gradient_accumulation_steps = 1
     assert report.output == pytest.approx([step(model, inputs) for _ in range(2)][1], rel=1e-2)
 
 

@@ -248,6 +248,11 @@ def test_code_that_runs_for_the_first_time_is_not_blamed_on_a_shape():
     assert (source.kind, source.batches, source.place.user_source) == ("branch", [2], "optimizer.step()")
 
 
+def test_adding_to_gradients_is_not_blamed_on_values():
+    report = nbutils.audit_shapes(network(), [BATCH] * 3, run=lambda m, b: m(b["x"]).sum().backward())
+    assert [(source.kind, source.batches) for source in report.sources] == [("branch", [1])]
+
+
 def test_on_an_accelerator_the_hosts_own_work_does_not_count(monkeypatch):
     """The meta device takes the path of a real one."""
     monkeypatch.setattr("nbutils.pytorch.watching.call.Call.devices", [torch.device("meta")])

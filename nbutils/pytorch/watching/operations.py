@@ -1,11 +1,13 @@
 """Reads torch's operations. This runs for each of them, so it avoids pytrees, which take ten times longer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+Execute = Callable[[Any, Any, dict[str, Any]], Any]  # given an operation and its arguments
 
 SIZED_BY_VALUES = {
     *("nonzero", "masked_select", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
@@ -47,7 +49,11 @@ class EagerMode(TorchDispatchMode):
 
 
 class Watcher(EagerMode):
-    """Runs each operation, and then shows it to `saw`."""
+    """Has `execute` run each operation, and shows it to `saw`. That is quicker than a second mode."""
+
+    def __init__(self, execute: Execute) -> None:
+        super().__init__()
+        self.execute = execute
 
     def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
@@ -58,6 +64,6 @@ class Watcher(EagerMode):
         if _is_composite(op):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        result = op(*args, **kwargs)
+        result = self.execute(op, args, kwargs)
         self.saw(op, args, kwargs, result)
         return result

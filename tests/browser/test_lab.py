@@ -24,7 +24,6 @@ def lab_url(tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "NOTEBOOKS", shutil.copytree(commands.NOTEBOOKS, tmp_path / "notebooks"))
     for folder in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
         monkeypatch.setenv(folder, str(tmp_path / folder))
-    monkeypatch.setenv("NBUTILS_MODEL", "mini")
     python, log = Path(sys.executable), tmp_path / "log"
     command = [*commands.lab_command(python), "--no-browser", "--expose-app-in-browser"]
     with log.open("w") as file, subprocess.Popen(command, stderr=file, env=commands.variables(python)) as lab:
@@ -93,8 +92,19 @@ def test_a_picked_device_is_kept_and_used(lab_url, page, tmp_path):
     screenshots(page, tmp_path)
 
 
-@pytest.mark.usefixtures("mini_folder")
-def test_the_sana_demo_draws_saves_and_explains_mistakes(lab_url, page, tmp_path):
+@pytest.fixture
+def other_picks(monkeypatch):
+    """The headless runs take the defaults."""
+    for name, pick in {
+        "MODEL": "mini-sprint",
+        "COMPRESSION": "int4",
+        "FIX": "factor",
+        "DEVICE": "cpu",
+    }.items():
+        monkeypatch.setenv(f"NBUTILS_{name}", pick)
+
+
+def test_the_sana_demo_draws_saves_and_explains_mistakes(other_picks, lab_url, page, tmp_path):
     run_all(page, lab_url, "02_sana_on_gpu.ipynb")
     generate, picture = page.get_by_role("button", name="Generate"), page.locator("img.widget-image")
     prompt, width = page.get_by_label("prompt", exact=True), page.get_by_label("width", exact=True)
@@ -107,6 +117,7 @@ def test_the_sana_demo_draws_saves_and_explains_mistakes(lab_url, page, tmp_path
         outputs(page, re.compile(answer)).wait_for()
 
     ask("a red circle", 64, "Generated on")
+    expect(outputs(page, "Compression: int4")).to_have_count(1)
     first = picture.screenshot()
     ask(" ", 64, "Not generated: .*prompt")
     ask("a blue cross", 50, "Not generated: .*multiple of 32")

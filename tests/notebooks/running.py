@@ -17,6 +17,7 @@ DOWNLOADS = {
     "07": ["facebook/dinov2-small"],
     "08": ["stabilityai/sdxl-vae"],
 }
+_BESIDE_ANOTHER_WORKER = {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"}  # which saves a tenth
 _BROUGHT_BY_ITS_EXTRA = {"07": ["accelerate", "peft"], "08": ["diffusers"]}
 
 
@@ -32,7 +33,7 @@ def run_copy(notebook, folder, whole=True, **variables):
     nbformat.write(content, folder / notebook.name)
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=600", "-x", "-q"]
     variables = {"NBUTILS_MODEL": "mini", "NBUTILS_RESULTS": str(folder / "results"), **variables}
-    result = python("-m", "pytest", *options, folder / notebook.name, env=variables)
+    result = python("-m", "pytest", *options, folder / notebook.name, env=_BESIDE_ANOTHER_WORKER | variables)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
 
 

@@ -5,25 +5,13 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.notebooks.running import DOWNLOADS, run_copy, run_copy_offline
+from tests.notebooks.running import DOWNLOADS, run_copy_offline
 from tools.commands import find_notebooks
 
 
 @pytest.mark.parametrize("notebook", find_notebooks(), ids=lambda path: path.stem)
 def test_a_copy_runs_offline_with_no_clicks(notebook, tmp_path):
     run_copy_offline(notebook, tmp_path)
-
-
-def test_sana_runs_with_other_picks(tmp_path):
-    (notebook,) = find_notebooks(["02"])
-    run_copy(
-        notebook,
-        tmp_path,
-        NBUTILS_MODEL="mini-sprint",
-        NBUTILS_COMPRESSION="int4",
-        NBUTILS_FIX="factor",
-        NBUTILS_DEVICE="cpu",
-    )
 
 
 def opening(number, last):

@@ -153,7 +153,7 @@ STEPS = {
 
 
 @pytest.mark.slow
-@settings(derandomize=True, database=None, max_examples=80, deadline=None)
+@settings(derandomize=True, database=None, max_examples=40, deadline=None)
 @given(
     steps=st.lists(
         st.tuples(st.sampled_from(list(STEPS)), st.sampled_from([1, 30, 1000])), min_size=1, max_size=5

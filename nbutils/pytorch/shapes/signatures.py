@@ -48,7 +48,7 @@ class Signatures(Watcher):
         self.inputs = Origin("input")
         self.lines: dict[tuple[str, str], Origin] = {}
         self.foreign: set[str] = set()
-        self._known: set[int] = set()  # hashes, which take a tenth of the memory
+        self._known: set[int] = set()  # hashes, so that a long run keeps little
         self._first_batch_of_shape: dict[torch.Size, int] = {}
         self._first_batch_of_line: dict[tuple, int] = {}
         self._first_read: dict[Any, int] = {}

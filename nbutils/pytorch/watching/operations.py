@@ -1,4 +1,4 @@
-"""Reads torch's operations. This runs for each of them, so it avoids pytrees, which take ten times longer."""
+"""Reads torch's operations. This runs for each of them, so it avoids pytrees, which are slow."""
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial

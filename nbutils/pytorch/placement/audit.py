@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,13 +46,15 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
 
     warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
+    recorder = Recorder(call.places)
     with ExitStack() as loan, ExitStack() as modes:
         loan.enter_context(stand_in.running())
         guard = call.prepare(device, move, loan)
         if call.run:
             call.places.count_calls()
-        recorder = Recorder(call.places, partial(stand_in.execute, guard=guard) if on_stand_in else guard.run)
-        if on_stand_in:  # each mode passes its calls on to those that were entered before it
+        # Each mode passes its operations on to those that were entered before it.
+        modes.enter_context(stand_in.Kernels(guard) if on_stand_in else guard)
+        if on_stand_in:
             modes.enter_context(stand_in.DataAssignments())
         modes.enter_context(recorder)
         modes.enter_context(ExplicitCopies(recorder))

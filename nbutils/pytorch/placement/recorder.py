@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from nbutils.pytorch.placement.report import Event
 from nbutils.pytorch.placement.stand_in import HOST, INDEXING
-from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Execute, Watcher, is_foreign, is_mask
+from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Watcher, is_foreign, is_mask
 from nbutils.pytorch.watching.places import Places, is_backward
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
@@ -75,8 +75,8 @@ def _may_be_traffic(op: Any) -> bool:
 
 
 class Recorder(Watcher):
-    def __init__(self, places: Places, execute: Execute) -> None:
-        super().__init__(execute)
+    def __init__(self, places: Places) -> None:
+        super().__init__()
         self.places, self.muted = places, False
         self.unseen: dict[str, list[str]] = {}
         self.restart()

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from nbutils.pytorch.watching.operations import tensors_in
+from nbutils.pytorch.watching.operations import EagerMode, tensors_in
 from nbutils.pytorch.watching.undo import UndoingWrites, written_arguments, written_by
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -53,7 +53,7 @@ class StandInTensor(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if cls.audits_running:
             cls.used_in_threads |= threading.get_ident() not in cls.audits_running
-            return execute(op, args, kwargs or {})
+            return _run(op, args, kwargs or {})
         args, kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -106,8 +106,7 @@ def _refuse_host_operands(
             )
 
 
-def execute(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None = None) -> Any:
-    """The stand-in's kernels. An audit sends them every operation, also those with no tensor of theirs."""
+def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None = None) -> Any:
     tensors = tensors_in([*args, *kwargs.values()])
     on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
     on_device = len(on_host) < len(tensors)
@@ -132,6 +131,17 @@ def execute(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | N
     if op.overloadpacket is _aten._pack_padded_sequence:  # its batch sizes belong on the host
         return place(result[0]), result[1]
     return _mapped(place, result)
+
+
+class Kernels(EagerMode):
+    """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
+
+    def __init__(self, guard: UndoingWrites) -> None:
+        super().__init__()
+        self.guard = guard  # called, because as one more mode it would add a trip through the dispatcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(op, args, kwargs or {}, self.guard)
 
 
 class DataAssignments(TorchFunctionMode):

@@ -62,12 +62,12 @@ def audit_shapes(
     call = Call(model, run)
     _check(batches, buckets)
     device = next(iter(call.devices), torch.device("cpu"))
+    signatures = Signatures(call.places, counts_host=device.type == "cpu")
     layouts: list[Layout] = []
     combinations: set[frozenset] = set()
     recompiling = []
     with ExitStack() as loan:
         guard = call.prepare(device, lambda tensor: tensor, loan)
-        signatures = Signatures(call.places, guard.run, counts_host=device.type == "cpu")
         call.places.count_calls()
         for index, inputs in enumerate(batches):
             call.check(inputs, f"batch {index}")
@@ -76,10 +76,10 @@ def audit_shapes(
             combinations.add(frozenset(layout.items()))
             changed = [form[0] for name, form in layout.items() if is_new and form != layouts[0].get(name)]
             signatures.begin(is_new, list(map(torch.Size, changed)))
-            with guard:  # so that it knows the copy as new, and does not save it
+            with guard:
                 own = own_copy(inputs, lambda tensor: tensor.to(device))
-            with signatures:
-                call(own)
+                with signatures:
+                    call(own)
             synchronize(device)
             if index and (is_new or signatures.new_per_batch[-1]):
                 recompiling.append(index)

@@ -5,14 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from nbutils.pytorch.watching.operations import (
-    SIZED_BY_VALUES,
-    Execute,
-    Watcher,
-    is_foreign,
-    is_mask,
-    tensors_in,
-)
+from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Watcher, is_foreign, is_mask, tensors_in
 from nbutils.pytorch.watching.places import Place, Places
 from torch.utils._pytree import tree_leaves
 
@@ -41,8 +34,8 @@ def _sizes(shapes: list[torch.Size]) -> set[int]:
 class Signatures(Watcher):
     """A signature is an operation, with the shapes and dtypes of its operands and results."""
 
-    def __init__(self, places: Places, execute: Execute, counts_host: bool) -> None:
-        super().__init__(execute)
+    def __init__(self, places: Places, counts_host: bool) -> None:
+        super().__init__()
         self.places, self.counts_host = places, counts_host
         self.new_per_batch: list[int] = []
         self.inputs = Origin("input")

@@ -87,7 +87,7 @@ class Call:
             return self.places.call(self.run or (lambda model, given: model(**given)), self.model, inputs)
 
     def prepare(self, device: torch.device, move: Move, until: ExitStack) -> UndoingWrites:
-        """Borrows the model. Send each operation through the guard that this returns."""
+        """Borrows the model. Make each call inside the mode that this returns."""
         until.enter_context(same_random_state(device))
         until.enter_context(torch.compiler.set_stance("force_eager"))
         until.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames

@@ -1,13 +1,11 @@
 """Reads torch's operations. This runs for each of them, so it avoids pytrees, which are slow."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-
-Execute = Callable[[Any, Any, dict[str, Any]], Any]  # given an operation and its arguments
 
 SIZED_BY_VALUES = {
     *("nonzero", "masked_select", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
@@ -49,11 +47,7 @@ class EagerMode(TorchDispatchMode):
 
 
 class Watcher(EagerMode):
-    """Has `execute` run each operation, and shows it to `saw`. That is quicker than a second mode."""
-
-    def __init__(self, execute: Execute) -> None:
-        super().__init__()
-        self.execute = execute
+    """Runs each operation, and then shows it to `saw`."""
 
     def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
@@ -64,6 +58,6 @@ class Watcher(EagerMode):
         if _is_composite(op):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        result = self.execute(op, args, kwargs)
+        result = op(*args, **kwargs)
         self.saw(op, args, kwargs, result)
         return result

@@ -26,8 +26,7 @@ def _choose_device(call: Call, device: str | torch.device | None) -> torch.devic
 
 
 def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
-    if call.run and not call.places.calls:
-        yield "the model: run called none of its modules"
+    yield from call.unseen()
     if recorder.saw_backward and not stepped:
         yield "an optimizer's step: none was taken"
     if call.optimizers and call.optimizers.met_idle_scaler:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from nbutils.pytorch.placement.report import Event
 from nbutils.pytorch.placement.stand_in import HOST, INDEXING
-from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Watcher, is_foreign, is_mask
+from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Watcher, is_foreign, is_mask, reads_its_size
 from nbutils.pytorch.watching.places import Places, is_backward
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
@@ -64,7 +64,7 @@ def _traffic(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Iterato
         yield "upload", "index", _size(result)
     elif name in _READS:
         yield "sync", _READS[name], 1 if isinstance(result, bool) else args[0].element_size()
-    elif name in SIZED_BY_VALUES and kwargs.get("output_size") is None:
+    elif reads_its_size(op, kwargs):
         yield "sync", name.strip("_2"), _COUNT_BYTES
 
 

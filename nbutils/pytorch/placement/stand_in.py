@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 from nbutils.pytorch.watching.operations import EagerMode, tensors_in
-from nbutils.pytorch.watching.undo import UndoingWrites, written_arguments, written_by
+from nbutils.pytorch.watching.undo import UndoingWrites, written_by
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -110,7 +110,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None
     tensors = tensors_in([*args, *kwargs.values()])
     on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
     on_device = len(on_host) < len(tensors)
-    written = written_by(op, args, kwargs) if written_arguments(op) else []
+    written = written_by(op, args, kwargs)
     if on_device and on_host:
         _refuse_host_operands(op, on_host, args, written)
     if kwargs.get("device") is not None:

@@ -28,8 +28,7 @@ def _check(batches: Any, buckets: int) -> None:
 def _unseen(call: Call, signatures: Signatures) -> Iterator[str]:
     if len(signatures.new_per_batch) == 1:
         yield "what changes between batches: there was only one"
-    if call.run and not call.places.calls:
-        yield "the model: run called none of its modules"
+    yield from call.unseen()
     for origin in signatures.lines.values():
         if origin.place and not origin.added:
             yield f"other shapes at {origin.place.short_location}, which other values would give"
@@ -72,8 +71,8 @@ def audit_shapes(
         for index, inputs in enumerate(batches):
             call.check(inputs, f"batch {index}")
             layouts.append(layout := layout_of(inputs))
-            is_new = frozenset(layout.items()) not in combinations
-            combinations.add(frozenset(layout.items()))
+            is_new = (combination := frozenset(layout.items())) not in combinations
+            combinations.add(combination)
             changed = [form[0] for name, form in layout.items() if is_new and form != layouts[0].get(name)]
             signatures.begin(is_new, list(map(torch.Size, changed)))
             with guard:

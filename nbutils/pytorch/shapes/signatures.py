@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from nbutils.pytorch.watching.operations import SIZED_BY_VALUES, Watcher, is_foreign, is_mask, tensors_in
+from nbutils.pytorch.watching.operations import Watcher, is_foreign, is_mask, reads_its_size, tensors_in
 from nbutils.pytorch.watching.places import Place, Places
 from torch.utils._pytree import tree_leaves
 
@@ -24,7 +24,7 @@ class Origin:
 def _is_sized_by_values(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if op.overloadpacket is _aten.index:
         return any(map(is_mask, args[1]))
-    return op.overloadpacket.__name__ in SIZED_BY_VALUES and kwargs.get("output_size") is None
+    return reads_its_size(op, kwargs)
 
 
 def _sizes(shapes: list[torch.Size]) -> set[int]:

@@ -86,6 +86,10 @@ class Call:
         with torch.set_grad_enabled(self.run is not None):
             return self.places.call(self.run or (lambda model, given: model(**given)), self.model, inputs)
 
+    def unseen(self) -> Iterator[str]:
+        if self.run and not self.places.calls:
+            yield "the model: run called none of its modules"
+
     def prepare(self, device: torch.device, move: Move, until: ExitStack) -> UndoingWrites:
         """Borrows the model. Make each call inside the mode that this returns."""
         until.enter_context(same_random_state(device))

@@ -23,6 +23,11 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return tensors
 
 
+def reads_its_size(op: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the result's size is known only from the values. Indexing has rules of its own."""
+    return op.overloadpacket.__name__ in SIZED_BY_VALUES and kwargs.get("output_size") is None
+
+
 def is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
 

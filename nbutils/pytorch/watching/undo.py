@@ -8,7 +8,7 @@ from nbutils.pytorch.watching.operations import EagerMode, tensors_in
 
 
 @cache
-def written_arguments(op: Any) -> list[tuple[int, str]]:
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
     """Batch norm writes to its running statistics without declaring it."""
     return [
         (position, formal.name)
@@ -18,7 +18,9 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
 
 
 def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(op))
+    if not (written := _written_arguments(op)):  # as for most operations
+        return []
+    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in written)
 
 
 @cache
@@ -46,7 +48,7 @@ class UndoingWrites(EagerMode):
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        for target in written_by(op, args, kwargs) if written_arguments(op) else ():
+        for target in written_by(op, args, kwargs):
             if self.is_old(target):
                 view = (_memory(target), target.storage_offset(), target.shape, target.stride(), target.dtype)
                 if view not in self.saved:

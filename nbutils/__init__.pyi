@@ -1,6 +1,7 @@
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .checkpoint.load import load_quantized as load_quantized
 from .errors import RepairError as RepairError
+from .errors import expect as expect
 from .extras import require as require
 from .float16.api import check_float16 as check_float16
 from .float16.api import repair_float16 as repair_float16
@@ -55,6 +56,7 @@ from .store.hub import fetch_model as fetch_model
 from .ui.demo import sana_demo as sana_demo
 from .ui.explorer import explore_results as explore_results
 from .ui.machine import describe_machine as describe_machine
+from .ui.picks import read_picks as read_picks
 from .ui.pictures import psnr as psnr
 from .ui.pictures import show_pictures as show_pictures
 from .ui.widgets import device_selector as device_selector

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 # Triton reads this when it is first imported, which any test module may cause.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
-_KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
+_KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_REPEAT_ALL", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
 _SLOW_FOLDERS = {"browser", "newest", "notebooks", "software_gpu"}
 _SLOW_FIXTURES = {"mini_folder", "sprint_folder"}
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbutils import cache_dir
 
 from tools import software_gpu
 
@@ -33,11 +34,13 @@ def _joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]
     return kept
 
 
-def _name_temporary_folders(texts: dict[str, str]) -> None:
+def _name_local_folders(texts: dict[str, str], beside: Path) -> None:
     """A report gives its folder's full path, which in a stored output would be this machine's."""
-    folder = re.escape(os.path.join(Path(tempfile.gettempdir()).resolve(), ""))
+    places = {"CACHE": cache_dir(), "NOTEBOOKS": beside, "TMPDIR": tempfile.gettempdir(), "HOME": Path.home()}
     for kind in [kind for kind in texts if kind.startswith("text")]:
-        texts[kind] = re.sub(rf"(?<![\w.]){folder}", "TMPDIR/", texts[kind])
+        for name, place in places.items():
+            folder = re.escape(str(Path(place).resolve()))
+            texts[kind] = re.sub(rf"(?<![\w.]){folder}(?![\w-])", name, texts[kind])
 
 
 def code_digest(notebook: nbformat.NotebookNode) -> str:
@@ -63,8 +66,8 @@ def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     execute(notebook, path.parent)
     for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
-        _name_temporary_folders(output)
-        _name_temporary_folders(output.get("data", {}))
+        _name_local_folders(output, path.parent)
+        _name_local_folders(output.get("data", {}), path.parent)
     unfinished = path.with_suffix(".partial")
     nbformat.write(notebook, unfinished)
     unfinished.replace(path)

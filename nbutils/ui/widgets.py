@@ -9,6 +9,7 @@ from typing import Any
 import ipywidgets
 import traitlets
 from nbutils.extras import naming_missing_extra
+from nbutils.ui.picks import recall, remembering
 
 _LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -18,8 +19,6 @@ _WIDGETS = {
     float: ipywidgets.FloatText,
     str: ipywidgets.Text,
 }
-
-_picks: dict[str, Any] = {}
 
 
 class Dropdown(ipywidgets.Dropdown):
@@ -41,11 +40,6 @@ def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
         return parse(text) if text else None
     except ValueError as error:
         raise ValueError(f"{variable}={text!r}: {error}") from None
-
-
-def _remembering(name: str, widget: ipywidgets.ValueWidget) -> ipywidgets.ValueWidget:
-    widget.observe(lambda change: _picks.update({name: change["new"]}), names="value")
-    return widget
 
 
 def _parse(text: str, kind: type) -> Any:
@@ -76,8 +70,8 @@ def option(
         raise TypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
     value = _from_environment(name, lambda text: _parse(text, kind))
     if value is None:
-        value = _picks[name] if type(_picks.get(name)) is kind else default
-    return _remembering(name, _WIDGETS[kind](value=value, description=name, **_LOOK))
+        value = pick if type(pick := recall(name, default)) is kind else default
+    return remembering(_WIDGETS[kind](value=value, description=name, **_LOOK))
 
 
 def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) -> ipywidgets.Dropdown:
@@ -92,11 +86,11 @@ def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) ->
             raise ValueError(f"expected one of {listing}")
         return found or [text]
 
-    pick = _picks.get(name, default)
-    value, *_ = _from_environment(name, choose) or [pick if pick in choices else default]
+    pick = recall(name, default, choices)
+    value, *_ = _from_environment(name, choose) or [pick]
     values = choices if value in choices else [*choices, value]
     options = [(str(choice), choice) for choice in values]
-    return _remembering(name, Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
+    return remembering(Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
 
 
 def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:
@@ -141,6 +135,6 @@ def device_selector(
     value = _from_environment(name, offer)
     if value is None:
         value = next(iter(labels)) if default is None else offer(default)
-        value = _picks[name] if _picks.get(name) in labels else value
+        value = recall(name, value, list(labels))
     options = [(f"{device} ({label})", device) for device, label in labels.items()]
-    return _remembering(name, ipywidgets.Dropdown(options=options, value=value, description=name, **_LOOK))
+    return remembering(ipywidgets.Dropdown(options=options, value=value, description=name, **_LOOK))

@@ -26,18 +26,22 @@ def uses_openvino(notebook):
     return 'describe_machine(\\"torch\\"' not in notebook.read_text(encoding="utf-8")
 
 
+def _defaults(folder):
+    return _BESIDE_ANOTHER_WORKER | {"NBUTILS_MODEL": "mini", "NBUTILS_RESULTS": str(folder / "results")}
+
+
 def run_copy(notebook, folder, whole=True, **variables):
     """Each notebook runs whole once. Its other runs leave out the cells tagged `once`."""
     content = nbformat.read(notebook, as_version=4)
     content.cells = [cell for cell in content.cells if whole or "once" not in cell.metadata.get("tags", [])]
     nbformat.write(content, folder / notebook.name)
     options = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=600", "-x", "-q"]
-    variables = {"NBUTILS_MODEL": "mini", "NBUTILS_RESULTS": str(folder / "results"), **variables}
-    result = python("-m", "pytest", *options, folder / notebook.name, env=_BESIDE_ANOTHER_WORKER | variables)
+    result = python("-m", "pytest", *options, folder / notebook.name, env=_defaults(folder) | variables)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
 
 
-def run_copy_offline(notebook, folder, whole=True):
+def offline_variables(notebook, folder):
+    """Prepares `folder` for a run with no network, and with only the libraries of the notebook's extra."""
     number = notebook.name[:2]
     for name in DOWNLOADS.get(number, []):
         with contextlib.suppress(FileNotFoundError):  # the notebook falls back, or fails with this error
@@ -50,4 +54,8 @@ def run_copy_offline(notebook, folder, whole=True):
         (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({blocked}))")
         variables["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH") or str(ROOT)])
         assert "ModuleNotFoundError" in python("-c", "import openvino", env=variables).stderr
-    run_copy(notebook, folder, whole, **variables)
+    return _defaults(folder) | variables
+
+
+def run_copy_offline(notebook, folder, whole=True):
+    run_copy(notebook, folder, whole, **offline_variables(notebook, folder))

@@ -2,12 +2,12 @@ import ipywidgets
 import pytest
 from nbutils import Device, device_selector, option
 from nbutils.openvino import devices
-from nbutils.ui import widgets
+from nbutils.ui import picks, widgets
 
 
 @pytest.fixture(autouse=True)
 def fresh_picks(monkeypatch):
-    monkeypatch.setattr(widgets, "_picks", {})
+    monkeypatch.setattr(picks, "_picks", {})
 
 
 @pytest.fixture

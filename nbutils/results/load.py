@@ -1,6 +1,8 @@
 """Finds result files, and puts them in one table."""
 
+import difflib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 from nbutils.results.schema import NUMBERS, TEXT, read_row
-from nbutils.store.names import Name, as_path, as_text
+from nbutils.store.names import Name, as_text
 
 _FIRST = ("experiment_name", "model_id", "accelerator", "seed", "status")
 _NAMED_FILES = 10
@@ -18,21 +20,40 @@ def _raise(error: OSError) -> None:
     raise error
 
 
+def _peft_results(folder: Path) -> list[Path]:
+    """A checkout of PEFT also holds the experiments' configs, which are JSON but not results."""
+    if (folder / "default_training_params.json").is_file() and (folder / "results").is_dir():
+        return [folder / "results"]  # one task, copied out of it
+    for pattern in ("method_comparison/*/results", "*/results", "results"):
+        found = [path for path in folder.glob(pattern) if path.with_name("experiments").is_dir()]
+        if found and "method_comparison" in found[0].resolve().parts:
+            return sorted(found)
+    return []
+
+
 def _files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder, onerror=_raise):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if results := _peft_results(Path(parent)):
+            folders[:] = [os.path.relpath(path, parent) for path in results]
+            continue
         for name in sorted(names):
             if name.lower().endswith(".json") and not name.startswith("."):
                 yield Path(parent, name)
 
 
-def _result_folders(folder: Path) -> list[Path]:
-    """A checkout of PEFT also holds the experiments' configs, which are JSON but not results."""
-    for pattern in ("method_comparison/*/results", "*/results", "results"):
-        found = [path for path in folder.glob(pattern) if path.with_name("experiments").is_dir()]
-        if found and "method_comparison" in found[0].resolve().parts:
-            return sorted(found)
-    return [folder]
+def _not_found(text: str, path: Path) -> str:
+    if re.match(r"(https?|ssh|git)://|git@|(www\.)?github\.com/", text, re.IGNORECASE):
+        return f"{text} is a web address: download the results, as with git clone, and give their folder"
+    problem = f"there is no file or folder at {str(path) if text else text!r}"
+    # The first part that is missing is the one that was mistyped.
+    for part in (path, *path.parents):
+        if text and os.path.isdir(part.parent) and os.access(part.parent, os.R_OK):
+            for name in difflib.get_close_matches(part.name, os.listdir(part.parent), 1):
+                if os.path.exists(meant := part.with_name(name) / path.relative_to(part)):
+                    return f"{problem}; did you mean {str(meant)!r}?"
+            break
+    return f"{problem}; give the path of a result file, or of a folder that holds some"
 
 
 def _files(source: Name) -> list[Path]:
@@ -40,21 +61,34 @@ def _files(source: Name) -> list[Path]:
         raise TypeError(
             f"expected a file or a folder, not {source!r:.60}; for a list, use load_results(*paths)"
         )
-    path = as_path(source)
-    if not as_text(source) or not path.exists():
-        raise FileNotFoundError(f"there is no file or folder at {str(source)!r}")
+    text = as_text(source)
+    path = Path(os.path.expanduser(text))  # Path.expanduser raises on "~typo"
+    if not text or not os.path.exists(path):
+        raise FileNotFoundError(_not_found(text, path.absolute()))
     if not path.is_dir():
         return [path]
-    if not (files := [file for folder in _result_folders(path) for file in _files_under(folder)]):
-        raise ValueError(f"there are no .json files in {path}")
+    if not (files := list(_files_under(path))):
+        raise ValueError(
+            f"there are no .json files in {path.absolute()}; give the folder that holds the results"
+        )
     return files
 
 
 def to_frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
     metrics = dict.fromkeys(key for row in rows for key in row if key not in TEXT and key not in NUMBERS)
     frame = pd.DataFrame(rows, columns=list(dict.fromkeys([*_FIRST, *metrics, *NUMBERS, *TEXT])))
-    # A column with no value at all would otherwise hold objects.
-    return frame.astype({name: float for name in (*metrics, *NUMBERS) if frame[name].dtype == object})
+    for name in (*metrics, *NUMBERS):
+        if pd.api.types.is_numeric_dtype(frame[name]):
+            continue
+        text = frame[name].map(lambda value: isinstance(value, str)).astype(bool)
+        if text.any() and frame[name][~text].isna().all():
+            continue
+        if text.any():  # or one run's "n/a" would keep every run off the plot
+            odd = frame[text].iloc[0]
+            problem = f"{name} is a number in some runs, so it is missing for {text.sum()} where it is not"
+            warnings.warn(f"{problem}, such as {odd[name]!r:.40} in {odd.get('path')}", stacklevel=3)
+        frame[name] = frame[name].mask(text).astype(float)  # also a column with no value at all
+    return frame
 
 
 def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
@@ -73,7 +107,9 @@ def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
     if problems:
         more = [f"and {len(problems) - _NAMED_FILES} more"] * (len(problems) > _NAMED_FILES)
         listing = "\n".join(problems[:_NAMED_FILES] + more)
-        if not (skip_bad and rows):
-            raise ValueError(listing + "\nPass skip_bad=True to load the other files." * bool(rows))
+        if not rows:
+            raise ValueError(f"{listing}\nGive files that run_sweep or PEFT's method comparison wrote.")
+        if not skip_bad:
+            raise ValueError(f"{listing}\nPass skip_bad=True to load the other files.")
         warnings.warn(f"Skipped {listing}", stacklevel=2)
     return to_frame(rows)

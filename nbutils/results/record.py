@@ -11,7 +11,7 @@ from nbutils.extras import versions
 from nbutils.pytorch.devices import product_name
 from nbutils.pytorch.measuring import Measurement
 from nbutils.report import plain
-from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS
+from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS, unwrapped
 
 _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch", "transformers")
 
@@ -51,13 +51,26 @@ def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
     }
 
 
-def outcome(returned: Any) -> dict[str, Any]:
-    """The part of `train_info` that a training function's dict, or list of dicts by step, gives."""
+def outcome(returned: Any) -> tuple[dict[str, Any], str]:
+    """The part of `train_info` that a dict of metrics, or a list of them by step, gives; and an error
+    that names those which cannot be stored.
+    """
     steps = returned if isinstance(returned, list | tuple) else [returned]
     if not steps or not all(isinstance(step, Mapping) for step in steps):
         raise TypeError(f"train must return a dict of metrics or a list of them, not {returned!r:.60}")
-    *earlier, last = plain([dict(step) for step in steps])
-    return {name: last.pop(name, None) for name in TOTALS} | {"metrics": [*earlier, last]}
+    metrics: list[dict[str, Any]] = [{} for _ in steps]
+    refused = {}
+    for step, kept in zip(steps, metrics, strict=True):
+        for name, value in step.items():
+            try:
+                kept |= {key: unwrapped(stored) for key, stored in plain({name: value}).items()}
+            except (TypeError, ValueError) as error:
+                refused[name] = f"the metric {name!r} was not stored: {error}"
+    totals = {name: metrics[-1].pop(name, None) for name in TOTALS}
+    for name, value in totals.items():
+        if value is not None and type(value) not in (int, float):
+            totals[name], refused[name] = None, f"the metric {name!r} should be a number, not {value!r:.40}"
+    return totals | {"metrics": metrics}, "; ".join(refused.values())
 
 
 def memory(cost: Measurement, history: list[int]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -58,20 +59,37 @@ def _finite(number: float) -> float | None:
     return number if abs(number) < 1e300 and math.isfinite(number) else None
 
 
-def _metrics(record: dict[str, Any]) -> dict[str, float | None]:
-    """Each metric's last value."""
+def unwrapped(value: Any) -> Any:
+    """The element of what was a tensor or an array of one element."""
+    while isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    return value
+
+
+def _flattened(entry: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in entry.items():
+        if isinstance(value := unwrapped(value), dict) and value:
+            yield from _flattened(value, f"{prefix}{key} ")
+        else:
+            yield prefix + key, value
+
+
+def _metrics(record: dict[str, Any], left_out: set[str]) -> dict[str, float | str | None]:
+    """Each metric's last value. A list becomes JSON text, which pandas can group and compare."""
     last: dict[str, Any] = {}
     for index, entry in enumerate(_field(record, "train_info.metrics", list) or []):
         if not isinstance(entry, dict):
             raise ValueError(f"train_info.metrics[{index}] should be an object, not {entry!r:.40}")
         last |= entry
-    metrics: dict[str, float | None] = {}
-    for key, value in last.items():
+    metrics: dict[str, float | str | None] = {}
+    for key, value in _flattened(last):
         name = re.sub(r"\W+", "_", key.replace("/", " per ")).strip("_")
-        if name not in _PER_INTERVAL and (value is None or _is_number(value)):
+        if name not in left_out:
             while not name or name in TEXT or name in NUMBERS or name in metrics:
                 name = f"metric_{name}"
-            metrics[name] = None if value is None else _finite(value)
+            if isinstance(value, int | float):
+                value = _finite(value + 0)  # True counts as 1
+            metrics[name] = json.dumps(value) if isinstance(value, list | dict) else value
     return metrics
 
 
@@ -119,7 +137,7 @@ def to_row(record: Any) -> dict[str, Any]:
         row[name] = number(f"train_info.{key}")
     if not version and row["file_size"] == _PEFT_UNKNOWN_SIZE:
         row["file_size"] = None
-    return row | _metrics(record)
+    return row | _metrics(record, set() if version else _PER_INTERVAL)
 
 
 def read_row(path: Path) -> dict[str, Any]:

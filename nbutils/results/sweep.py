@@ -1,24 +1,28 @@
-"""Runs experiments one by one, and keeps a file for each."""
+"""Runs experiments one by one, and keeps a file for each. Sweeps on one folder share the work."""
 
 import copy
 import gc
 import json
+import os
 import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
+from filelock import FileLock, Timeout
 from nbutils.pytorch.devices import torch_device
 from nbutils.pytorch.measuring import measure_reserve
-from nbutils.report import plain
+from nbutils.report import counted, plain
 from nbutils.results import record
 from nbutils.results.load import load_results
-from nbutils.results.schema import comparable, fingerprint, to_row
+from nbutils.results.schema import comparable, fingerprint, read_row, to_row
 from nbutils.store.names import Name, as_path
-from nbutils.store.writing import write_whole
+from nbutils.store.writing import check_new, write_whole
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,15 @@ class Experiment:
     name: str
     train_config: dict[str, Any] = field(default_factory=dict)
     peft_config: Any = None
+
+    def __post_init__(self) -> None:
+        """A loop may fill one dict, or edit one config, for all of its experiments."""
+        for name in ("train_config", "peft_config"):
+            try:
+                object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
+            except (TypeError, RuntimeError) as error:
+                problem = f"experiment {self.name!r}: its {name} cannot be copied ({error})"
+                raise TypeError(f"{problem}; use numbers, text, lists and dicts") from None
 
 
 Train = Callable[[Experiment, torch.device], Any]
@@ -51,8 +64,34 @@ def _file_name(run_info: dict[str, Any], accelerator: str) -> str:
     return f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[:60].strip('-') or 'run'}--{key}.json"
 
 
+def _stored(path: Path) -> dict[str, Any]:
+    """A run that never began is due, as an interrupted one is."""
+    try:
+        return read_row(path) if path.exists() else {"status": "canceled"}
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}. Delete it to repeat that run") from None
+
+
 def _write(path: Path, content: dict[str, Any]) -> None:
-    write_whole(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+    if _stored(path)["status"] != "success":  # locks do not reach across every shared drive
+        write_whole(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+
+
+@contextmanager
+def _claim(path: Path) -> Iterator[bool]:
+    """Whether this sweep may do the run. The operating system frees the lock when its holder dies."""
+    lock = FileLock(path.with_name(f".{path.stem}.lock"))
+    with suppress(Timeout):
+        lock.acquire(timeout=0)
+    if not lock.is_locked:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        with suppress(OSError):  # Windows cannot delete an open file
+            os.unlink(lock.lock_file)
+        lock.release()
 
 
 def _run(
@@ -61,14 +100,14 @@ def _run(
     _write(path, content)
     gc.collect()  # an earlier run's model may be caught in a cycle
     history: list[int] = []
+    directory = os.getcwd()
     cost, run_info, train_info = None, content["run_info"], content["train_info"]
     try:
         with measure_reserve(device, history) as cost:
             returned = train(copy.deepcopy(experiment), device)  # peft edits the config that it is given
-        outcome = record.outcome(returned)
-        to_row(content | {"train_info": outcome})
-        train_info |= outcome | {"status": "success"}
-        run_info["error_msg"] = ""
+        outcome, refused = record.outcome(returned)
+        train_info |= outcome | {"status": "failed" if refused else "success"}
+        run_info["error_msg"] = refused and f"TypeError: {refused}"
     except KeyboardInterrupt:
         train_info["status"], run_info["error_msg"] = "canceled", "interrupted"
         raise
@@ -79,6 +118,12 @@ def _run(
             run_info["total_time"] = cost.seconds
             train_info |= record.memory(cost, history)
         _write(path, content)
+        os.chdir(directory)  # or the caller's relative paths would lead to other folders from now on
+
+
+def _ending(row: dict[str, Any]) -> str:
+    error = row["error_msg"]
+    return f"failed with {error.splitlines()[0]}" if error else f"{row['total_time']:.1f} s"
 
 
 def run_sweep(
@@ -93,8 +138,9 @@ def run_sweep(
     """Calls `train(experiment, device)` for each one that `folder` lacks, and returns the table of them all.
 
     `train` returns a dict of metrics, or a list of them by step. If it raises, the run is recorded as failed.
+    A run that another sweep is doing is waited for, after all the others.
     """
-    device, folder = torch_device(device), as_path(folder)
+    device, folder = torch_device(device), as_path(folder).resolve()
     if not callable(train):
         raise TypeError(f"train must be a function, not {train!r:.60}")
     accelerator = record.hardware(device)
@@ -103,22 +149,44 @@ def run_sweep(
         run_info = _run_info(experiment)
         if (path := folder / _file_name(run_info, accelerator)) in runs:
             raise ValueError(f"experiment {experiment.name!r} is listed twice with the same settings")
-        runs[path] = experiment, run_info
+        runs[path] = copy.deepcopy(experiment), run_info  # a generator may edit it for the next
     if not runs:
         raise ValueError("there are no experiments to run")
-    stored = [path for path in runs if path.exists()]
-    status = dict(zip(stored, load_results(*stored)["status"], strict=True)) if stored else {}
-    fresh = [path for path in runs if status.get(path, "canceled") == "canceled"]
+    say = print if progress else lambda *_, **__: None
+    before = {path: _stored(path) for path in runs}
+    waiting = [path for path, row in before.items() if row["status"] == "canceled"]
     # Failed runs go last: one that kills the process must not hold up the rest again.
-    waiting = fresh + [path for path in stored if retry_failed and status[path] == "failed"]
-    if progress and len(waiting) < len(runs):
-        print(f"{len(runs) - len(waiting)} of {len(runs)} runs are already in {folder}.")
-    for number, path in enumerate(waiting, 1):
-        experiment, run_info = runs[path]
-        if progress:
-            print(f"Run {number} of {len(waiting)}, {experiment.name}: ", end="", flush=True)
-        _run(train, experiment, device, path, content := record.started(run_info, accelerator))
-        error, seconds = content["run_info"]["error_msg"], content["run_info"]["total_time"]
-        if progress:
-            print(f"failed with {error.splitlines()[0]}" if error else f"{seconds:.1f} s", flush=True)
+    # One with no time may be another sweep's, and still running.
+    failed = [path for path, row in before.items() if row["status"] == "failed"]
+    waiting += [path for path in failed if retry_failed or before[path]["total_time"] is None]
+    total, announced = len(waiting), False
+    if total < len(runs):
+        say(f"{len(runs) - total} of {len(runs)} runs are already in {folder}.")
+    else:
+        say(f"Saving {counted(total, 'run')} in {folder}.")
+    if waiting:
+        check_new(folder / "*.json")
+        folder.mkdir(parents=True, exist_ok=True)
+    while waiting:
+        for path in list(waiting):
+            with _claim(path) as claimed:
+                if not claimed:
+                    continue
+                waiting.remove(path)
+                (experiment, run_info), row = runs[path], _stored(path)
+                say(f"Run {total - len(waiting)} of {total}, {experiment.name}: ", end="", flush=True)
+                # What another sweep has just seen fail is not tried again, unless that sweep was killed.
+                retry = retry_failed and row["status"] == "failed"
+                if row["status"] == "canceled" or (
+                    retry and (row == before[path] or row["total_time"] is None)
+                ):
+                    _run(train, experiment, device, path, record.started(run_info, accelerator))
+                    say(_ending(_stored(path)), flush=True)
+                else:
+                    say(_ending(row) + ", in another sweep", flush=True)
+        if waiting:
+            if not announced:
+                say(f"Waiting for {counted(len(waiting), 'run')} that another sweep is doing.", flush=True)
+            announced = True
+            time.sleep(0.2)
     return load_results(*runs)

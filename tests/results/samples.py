@@ -42,3 +42,23 @@ def write(folder, *records):
     for number, record in enumerate(records):
         (folder / f"{number}.json").write_text(json.dumps(record))
     return folder
+
+
+def peft_checkout(folder):
+    """Two tasks' results among the other JSON files of PEFT's repository."""
+    maths = [
+        peft_result(name, old=name == "ia3", last={"test accuracy": score}, file_size=size)
+        for name, score, size in (("lora", 0.5, 4e6), ("ia3", 0.3, 1e6), ("oft", 0.4, 9e6))
+    ]
+    pictures = [peft_result(name, last={"test dino_similarity": 0.7}) for name in ("lora", "boft")]
+    for record in pictures:
+        record["run_info"]["train_config"]["dataset_id"] = "cats"
+    for name, records in (("maths", maths), ("pictures", pictures)):
+        task = folder / "method_comparison" / name
+        for part in ("results", "results/.ipynb_checkpoints", "temporary_results"):
+            write(task / part, *records)
+        write(task / "experiments" / "lora", {"r": 8})
+        (task / "default_training_params.json").write_text("{}")
+    write(folder / "method_comparison" / "generation" / "configs", ["a prompt"])
+    write(folder / "examples", {"lr": 1})
+    return folder

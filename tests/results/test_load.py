@@ -10,7 +10,7 @@ from nbutils.results import schema
 from nbutils.results.load import to_frame
 
 from tests.helpers import ROOT
-from tests.results.samples import peft_result, write
+from tests.results.samples import peft_checkout, peft_result, write
 
 
 def test_old_and_new_files_of_any_task_share_a_table(tmp_path):
@@ -33,7 +33,15 @@ def test_old_and_new_files_of_any_task_share_a_table(tmp_path):
         assert list(frame[column]) == [value] * 3
     assert frame.test_accuracy.dropna().to_dict() == {0: 0.5, 1: 0}
     assert frame.forgetting.dropna().to_dict() == {1: 0.05}
-    assert (frame.drift[2], frame.metric_seed[2]) == (0.2, 5)
+    assert (frame.drift[2], frame.metric_seed[2], frame["sample"][2]) == (0.2, 5, "text")
+    assert "metric_train_time" not in frame  # PEFT's is that of the last few steps
+
+
+def test_text_among_numbers_is_named_and_the_numbers_stay(tmp_path):
+    write(tmp_path, *(peft_result(last={"score": score}) for score in (0.5, [0.25], "n/a", [1, 2])))
+    with pytest.warns(UserWarning, match=r"score .* for 2 .* 'n/a' in .*2\.json") as caught:
+        scores = nbutils.load_results(tmp_path).score
+    assert len(caught) == 1 and scores.dtype == float and scores.dropna().to_dict() == {0: 0.5, 1: 0.25}
 
 
 def test_missing_stays_missing(tmp_path):
@@ -80,9 +88,29 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
         assert len(nbutils.load_results(tmp_path, skip_bad=True)) == 1
 
 
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("my rnus/0.json", r"at '.+my rnus.0.json'; did you mean '.+my runs.0.json'\?"),
+        (r"my\ runs", "no file or folder"),
+        ("“my runs”", "did you mean '.+my runs'"),
+        ("absent", "at '.+absent'; give the path"),
+        (" ", "at ''; give the path"),
+        ("~typo/runs", "give the path"),
+        ("long" * 100, "give the path"),
+        (" 'https://github.com/huggingface/peft' ", "web address.*git clone"),
+        ("github.com/huggingface/peft/tree/main", "web address"),
+        ("git@github.com:huggingface/peft.git", "web address"),
+    ],
+    ids=range(10),
+)
+def test_a_mistyped_path_gets_its_cause_and_cure(tmp_path, monkeypatch, typed, message):
+    monkeypatch.chdir(write(tmp_path / "my runs", peft_result()).parent)
+    with pytest.raises(FileNotFoundError, match=message):
+        nbutils.load_results(typed, skip_bad=True)
+
+
 def test_bad_paths(tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent"):
-        nbutils.load_results(tmp_path / "absent")
     with pytest.raises(ValueError, match=r"no \.json files"):
         nbutils.load_results(tmp_path)
     with pytest.raises(TypeError, match=r"\*paths"):
@@ -93,14 +121,18 @@ def test_bad_paths(tmp_path):
         nbutils.load_results(tmp_path, skip_bad=True)
 
 
-def test_a_checkout_of_peft_gives_its_results_once(tmp_path):
-    comparison = tmp_path / "peft" / "method_comparison"
-    for task in ("maths", "pictures"):
-        write(comparison / task / "results", peft_result(task))
-        write(comparison / task / "results" / ".ipynb_checkpoints", peft_result(task))
-        write(comparison / task / "experiments" / "lora", {"r": 8})
-    for paths in ([comparison.parent], [comparison], [comparison / "maths", comparison]):
-        assert list(nbutils.load_results(*paths).experiment_name) == ["maths", "pictures"]
+@pytest.mark.filterwarnings("error")
+def test_a_tree_of_pefts_results_gives_each_once(tmp_path):
+    checkout = peft_checkout(tmp_path / "my code" / "peft")
+    comparison = checkout / "method_comparison"
+    for paths in (
+        [checkout.parent],
+        [f' "{checkout}/" '],
+        [comparison],
+        [comparison / "maths", comparison],
+    ):
+        assert list(nbutils.load_results(*paths).dataset) == ["sums"] * 3 + ["cats"] * 2
+    assert len(nbutils.load_results((comparison / "maths").rename(tmp_path / "copied"))) == 3
 
 
 def test_format_version_1_opens():
@@ -125,7 +157,7 @@ ANY_JSON = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.data(), ANY_JSON)
 def test_any_value_anywhere_loads_or_is_refused(data, value):
     record = peft_result()

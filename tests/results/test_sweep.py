@@ -1,15 +1,20 @@
 import json
 import os
+import subprocess
+import sys
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import nbutils
 import numpy as np
 import peft
 import pytest
 import torch
+from nbutils.results import sweep as sweeping
 
-from tests.helpers import python
 from tests.results.samples import peft_result
 
 
@@ -86,15 +91,122 @@ def test_an_interrupted_sweep_resumes(tmp_path):
     assert sweep(tmp_path, experiments("abc"))[0] == "bc"
 
 
-def test_a_run_that_kills_the_process_is_failed_and_goes_last(tmp_path):
+def test_a_live_process_keeps_its_run_and_a_killed_one_frees_it(tmp_path):
     code = (
-        "import os, sys, nbutils; runs = [nbutils.Experiment(name, {'seed': 0}) for name in 'abc'];"
-        "nbutils.run_sweep(lambda run, _: os._exit(9) if run.name == 'b' else {}, runs, sys.argv[1], 'cpu')"
+        "import sys, nbutils; runs = [nbutils.Experiment(name, {'seed': 0}) for name in 'abc'];"
+        "train = lambda run, _: input('in b\\n') if run.name == 'b' else {};"
+        "nbutils.run_sweep(train, runs, sys.argv[1], 'cpu', progress=False)"
     )
-    assert python("-c", code, tmp_path, env={"OMP_NUM_THREADS": str(torch.get_num_threads())}).returncode == 9
-    frame = nbutils.load_results(tmp_path)
-    assert list(frame.status) == ["success", "failed"] and "killed" in frame.error_msg[1]
-    assert sweep(tmp_path, experiments("abc"))[0] == "cb"
+    env = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    called = []
+
+    def train(experiment, device):
+        called.append((experiment.name, other.poll() is None))
+        return {}
+
+    def kill(_seconds):
+        other.kill()
+        other.wait()
+        stored = nbutils.load_results(tmp_path)
+        assert list(stored.status) == ["success", "failed", "success"] and "killed" in stored.error_msg[1]
+
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], env=env, **pipes) as other:
+        assert other.stdout.readline() == "in b\n"
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sweeping, "time", SimpleNamespace(sleep=kill))  # once it has only waiting left
+            frame = nbutils.run_sweep(train, experiments("abc"), tmp_path, "cpu")
+    assert called == [("c", True), ("b", False)] and set(frame.status) == {"success"}
+    assert len(os.listdir(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("retry_failed", [True, False])
+def test_two_sweeps_share_the_work(tmp_path, retry_failed):
+    called, together = [], threading.Barrier(2, timeout=60)
+
+    def train(experiment, device):
+        called.append(experiment.name)
+        together.wait()  # so each sweep must take every other run
+        return {"quotient": 1 / "abcd".index(experiment.name)}
+
+    def start(_):
+        return nbutils.run_sweep(train, experiments("abcd"), tmp_path, "cpu", retry_failed=retry_failed)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(start, range(2))
+    assert sorted(called) == list("abcd") and first.equals(second)
+    assert list(first.status) == ["failed", *["success"] * 3] and "ZeroDivision" in first.error_msg[0]
+
+
+def test_a_finished_result_is_never_overwritten_even_with_no_lock(tmp_path):
+    sweep(tmp_path, experiments("a"))
+    (file,) = tmp_path.iterdir()
+    finished = file.read_bytes()
+    file.unlink()
+    frame = nbutils.run_sweep(lambda *_: file.write_bytes(finished) / 0, experiments("a"), tmp_path, "cpu")
+    assert file.read_bytes() == finished and frame.test_accuracy[0] == 0.5
+
+
+def test_a_train_that_changes_directory_leaves_one_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").mkdir()
+    for names in ("ab", "abc"):
+        frame = nbutils.run_sweep(lambda *_: os.chdir("work") or {}, experiments(names), "runs", "cpu")
+        assert set(frame.status) == {"success"} and str(tmp_path / "runs") in capsys.readouterr().out
+    assert [file.parent.name for file in tmp_path.rglob("*.json")] == ["runs"] * 3
+
+
+def test_an_experiment_keeps_the_values_that_it_was_given(tmp_path):
+    config, lora, listed = {"optimizer_kwargs": {}}, peft.LoraConfig(), []
+    for lora.r in (1, 2):
+        config["optimizer_kwargs"]["lr"] = lora.r / 10
+        listed.append(nbutils.Experiment("a", config, lora))
+
+    def edited():
+        yield from listed
+        listed[0].peft_config.r = 3
+        yield listed[0]
+
+    frame = nbutils.run_sweep(lambda run, _: {"r": run.peft_config.r}, edited(), tmp_path, "cpu")
+    assert list(frame.learning_rate) == [0.1, 0.2, 0.1] and list(frame.r) == [1, 2, 3]
+    with pytest.raises(TypeError, match="'a': its train_config cannot be copied"):
+        nbutils.Experiment("a", {"lock": threading.Lock()})
+
+
+def test_every_metric_is_kept(tmp_path):
+    kinds = {
+        "tensor": (torch.tensor([[2.0]], requires_grad=True).bfloat16(), 2),
+        "array": (np.array([3]), 3),
+        "file_size": (torch.tensor([4]), 4),
+        "eval_time": (5.0, 5),
+        "elapsed_time": (6.0, 6),
+        "converged": (np.True_, 1),
+        "checkpoint": ("step 7", "step 7"),
+        "per_class": (torch.arange(2), "[0, 1]"),
+    }
+    returned = {name: value for name, (value, _) in kinds.items()} | {"valid": {"loss": np.ones(1)}}
+    steps = [{"train_time": 8}, returned]
+    (run,) = nbutils.run_sweep(lambda *_: steps, experiments("a"), tmp_path, "cpu").to_dict("records")
+    assert {name: run[name] for name in kinds} == {name: value for name, (_, value) in kinds.items()}
+    assert (run["status"], run["valid_loss"], run["metric_train_time"]) == ("success", 1, 8)
+
+
+def test_a_metric_is_refused_by_name_and_the_others_are_stored(tmp_path):
+    returned = {"model": object(), "train_time": "long", (1, 2): 3, "loss": 0.5}
+    (run,) = nbutils.run_sweep(lambda *_: returned, experiments("a"), tmp_path, "cpu").itertuples()
+    assert (run.status, run.loss) == ("failed", 0.5)
+    assert all(f"the metric {name!r}" in run.error_msg for name in ("model", "train_time", (1, 2)))
+
+
+def test_a_bad_folder_is_refused_before_any_run(tmp_path):
+    sweep(tmp_path, experiments("a"))
+    (file,) = tmp_path.iterdir()
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        sweep(file, experiments("a"))
+    file.write_text("{")
+    with pytest.raises(ValueError, match=r"not valid JSON.*Delete it"):
+        sweep(tmp_path, experiments("ba"))
+    assert list(tmp_path.iterdir()) == [file]
 
 
 def test_other_settings_or_hardware_are_other_runs(tmp_path, monkeypatch):
@@ -116,10 +228,10 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     assert len(os.listdir(tmp_path)) == 1 and "first" in nbutils.load_results(tmp_path).error_msg[0]
 
 
-@pytest.mark.parametrize("returned", [None, 0.5, [], {"train_time": "long"}, {"model": object()}])
+@pytest.mark.parametrize("returned", [None, 0.5, []])
 def test_what_cannot_be_stored_fails_that_run(tmp_path, returned):
     frame = nbutils.run_sweep(lambda *_: returned, experiments("a"), tmp_path, "cpu")
-    assert frame.status[0] == "failed" and frame.error_msg[0].startswith(("TypeError", "ValueError"))
+    assert frame.status[0] == "failed" and frame.error_msg[0].startswith("TypeError: train must return")
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,34 @@
 """`check_float16` and `repair_float16`. Each loads only the framework that its model needs."""
 
+import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from nbutils.errors import briefly
 from nbutils.extras import naming_missing_extra
-from nbutils.float16.runtime import is_pytorch
+from nbutils.float16.runtime import is_file, is_pytorch
 from nbutils.float16.verdict import Float16Report
 from nbutils.report import check_tolerance
 from nbutils.store.names import Name, as_path
+from nbutils.store.writing import check_new, free_name
 
 
 def _refuse(runtime: str, **options: object) -> None:
     if given := [name for name, value in options.items() if value]:
         raise ValueError(f"{given[0]} has no meaning for a model that is checked as {runtime}")
+
+
+def _named_after(model: Any, folder: Path, as_pytorch: bool) -> Path:
+    """A free name in `folder`: that of an .xml file for a single OpenVINO model, and else of a folder."""
+    if isinstance(model, str | os.PathLike):
+        path, is_single = as_path(model).absolute(), is_file(model)
+        stem = path.stem if is_single else path.name
+    else:
+        stem, is_single = type(model).__name__, not as_pytorch
+    check_new(target := free_name(folder, stem, ".xml" * is_single))
+    folder.mkdir(parents=True, exist_ok=True)
+    return target
 
 
 @briefly()
@@ -56,16 +71,22 @@ def repair_float16(
     keep_float32: Collection[str] = (),
     unused: Collection[str] = (),
     save_to: Name | None = None,
+    save_in: Name | None = None,
     quiet: bool = False,
 ) -> Any:
     """A new model with the same function that is right in float16, or `RepairError`. Prints what changed.
 
     A PyTorch model has only its weights changed; `unused` names those that you never run.
-    With `save_to`, it writes an .xml file or a folder, and returns that path.
+    With `save_to`, it writes an .xml file or a folder, and returns that path. `save_in` does the same
+    under a free name in that folder.
     """
     check_tolerance(tolerance)
-    target = None if save_to is None else as_path(save_to).absolute()
-    if is_pytorch(model, runtime):
+    if save_to is not None and save_in is not None:
+        raise ValueError("give save_to or save_in, not both")
+    as_pytorch, target = is_pytorch(model, runtime), None if save_to is None else as_path(save_to).absolute()
+    if save_in is not None:
+        target = _named_after(model, as_path(save_in).absolute(), as_pytorch)
+    if as_pytorch:
         _refuse("PyTorch", keep_state=keep_state)
         with naming_missing_extra("repair_float16", "float16"):
             from nbutils.float16.modules import entry as modules
@@ -78,5 +99,5 @@ def repair_float16(
             from nbutils.float16.graphs import entry as graphs
         result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
     if not quiet:
-        print(summary)
+        print(summary + f"\nSaved as {target}" * bool(target))
     return target or result

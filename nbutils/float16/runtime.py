@@ -10,17 +10,20 @@ from nbutils.store.folders import file_sizes, is_export
 from nbutils.store.names import as_path, locate
 
 RUNTIMES = ("auto", "pytorch", "openvino")
+_AS_OPENVINO = 'check it with runtime="openvino"'
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:
     path = as_path(source)
-    return path.is_file() or (path.suffix.lower() in (".xml", ".onnx") and not path.is_dir())
+    return os.path.isfile(path) or (path.suffix.lower() in (".xml", ".onnx") and not os.path.isdir(path))
 
 
-def _why_not_pytorch(source: str | os.PathLike[str]) -> str:
+def _why_not_pytorch(source: str | os.PathLike[str], others: str) -> str:
     if is_file(source):
-        return "is a file"
-    if isinstance(found := locate(source, ", nor an .xml or .onnx file"), Path):
+        if as_path(source).suffix.lower() in (".xml", ".onnx"):
+            return f"is a file for OpenVINO; {_AS_OPENVINO}"
+        return "is a file; give the folder with its config.json, or load it and give the module"
+    if isinstance(found := locate(source, others), Path):
         files = file_sizes(found)
     else:
         with naming_missing_extra("Checking a hub id", "float16"):
@@ -28,7 +31,7 @@ def _why_not_pytorch(source: str | os.PathLike[str]) -> str:
         files = dict(known_files(look_up(found)))
     if "model_index.json" in files and not is_export(files):
         return "is a whole pipeline, so give the folder of one part, such as its vae"
-    return "is an OpenVINO export" * is_export(files)
+    return f"is an OpenVINO export; {_AS_OPENVINO}" * is_export(files)
 
 
 def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
@@ -47,6 +50,7 @@ def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
         return is_module
     if runtime == "auto" and device and not re.fullmatch(r"(cpu|(?i:cuda|xpu|mps|hpu))(:\d+)?", device):
         return False
-    if (reason := _why_not_pytorch(model)) and runtime == "pytorch":
+    others = ", nor an .xml or .onnx file" * (runtime == "auto")
+    if (reason := _why_not_pytorch(model, others)) and runtime == "pytorch":
         raise ValueError(f"PyTorch needs a transformers or diffusers model, and {model} {reason}")
     return not reason

@@ -83,7 +83,7 @@ class Float16Report(Report):
         with naming_missing_extra("The plot"):
             from nbutils.ui.plots import plot_errors
         for name, part in self.parts.items():
-            title, first = "The outputs are within the tolerance", None
+            title, first = f"The outputs are {'within' if part.ok else 'past'} the tolerance", None
             if part.causes:
                 cause = part.causes[0]
                 title = f"{cause.kind.capitalize()} starts in {(cause.module or cause.name)[-60:]}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from nbutils.extras import versions
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
-from nbutils.store.folders import file_sizes, is_export, read_object, revision
+from nbutils.store.folders import file_sizes, is_export, read_object, revision, what_instead
 from nbutils.store.hub import MODEL_FILES, SMALL_FILES, download, fetch_model, known_files, look_up
 from nbutils.store.names import Name, locate
 
@@ -64,7 +64,9 @@ def find_export(name: Name) -> Path:
         return folder
     if "model_index.json" in files:
         return export_model(source, "text-to-image", weight_format="fp16")
-    classes = read_object(folder / "config.json").get("architectures") if "config.json" in files else None
-    if not classes:
-        raise ValueError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline")
+    config = read_object(folder / "config.json") if "config.json" in files else {}
+    if not (classes := config.get("architectures")):
+        part = '; check a single part of one with runtime="pytorch"' * ("_class_name" in config)
+        hint = part or what_instead(folder)
+        raise ValueError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline{hint}")
     return export_model(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)))

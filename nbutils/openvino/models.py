@@ -9,11 +9,15 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.errors import last_line
 from nbutils.openvino.devices import core
-from nbutils.store.names import Name, as_path
+from nbutils.store.folders import read_arrays, what_instead
+from nbutils.store.names import Name, as_path, as_text, where_to_look
 
 ModelSource: TypeAlias = ov.Model | Name
 Sample = dict[str, np.ndarray]
-Inputs = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Inputs = Mapping[str, Any] | Name | Sequence[Mapping[str, Any] | Name]
+
+# Asked to read one of these, OpenVINO's front ends each print an error of their own.
+_NO_GRAPHS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".json", ".npz")
 
 
 def load_model(model: ModelSource) -> ov.Model:
@@ -25,15 +29,23 @@ def load_model(model: ModelSource) -> ov.Model:
             "for a PyTorch module, call ov.convert_model first"
         )
     path = as_path(model)
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no model file at {path}; give an .xml or .onnx file")
+    if not os.path.isfile(path):
+        hint = what_instead(path) if os.path.isdir(path) else where_to_look(as_text(model))
+        raise FileNotFoundError(f"there is no model file (.xml or .onnx) at {as_text(model)!r}{hint}")
+    if path.suffix.lower() in _NO_GRAPHS:
+        raise ValueError(
+            f"cannot read {path} as a model: it holds no graph. Give an .xml or .onnx file, "
+            "which ov.convert_model and ov.save_model make from a PyTorch module"
+        )
     try:
         return core().read_model(path)
     except RuntimeError as error:
         weights = path.with_suffix(".bin")
         if path.suffix.lower() == ".xml" and not weights.is_file():
             raise FileNotFoundError(f"the weights of {path} are missing: expected {weights}") from None
-        raise ValueError(f"cannot read {path} as a model: {last_line(error)}") from None
+        is_unknown = "Available frontends" in str(error)
+        why = "it is damaged, or no .xml or .onnx file" if is_unknown else last_line(error)
+        raise ValueError(f"cannot read {path} as a model: {why}") from None
 
 
 def port_name(port: ov.Output) -> str:
@@ -45,13 +57,29 @@ def port_name(port: ov.Output) -> str:
 
 def load_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list[Sample]:
     """Checked samples, each with one array for every input of the model, in the model's order."""
-    samples = [inputs] if isinstance(inputs, Mapping) else inputs
+    forms = Mapping | str | os.PathLike
+    given: Any = [inputs] if isinstance(inputs, forms) else inputs
     try:
-        if not (isinstance(samples, Sequence) and samples and all(isinstance(s, Mapping) for s in samples)):
-            raise ValueError("inputs must be a dict of arrays by input name, or a list of such dicts")
-        return [_checked_sample(model, sample, finite) for sample in samples]
+        if not (isinstance(given, Sequence) and given and all(isinstance(each, forms) for each in given)):
+            raise ValueError(
+                "inputs must be a dict of arrays by input name, an .npz file, or a list of those"
+            )
+        return [
+            (_checked_sample if isinstance(s, Mapping) else _read_sample)(model, s, finite) for s in given
+        ]
     except ValueError as error:
         raise ValueError(f"{error}; {expected_inputs(model)}") from None
+
+
+def _read_sample(model: ov.Model, file: Any, finite: bool) -> Sample:
+    arrays: dict[Any, np.ndarray] = read_arrays(path := as_path(file))
+    # numpy.savez calls the arrays that it was given without names arr_0, arr_1, ...
+    if list(arrays) == [f"arr_{index}" for index in range(len(model.inputs))]:
+        arrays = dict(enumerate(arrays.values()))
+    try:
+        return _checked_sample(model, arrays, finite)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def expected_inputs(model: ov.Model) -> str:

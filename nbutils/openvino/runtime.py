@@ -32,10 +32,14 @@ def compile_model(
     for name in candidates:
         _refuse_unknown_settings(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
-    if parsed.mode == "AUTO":
-        compiled, failure = _compile_on_first_that_works(load_model(model), candidates, config)
-    else:
-        compiled, failure = core().compile_model(load_model(model), parsed.text, config), ""
+    model = load_model(model)
+    try:
+        if parsed.mode == "AUTO":
+            compiled, failure = _compile_on_first_that_works(model, candidates, config)
+        else:
+            compiled, failure = core().compile_model(model, parsed.text, config), ""
+    except RuntimeError as error:  # such as a setting's bad value, or an operation that the device lacks
+        raise RuntimeError(f"{parsed.text} cannot compile this model: {last_line(error)}") from error
     _report_fallback(parsed, candidates[0], execution_devices(compiled), failure)
     return compiled
 

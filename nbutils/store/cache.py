@@ -22,7 +22,7 @@ _MANIFEST = "nbutils-entry.json"
 _FORMAT = 1
 # Only names of this form are ever listed or deleted, so the cache can share a folder with other files.
 _ENTRY_NAME = re.compile(r"nbutils-compiled|nbutils-[\w.-]+-[0-9a-f]{16}")
-_REMEDY = "; make room, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk"
+_REMEDY = "; free some space, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk"
 _COMPILED_GB = "16"  # what notebook 02 compiles for a 1.6B Sana, by the sizes of its parts
 
 

@@ -20,6 +20,15 @@ def is_export(files: Collection[str]) -> bool:
     return any(re.fullmatch(pattern, file) for file in files)
 
 
+def what_instead(folder: Path) -> str:
+    """Ends the error about a folder that holds no model of the kind that is needed."""
+    if (folder / "adapter_config.json").exists():
+        return "; it is an adapter, so merge it into its base model and save that"
+    found = [*folder.glob("*.xml"), *folder.glob("*.onnx"), *folder.glob("*/config.json")]
+    names = [str(path.parent if path.suffix == ".json" else path) for path in sorted(found)]
+    return f"; did you mean {' or '.join(names[:3])}?" * bool(names)
+
+
 def revision(folder: Path, files: Iterable[str]) -> str:
     """Changes with the files' sizes and times."""
     statuses = {file: (folder / file).stat() for file in sorted(files)}
@@ -37,18 +46,18 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_arrays(path: Path, expected: str = "") -> dict[str, Any]:
-    """From an .npz file. `expected` ends an error, to say what it should hold."""
+def read_arrays(path: Path) -> dict[str, Any]:
+    """From an .npz file."""
     import numpy as np  # the cache needs no extra
 
     if not zipfile.is_zipfile(path):
-        problem = "is not an .npz file" if path.exists() else "does not exist"
-        raise ValueError(f"{path} {problem}; write one with numpy.savez{expected}")
+        problem = "is not an .npz file" if path.exists() else f"does not exist in {path.absolute().parent}"
+        raise ValueError(f"{path} {problem}; write one with numpy.savez")
     try:
         with np.load(path, allow_pickle=False) as file:
             return dict(file)
     except Exception as error:  # zipfile, zlib and numpy each raise their own
-        raise ValueError(f"cannot read {path}: {error}; write it with numpy.savez{expected}") from None
+        raise ValueError(f"cannot read {path}: {error}; write it with numpy.savez") from None
 
 
 def check_safetensors(path: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 import huggingface_hub.constants
-from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
 from nbutils.store.folders import file_sizes, read_object
@@ -39,6 +39,8 @@ class Listing:
 def _absence(error: BaseException) -> str:
     if isinstance(error, OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE forbids a download"
+    if isinstance(error, HFValidationError):
+        return "the hub allows no such id; check the name"
     cause = error if hasattr(error, "response") else error.__cause__
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if not status:

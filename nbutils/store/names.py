@@ -7,6 +7,7 @@ from pathlib import Path
 from nbutils.errors import NotAFolderError, UnavailableError
 
 Name = str | os.PathLike[str]
+_HUB_ID = r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?"
 
 
 def as_text(name: Name) -> str:
@@ -19,16 +20,25 @@ def as_text(name: Name) -> str:
 
 
 def as_path(name: Name) -> Path:
-    return Path(as_text(name)).expanduser()
+    return Path(os.path.expanduser(as_text(name)))  # Path's own raises for an unknown ~user
 
 
 def locate(name: Name, others: str = "") -> Path | str:
     """The folder of this name, or else the hub id. `others` tells the error what else would do."""
     text, path = as_text(name), as_path(name)
-    if text and path.is_dir():
+    if text and os.path.isdir(path):  # Path's own raises for a name that is too long
         return path
-    if path.suffix and path.is_file():
+    if path.suffix and os.path.isfile(path):
         raise NotAFolderError(f"{text} is a file; give the folder that holds it")
-    if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text):
+    if isinstance(name, str) and re.fullmatch(_HUB_ID, text):
         return text
-    raise UnavailableError(f"{text!r} is not a folder or a hub id{others}")
+    raise UnavailableError(f"{text!r} is not a folder or a hub id{others}{where_to_look(text)}")
+
+
+def where_to_look(text: str) -> str:
+    """Ends the error about a name that leads nowhere."""
+    if address := re.match(rf"https?://(?:www\.)?(?:huggingface|hf)\.co/({_HUB_ID})", text):
+        return f"; in place of the address, give the id {address[1]}"
+    if "://" in text:
+        return "; download it, and give its path"
+    return f"; a relative path starts in {Path.cwd()}" * bool(text and not as_path(text).is_absolute())

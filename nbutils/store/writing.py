@@ -95,9 +95,12 @@ def write_whole(path: Path, content: bytes) -> None:
         unfinished.write_bytes(content)
 
 
-def write_numbered(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
-    """Takes the first free name of `stem-1`, `stem-2` and so on."""
+def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
+    """The first of `stem-1`, `stem-2` and so on that is not taken."""
     paths = (folder / f"{stem}-{number}{suffix}" for number in itertools.count(1))
-    path = next(path for path in paths if not path.exists())
-    write_whole(path, content)
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+def write_numbered(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
+    write_whole(path := free_name(folder, stem, suffix), content)
     return path

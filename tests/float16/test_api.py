@@ -6,6 +6,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
+import torch
 from nbutils import RepairError, check_float16, repair_float16
 from nbutils.report import relative_error
 
@@ -120,3 +121,45 @@ def test_a_bug_keeps_its_traceback(monkeypatch):
     with pytest.raises(ValueError, match="invalid literal") as raised:
         nbutils.check_float16(overflowing_model(), X)
     assert not hasattr(raised.value, "_render_traceback_")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "name", "runtime", "cure"),
+    [
+        ("lora/adapter_config.json", "{}", "lora", "pytorch", "merge it into its base model"),
+        ("lora/adapter_config.json", "{}", "lora", "openvino", "merge it into its base model"),
+        ("export/model.onnx", "", "export", "openvino", "did you mean export.model.onnx"),
+        ("vae/config.json", '{"_class_name": "AutoencoderKL"}', "vae", "openvino", 'runtime="pytorch"'),
+        ("run/model.safetensors", "", "run/model.safetensors", "openvino", "holds no graph"),
+    ],
+)
+def test_the_wrong_kind_of_model_gets_its_cure(file, content, name, runtime, cure, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text(content)
+    with pytest.raises(ValueError, match=cure):
+        check_float16(name, runtime=runtime)
+
+
+def test_a_lazy_module_is_refused():
+    with pytest.raises(ValueError, match="run it once first"):
+        check_float16(torch.nn.LazyLinear(2), torch.ones(2))
+
+
+def test_save_in_takes_a_free_name_and_prints_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("Model-1.xml", "Model-2.xml"):
+        saved = repair_float16(overflowing_model(), X, save_in="new/folder")
+        assert saved == tmp_path / "new" / "folder" / name and check_float16(saved, X).ok
+        assert capsys.readouterr().out.endswith(f"Saved as {saved}\n")
+    with pytest.raises(ValueError, match="not both"):
+        repair_float16(overflowing_model(), X, save_in="a", save_to="b.xml")
+
+
+def test_a_plot_calls_no_wrong_model_right(monkeypatch):
+    monkeypatch.setattr(plt, "show", lambda: None)
+    report = check_float16(overflowing_model(), X)
+    report.parts[""].causes.clear()
+    report.plot()
+    assert plt.gca().get_title() == "The outputs are past the tolerance"
+    plt.close()

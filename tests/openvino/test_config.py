@@ -79,3 +79,12 @@ def test_a_misspelt_setting_is_refused_although_auto_accepts_it():
     ov.Core().compile_model(overflowing_model(), "AUTO:CPU", device_config("AUTO:CPU", per_device))
     with pytest.raises(ValueError, match="did you mean 'INFERENCE_PRECISION_HINT'"):
         compile_model(overflowing_model(), "AUTO:CPU", per_device)
+
+
+@pytest.mark.parametrize("device", ["CPU", "AUTO:CPU"])
+def test_a_bad_value_is_one_line(device):
+    with pytest.raises(
+        RuntimeError, match=r"^\S+ cannot compile this model: Wrong value fp32.*f32"
+    ) as raised:
+        compile_model(overflowing_model(), device, {"CPU": {"INFERENCE_PRECISION_HINT": "fp32"}})
+    assert "\n" not in str(raised.value)

@@ -59,3 +59,19 @@ def test_a_hub_id_is_text_that_names_no_folder(tmp_path, monkeypatch):
     for caught in (NotADirectoryError, FileNotFoundError):
         with pytest.raises(caught, match="is a file"):
             locate("model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [
+        ("https://huggingface.co/org/model/tree/main?x=1", "give the id org/model$"),
+        ("https://example.org/model.onnx", "download it"),
+        ("./no/such/folder", "a relative path starts in"),
+        ("~nobody of that name/model", "is not a folder or a hub id"),
+        ("org/two--dashes", "allows no such id"),
+        ("a" * 300, "is not a folder or a hub id"),
+    ],
+)
+def test_a_name_that_leads_nowhere_gets_its_cure(name, cure):
+    with pytest.raises(FileNotFoundError, match=cure):
+        nbutils.fetch_model(name)

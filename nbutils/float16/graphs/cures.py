@@ -176,7 +176,7 @@ def cure(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: b
     best = healer.judged(private_copy(model))
     if not best.verdict.ok and stamped_factor(model):
         remove_stamp(best.model)  # its scaling would pull float32 nodes back into float16
-        best = healer.judged(best.model, "removed the stamped scale factor")
+        best = healer.judged(best.model, "removed the stored scale factor")
     best = healer.rescale(best)
     stable = healer.stabilize(best, best.verdict.causes)
     best = healer.widen(stable)

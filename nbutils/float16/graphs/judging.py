@@ -141,7 +141,7 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
     opaque = Counter(step.kind for step in steps.values() if step.kind in _OPAQUE)
     unseen = [f"the insides of {count} {operation}" for operation, count in opaque.items()]
     factor = work.emulator.plan.factor
-    notes = [f"The model's stamped scale factor of {factor:g} is applied."] * (factor != 1)
+    notes = [f"The scale factor of {factor:g} that the model stores is applied."] * (factor != 1)
     if work.fullest > 1 / 2 and not found:
         notes.append(f"A tensor fills {work.fullest:.0%} of float16's range, so other inputs may overflow.")
     weights = (step.node.get_element_type() for step in steps.values() if step.kind == "Constant")

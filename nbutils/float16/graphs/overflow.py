@@ -47,7 +47,7 @@ class OverflowReport(Report):
 
     @property
     def culprit(self) -> TensorPeak | None:
-        """The first hot tensor. Later ones often only inherit its size."""
+        """The first tensor past float16's range. Later ones often only inherit its size."""
         return next(iter(self.hot), None)
 
     @property
@@ -91,9 +91,7 @@ class OverflowReport(Report):
         if self.stamped_factor:
             verdict = "enough" if self.covered else "too small" if self.hot else "not needed for these inputs"
             verdict = "ignored, as for every language model with a cache" if self.stamp_ignored else verdict
-            lines.append(
-                f"The model is stamped with a factor of {self.stamped_factor:g}, which is {verdict}."
-            )
+            lines.append(f"The model stores a scale factor of {self.stamped_factor:g}, which is {verdict}.")
         if self.unseen:
             counts = ", ".join(f"{count} {operation}" for operation, count in self.unseen.items())
             lines.append(f"Not seen: the insides of {counts}.")
@@ -105,7 +103,11 @@ class OverflowReport(Report):
 
     def _rows(self) -> Rows:
         rows = [(f"{t.peak:,.0f}", t.operation, t.module or t.name) for t in self.hot]
-        rest = [("", "", f"and {len(rows) - _ROWS_SHOWN} more, in .hot")] if len(rows) > _ROWS_SHOWN else []
+        rest = (
+            [("", "", f"and {len(rows) - _ROWS_SHOWN} more, listed in the report's .hot")]
+            if len(rows) > _ROWS_SHOWN
+            else []
+        )
         return [("peak", "operation", "where"), *rows[:_ROWS_SHOWN], *rest]
 
 

@@ -2,20 +2,18 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import openvino as ov
 from nbutils.errors import last_line
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.graphs.samples import Sampler
 from nbutils.float16.runtime import is_file
-from nbutils.openvino.models import ModelSource, Sample, expected_inputs, load_inputs, load_model
-from nbutils.store.folders import read_arrays
+from nbutils.openvino.models import ModelSource, Sample, load_inputs, load_model
 from nbutils.store.names import as_path
 from nbutils.store.writing import check_new, whole
 
@@ -41,24 +39,6 @@ def folder_of(source: ModelSource) -> Path | None:
     return find_export(source)
 
 
-def _read_sample(model: ov.Model, path: Path) -> Sample:
-    arrays: dict[Any, np.ndarray] = read_arrays(path, f": {expected_inputs(model)}")
-    # numpy.savez calls the arrays that it was given without names arr_0, arr_1, ...
-    if list(arrays) == [f"arr_{index}" for index in range(len(model.inputs))]:
-        arrays = {index: array for index, array in enumerate(arrays.values())}  # noqa: C416
-    try:
-        return load_inputs(model, arrays)[0]
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _given(model: ov.Model, inputs: Any) -> list[Sample]:
-    files = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    if isinstance(files, Sequence) and files and all(isinstance(file, str | os.PathLike) for file in files):
-        return [_read_sample(model, as_path(file)) for file in files]
-    return load_inputs(model, inputs)
-
-
 def _part_name(file: Path) -> str:
     """From `unet/openvino_model.xml` or `openvino_encoder_model.xml`."""
     stem = file.stem.removeprefix("openvino_").removesuffix("_model")
@@ -70,7 +50,7 @@ def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state
 
     def part(name: str, file: Path | None, model: ov.Model, given: Any, role: str) -> Part:
         if given is not None:
-            return Part(name, file, model, _given(model, given), keep_state, "")
+            return Part(name, file, model, load_inputs(model, given), keep_state, "")
         with naming_missing_extra("Making inputs", "sana"):
             samples, origin = sampler.samples(role, model)
         return Part(name, file, model, samples, bool(model.get_sinks()), origin)

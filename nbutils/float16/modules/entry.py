@@ -49,6 +49,8 @@ def subject_of(source: Any, inputs: Any, target: Path | None = None, device: str
     if isinstance(source, torch.nn.Module):
         if empty := [name for name, weight in source.named_parameters() if weight.is_meta]:
             raise ValueError(f"{empty[0]} is on the meta device; load the whole model, with no offloading")
+        if any(map(torch.nn.parameter.is_lazy, source.parameters())):
+            raise ValueError("the model has lazy modules with no weights yet; run it once first")
         if target and not hasattr(source, "save_pretrained"):
             raise ValueError("save_to needs a transformers or diffusers model; save the result's state_dict")
         return Subject(source, {"": _given(inputs)})

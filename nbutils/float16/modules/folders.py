@@ -12,7 +12,7 @@ import torch
 from nbutils.errors import RepairError, last_line
 from nbutils.float16.material import Material, photograph
 from nbutils.float16.modules.samples import device_of
-from nbutils.store.folders import read_object
+from nbutils.store.folders import read_object, what_instead
 from nbutils.store.hub import SMALL_FILES
 from nbutils.store.writing import whole
 
@@ -24,7 +24,8 @@ def load(folder: Path) -> torch.nn.Module:
     library = "diffusers" if "_class_name" in config else "transformers"
     name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
     if not name:
-        raise ValueError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one")
+        hint = what_instead(folder)
+        raise ValueError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one{hint}")
     model_class: Any = getattr(importlib.import_module(library), str(name), None)
     if torch.nn.Module not in getattr(model_class, "__mro__", ()):
         raise ValueError(f"{library} has no model {name}, and remote code is not run: load it yourself")

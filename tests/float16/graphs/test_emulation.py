@@ -65,7 +65,7 @@ def test_a_stamp_is_applied(stamp, ok):
     model.set_rt_info(stamp, STAMP)
     report = check_float16(model, X)
     assert report.ok == ok
-    assert "stamped scale factor" in str(report)
+    assert "that the model stores" in str(report)
 
 
 def test_little_headroom_is_said():

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nbutils.extras import versions
+from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
 from nbutils.store.folders import file_sizes, is_export, read_object, revision, what_instead
@@ -40,11 +41,15 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
         options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
         with PassingBar(total=1, desc=f"Converting {name}"):
             run_exporter(str(name), _CLI, "export", "openvino", "-m", source, *options, target)
+        for xml in target.glob("*/openvino_model.xml"):  # the parts of a diffusion pipeline
+            restore_frequencies_in(xml)
 
     version = revision(source, file_sizes(source)) if isinstance(name, Path) else source.name
     key = {"source": str(name), "revision": version, "task": task, "libraries": versions(*LIBRARIES)}
     if weight_format != "fp32":
         key["weight_format"] = weight_format
+    if (source / "model_index.json").exists():
+        key["frequencies"] = "float32"
     return cached(Path(name).name, key, build)
 
 

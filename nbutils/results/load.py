@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 from nbutils.results.schema import NUMBERS, TEXT, read_row
-from nbutils.store.names import Name, as_text
+from nbutils.store.names import Name, as_path, as_text
 
 _FIRST = ("experiment_name", "model_id", "accelerator", "seed", "status")
 _NAMED_FILES = 10
@@ -61,8 +61,7 @@ def _files(source: Name) -> list[Path]:
         raise TypeError(
             f"expected a file or a folder, not {source!r:.60}; for a list, use load_results(*paths)"
         )
-    text = as_text(source)
-    path = Path(os.path.expanduser(text))  # Path.expanduser raises on "~typo"
+    text, path = as_text(source), as_path(source)
     if not text or not os.path.exists(path):
         raise FileNotFoundError(_not_found(text, path.absolute()))
     if not path.is_dir():

@@ -1,6 +1,8 @@
 """Which runs count, which way is better, and which are beaten by none."""
 
+import itertools
 import re
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,19 +15,12 @@ _LOWER |= {"wer", "cer", "fid", "lpips", "mse", "mae", "rmse"}
 _HIGHER = {"accuracy", "acc", "similarity", "f1", "precision", "recall", "auc", "bleu", "rouge", "rougel"}
 _HIGHER |= {"psnr", "ssim", "iou", "miou", "reward"}
 _SAME_EXPERIMENT = ("experiment_name", "model_id", "dataset", "accelerator", "memory_kind", "settings")
-
-
-def _words(metric: str) -> set[str]:
-    return set(re.split(r"[\W_]+", re.sub(r"per_(sec|second|s)\b", "throughput", metric.lower())))
-
-
-def depends_on_hardware(metric: str) -> bool:
-    return bool(_words(metric) & (_COST | _RATE))
+RANKED_WITHIN = ("dataset", "accelerator")
 
 
 def better(metric: str) -> str | None:
     """The direction, "lower" or "higher", by the words in its name. None when they do not tell."""
-    words = _words(metric)
+    words = set(re.split(r"[\W_]+", re.sub(r"per_(sec|second|s)\b", "throughput", metric.lower())))
     if words & _RATE:
         return "higher"
     lower, higher = bool(words & (_COST | _LOWER)), bool(words & _HIGHER)
@@ -37,22 +32,49 @@ def finished(frame: pd.DataFrame) -> pd.DataFrame:
     return frame[~frame["status"].isin(["failed", "canceled"])] if "status" in frame else frame
 
 
-def numbers(frame: pd.DataFrame, columns: list[str]) -> np.ndarray:
-    """The columns as floats, with NaN for whatever is missing or infinite."""
+def _require(frame: pd.DataFrame, columns: list[str]) -> None:
     for name in columns:
         if name not in frame:
             raise ValueError(f"there is no column {name!r}; there are {', '.join(map(str, frame.columns))}")
+
+
+def names(runs: pd.DataFrame, column: str) -> pd.Series:
+    """The column as text. What is missing, or a column that is, reads "unknown"."""
+    values = runs[column] if column in runs else pd.Series(None, runs.index, object)
+    return values.astype(object).where(values.notna(), "unknown").map(str).astype(object)
+
+
+def numbers(frame: pd.DataFrame, columns: list[str]) -> np.ndarray:
+    """The columns as floats, with NaN for whatever is missing or infinite."""
+    _require(frame, columns)
+    for name in columns:
         if not pd.api.types.is_numeric_dtype(frame[name]) and frame[name].notna().any():
             raise ValueError(f"the column {name!r} does not hold numbers")
     values = frame[columns].astype("Float64").to_numpy(float, na_value=np.nan)
     return np.where(np.isfinite(values), values, np.nan)
 
 
+def _group_numbers(frame: pd.DataFrame, columns: Iterable[str]) -> np.ndarray:
+    """For each row, a number that it shares with the rows that agree in these columns."""
+    seen: dict[tuple[str, ...], int] = {}
+    keys = zip([""] * len(frame), *(names(frame, column) for column in columns), strict=True)
+    return np.array([seen.setdefault(key, len(seen)) for key in keys], int)
+
+
 def pareto_front(
-    frame: pd.DataFrame, minimize: str | Iterable[str] = (), maximize: str | Iterable[str] = ()
+    frame: pd.DataFrame,
+    minimize: str | Iterable[str] = (),
+    maximize: str | Iterable[str] = (),
+    *,
+    within: str | Iterable[str] | None = None,
 ) -> pd.DataFrame:
-    """The rows that no other row beats, in their order. Ties stay; failed and incomplete runs do not."""
-    low, high = ([names] if isinstance(names, str) else list(names) for names in (minimize, maximize))
+    """The rows that no other row beats, in their order. Ties stay; failed and incomplete runs do not.
+
+    Rows compete only if they agree in the columns `within`: by default, the data set and the hardware.
+    """
+    given = minimize, maximize, () if within is None else within
+    low, high, shared = ([columns] if isinstance(columns, str) else list(columns) for columns in given)
+    _require(frame, shared)
     if not low + high:
         raise ValueError("name at least one column in minimize or maximize")
     if both := set(low) & set(high):
@@ -60,12 +82,19 @@ def pareto_front(
     frame = finished(frame)
     costs = numbers(frame, low + high) * ([1] * len(low) + [-1] * len(high))
     complete = np.flatnonzero(~np.isnan(costs).any(axis=1))
+    groups = _group_numbers(frame, RANKED_WITHIN if within is None else shared)
+    if within is None and (count := len(set(groups[complete]))) > 1:
+        problem = f"These runs come from {count} pairs of data set and hardware, and each has its own front"
+        warnings.warn(f"{problem}. Pass within= to choose the columns that rivals share.", stacklevel=2)
     front, kept = np.empty(costs.shape[::-1]), list[int]()
-    for row in complete[np.lexsort(costs[complete].T)]:  # in this order, only an earlier row can beat a row
-        rivals, cost = front[:, : len(kept)], costs[row, :, None]
-        if not ((rivals <= cost).all(axis=0) & (rivals < cost).any(axis=0)).any():
-            front[:, len(kept)] = costs[row]
-            kept.append(row)
+    order = complete[np.lexsort((*costs[complete].T, groups[complete]))]  # only an earlier row can beat a row
+    for _, rows in itertools.groupby(order, groups.__getitem__):
+        start = len(kept)
+        for row in rows:
+            rivals, cost = front[:, start : len(kept)], costs[row, :, None]
+            if not ((rivals <= cost).all(axis=0) & (rivals < cost).any(axis=0)).any():
+                front[:, len(kept)] = costs[row]
+                kept.append(row)
     return frame.iloc[sorted(kept)]
 
 
@@ -74,23 +103,24 @@ def _labels(experiments: pd.DataFrame) -> pd.Series:
     labels = experiments["experiment_name"].astype(str)
     for column in ("model_id", "dataset", "accelerator", "learning_rate"):
         if column in experiments:
-            values = experiments[column].map(lambda v: "unknown" if pd.isna(v) else str(v))
+            values = names(experiments, column)
             differs = values.groupby(labels).transform("nunique") > 1
             labels = labels.mask(differs, labels + (", lr " if column == "learning_rate" else ", ") + values)
     count = (labels.groupby(labels).cumcount() + 1).astype(str)
     return labels.mask(labels.duplicated(keep=False), labels + " #" + count)
 
 
-def over_seeds(runs: pd.DataFrame, x: str, y: str) -> pd.DataFrame:
-    """One row an experiment: `label`, `runs`, the means `x` and `y`, and their deviations `x_sd` and `y_sd`.
+def over_seeds(runs: pd.DataFrame, x: str, y: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """One row an experiment, and for each run the number of its row. Only seeds may differ within one.
 
-    Runs are pooled only if they differ in nothing but the seed.
+    The columns are `label`, `runs`, the means `x` and `y`, their deviations `x_sd` and `y_sd`, and those
+    of `RANKED_WITHIN`.
     """
     keys = [name for name in (*_SAME_EXPERIMENT, "learning_rate") if name in runs]
-    table = runs[keys].reset_index(drop=True)
-    table[["x", "y"]] = numbers(runs, [x, y])
-    groups = table.groupby(keys, dropna=False, sort=False, observed=True)
+    rows = _group_numbers(runs, keys)
+    groups = pd.DataFrame(numbers(runs, [x, y]), columns=["x", "y"]).groupby(rows)
     pooled = groups.agg(
         runs=("x", "size"), x=("x", "mean"), x_sd=("x", "std"), y=("y", "mean"), y_sd=("y", "std")
-    ).reset_index()
-    return pooled.assign(label=_labels(pooled)).drop(columns=keys)
+    )
+    first = runs.iloc[np.unique(rows, return_index=True)[1]].reset_index(drop=True)
+    return pooled.assign(label=_labels(first), **{name: names(first, name) for name in RANKED_WITHIN}), rows

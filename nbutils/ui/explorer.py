@@ -2,7 +2,7 @@
 
 import base64
 import io
-import math
+import warnings
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -10,74 +10,77 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
-from nbutils.report import byte_size, html_table
+from nbutils.report import Rows, counted, html_table, text_table
 from nbutils.results import ranking
 from nbutils.results.export import to_csv
+from nbutils.results.schema import MEMORY
 from nbutils.store.names import as_path
 from nbutils.store.writing import write_numbered
-from nbutils.ui.front import Axis, draw_front
+from nbutils.ui.front import Axis, draw_fronts
 from nbutils.ui.widgets import Dropdown
 
 _FILTERS = {"model": "model_id", "dataset": "dataset", "accelerator": "accelerator"}
 _DIRECTIONS = [("which way is better?", None), ("lower is better", "lower"), ("higher is better", "higher")]
-_TABLE_ROWS = 200
-
-
-def _names(runs: pd.DataFrame, column: str) -> pd.Series:
-    values = runs[column] if column in runs else pd.Series(None, runs.index, object)
-    return values.map(lambda value: "unknown" if pd.isna(value) else str(value)).astype(object)
+_TABLE_ROWS, _PANELS = 200, 4
 
 
 def _listing(runs: pd.DataFrame, column: str) -> list[str]:
-    return sorted(set(_names(runs, column)))
+    return sorted(set(ranking.names(runs, column)))
 
 
-def _cautions(runs: pd.DataFrame, metrics: list[str]) -> list[str]:
-    """Why the plotted runs may not be comparable."""
-    physical = [metric for metric in metrics if ranking.depends_on_hardware(metric)]
-    memory = [metric for metric in physical if "memory" in metric]
-    cautions = []
-    for affected, column, what in (
-        (physical, "accelerator", "different hardware"),
-        (memory, "memory_kind", "different kinds of memory"),
-        (metrics, "dataset", "different data sets"),
-    ):
-        if affected and len(names := _listing(runs, column)) > 1:
-            cautions.append(f"This plot compares {' and '.join(affected)} across {what}: {'; '.join(names)}.")
-    return cautions
+def _groups(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The runs or points that may be ranked together, under a heading."""
+    data, hardware = (ranking.names(rows, column) for column in ranking.RANKED_WITHIN)
+    return dict(list(rows.groupby("Data set: " + data + ". Hardware: " + hardware + ".", sort=False)))
 
 
-def _cell(metric: str, mean: float, deviation: float) -> str:
-    numbers = [mean, deviation] if deviation > 0 else [mean]
-    if "memory" in metric or metric == "file_size":
-        return " ± ".join(byte_size(round(number)) for number in numbers)
-    largest = max(map(abs, numbers))
-    # Both get the decimals that show three digits of the larger.
-    form = f",.{max(0, 2 - math.floor(math.log10(largest)))}f" if 1e-4 <= largest < math.inf else ".3g"
-    return " ± ".join(format(number, form) for number in numbers) + " s" * metric.endswith("_time")
+def _cautions(plotted: pd.DataFrame, metrics: list[str]) -> list[str]:
+    """Why even runs of one group may not be comparable."""
+    cautions = {}
+    for runs in _groups(plotted).values():
+        if set(metrics) & set(MEMORY) and (kinds := _listing(runs, "memory_kind"))[1:]:
+            cautions["memory"] = f"Warning: these runs count different kinds of memory: {'; '.join(kinds)}."
+        if _listing(runs, "dataset") == ["unknown"] and _listing(runs, "model_id")[1:]:
+            cautions["task"] = "Warning: runs of several models name no data set, so their tasks may differ."
+    return list(cautions.values())
 
 
-def _table(points: pd.DataFrame, x: Axis, y: Axis, left_out: pd.DataFrame) -> str:
+def _rank(points: pd.DataFrame, x: Axis, y: Axis) -> pd.DataFrame:
+    """Adds `front`, and `best` for the top of the y axis."""
+    points = points.assign(front=False, best=False)
+    if x.better and y.better:
+        low, high = ([n for n, a in (("x", x), ("y", y)) if a.better == way] for way in ("lower", "higher"))
+        on_y = {"minimize" if y.better == "lower" else "maximize": "y"}
+        for column, goals in (("front", {"minimize": low, "maximize": high}), ("best", on_y)):
+            winners = ranking.pareto_front(points, **goals, within=ranking.RANKED_WITHIN)
+            points.loc[winners.index, column] = True
+    return points
+
+
+def _why_not_plotted(run: dict[str, Any], metrics: list[str]) -> str:
+    if str(run.get("status")) in ("failed", "canceled"):
+        return ": ".join(str(run[key])[:200] for key in ("status", "error_msg") if pd.notna(run.get(key)))
+    return "lacks " + " and ".join(name for name in metrics if pd.isna(run[name]) or np.isinf(run[name]))
+
+
+def _rows(points: pd.DataFrame, left_out: pd.DataFrame, notes: pd.Series, x: Axis, y: Axis) -> Rows:
     points = points.sort_values(["front", "y"], ascending=[False, y.better == "lower"], kind="stable")
     rows = [("experiment", "runs", x.metric, y.metric, "")]
     for p in points.head(_TABLE_ROWS).itertuples():
-        cells = _cell(x.metric, p.x, p.x_sd), _cell(y.metric, p.y, p.y_sd)
-        rows.append((p.label, str(p.runs), *cells, "on the front" * p.front))
-    for run in left_out.head(_TABLE_ROWS + 1 - len(rows)).to_dict("records"):
-        why = [str(run[key])[:200] for key in ("status", "error_msg") if pd.notna(run.get(key))]
-        reason = ": ".join(why) if why[:1] in (["failed"], ["canceled"]) else "lacks one of these figures"
-        rows.append((str(run["experiment_name"]), "1", "", "", reason))
-    hidden = len(points) + len(left_out) + 1 - len(rows)
-    more = f"<p>{hidden:,} more rows are in the CSV.</p>" * (hidden > 0)
-    look = 'class="jp-RenderedHTMLCommon" style="max-height:24em;overflow:auto"'
-    return f"<div {look}>{html_table(rows)}{more}</div>"
+        marks = [f"best {y.metric}"] * p.best + ["on the front"] * p.front
+        rows.append((p.label, str(p.runs), x.cell(p.x, p.x_sd), y.cell(p.y, p.y_sd), ", ".join(marks)))
+    for index, name in left_out.experiment_name.head(_TABLE_ROWS + 1 - len(rows)).items():
+        rows.append((str(name), "1", "", "", notes[index]))
+    if hidden := len(points) + len(left_out) + 1 - len(rows):
+        rows.append((f"{hidden:,} more, in the CSV", "", "", "", ""))
+    return rows
 
 
 class Explorer(widgets.VBox):
     """`fields` holds the dropdowns, `runs` the rows that pass the filters, and `points` what is plotted."""
 
     def __init__(self, frame: pd.DataFrame, metrics: list[str], x: str, y: str, folder: Path) -> None:
-        self._frame, self._folder = frame, folder
+        self._frame, self._folder, self._text = frame, folder, ""
         self.fields: dict[str, Dropdown] = {}
         for axis, metric in (("x", x), ("y", y)):
             self.fields[axis] = Dropdown(options=metrics, value=metric, description=f"{axis} axis")
@@ -99,14 +102,15 @@ class Explorer(widgets.VBox):
         self._draw()
 
     def __repr__(self) -> str:
-        return "(The explorer is drawn when this notebook runs in Jupyter.)"
+        return f"{self._text}\n\nRun this cell in Jupyter to change the axes, filter and export."
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """A viewer that has no widgets, such as GitHub, shows the picture."""
+        """A viewer with no widgets, such as GitHub, shows the picture, or the text that ipywidgets cuts."""
         picture = {"image/png": base64.b64encode(self.picture.value).decode()} if self.picture.value else {}
-        return super()._repr_mimebundle_(**options) | picture
+        return super()._repr_mimebundle_(**options) | picture | {"text/plain": repr(self)}
 
     def _changed(self, change: dict[str, Any]) -> None:
+        self.saved.value = ""  # that file holds another view
         for axis in "xy":
             direction = self.fields[f"{axis} direction"]
             if change["owner"] is self.fields[axis] and direction.value != ranking.better(change["new"]):
@@ -116,47 +120,82 @@ class Explorer(widgets.VBox):
             self._draw()
         except Exception as error:  # Jupyter hides an error in a handler, and would leave the old picture
             self.picture.layout.display, self.table.value = "none", ""
-            self.message.value = f"<b>Not drawn:</b> {escape(str(error))}"
+            self._text, self.export_button.disabled = f"Not drawn: {error}", True
+            self.message.value = escape(self._text)
 
     def _draw(self) -> None:
         self.runs = self._frame
         for name, column in _FILTERS.items():
             if self.fields[name].value is not None:
-                self.runs = self.runs[_names(self.runs, column) == self.fields[name].value]
+                self.runs = self.runs[ranking.names(self.runs, column) == self.fields[name].value]
         x, y = (Axis(self.fields[axis].value, self.fields[f"{axis} direction"].value) for axis in "xy")
-        done = ranking.finished(self.runs)
-        plotted = done[~np.isnan(ranking.numbers(done, [x.metric, y.metric])).any(axis=1)]
-        self.points = ranking.over_seeds(plotted, x.metric, y.metric).assign(front=False)
-        if x.better and y.better:
-            low, high = (
-                [n for n, a in (("x", x), ("y", y)) if a.better == way] for way in ("lower", "higher")
-            )
-            self.points.loc[ranking.pareto_front(self.points, low, high).index, "front"] = True
-        cautions = _cautions(plotted, [*dict.fromkeys([x.metric, y.metric])])
-        count = (
-            f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not "
-            f"finish, and {len(done) - len(plotted)} lack a figure."
+        metrics, done = [*dict.fromkeys([x.metric, y.metric])], ranking.finished(self.runs)
+        plotted = done[~np.isnan(ranking.numbers(done, metrics)).any(axis=1)]
+        points, point_of_run = ranking.over_seeds(plotted, x.metric, y.metric)
+        self.points, left_out = _rank(points, x, y), self.runs.drop(plotted.index)
+        why = pd.Series(
+            {i: _why_not_plotted(run, metrics) for i, run in left_out.to_dict("index").items()}, dtype=object
         )
-        notes = [f"<b>Warning:</b> {escape(caution)}" for caution in cautions]
-        notes += [count] * (len(plotted) < len(self.runs)) + [
-            "No run passes these filters."
-        ] * self.runs.empty
-        self.message.value = "<br>".join(notes)
-        self.table.value = _table(self.points, x, y, self.runs.drop(plotted.index))
+        self._keep_view(self.points.iloc[point_of_run].set_index(plotted.index), why, x, y)
+
+        groups, unplotted, notes = _groups(self.points), _groups(left_out), _cautions(plotted, metrics)
+        if len(groups) > 1:
+            notes.append("These runs differ in data set or hardware, so each group is ranked on its own.")
+        if len(groups) > _PANELS:
+            notes.append(
+                f"The picture has the first {_PANELS} of {len(groups)} groups: filter to see the others."
+            )
+        if len(left_out):
+            notes.append(
+                f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not "
+                f"finish, and {len(done) - len(plotted)} lack a figure."
+            )
+        if self.runs.empty:
+            notes.append("No run passes these filters, so there is nothing to show or export.")
         png = io.BytesIO()
-        if len(plotted):
-            where = "; ".join(_listing(plotted, "accelerator"))
-            footnote = " ".join(cautions) or f"Measured on {where}"
-            draw_front(self.points, x, y, footnote[:400]).savefig(png, format="png")
-        self.picture.value, self.picture.layout.display = png.getvalue(), None if len(plotted) else "none"
+        if groups:
+            with warnings.catch_warnings():  # matplotlib would warn of each letter, at each drawing
+                warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+                draw_fronts(dict(list(groups.items())[:_PANELS]), x, y).savefig(png, format="png")
+        self.picture.value, self.picture.layout.display = png.getvalue(), None if groups else "none"
+
+        tables = {
+            heading: _rows(
+                groups.get(heading, self.points[:0]), unplotted.get(heading, left_out[:0]), why, x, y
+            )
+            for heading in groups | unplotted
+        }
+        html = "".join(
+            f"<p><b>{escape(heading)}</b></p>{html_table(rows)}" for heading, rows in tables.items()
+        )
+        self.table.value = f'<div class="jp-RenderedHTMLCommon">{html}</div>'
+        self.message.value, self.export_button.disabled = "<br>".join(map(escape, notes)), self.runs.empty
+        self._text = "\n\n".join(
+            notes + [f"{heading}\n{text_table(rows)}" for heading, rows in tables.items()]
+        )
+
+    def _keep_view(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
+        """What the CSV will hold: each run, and then what the screen says of its point."""
+        columns = {"label": points.label, "runs": points.runs.astype("Int64")}
+        for name, axis in (("x", x), ("y", y)):
+            columns |= {f"{axis.metric}_mean": points[name], f"{axis.metric}_sd": points[f"{name}_sd"]}
+        if x.better and y.better:
+            columns |= {"on_front": points.front.astype("Int64"), "best": points.best.astype("Int64")}
+        self._view = self.runs.copy()
+        for name, values in (columns | {"not_plotted": why}).items():
+            while name in self._view:
+                name = f"plot_{name}"
+            self._view[name] = values
 
     def _export(self, _button: widgets.Button) -> None:
+        if self.export_button.disabled:  # a click can cross the change that disables it
+            return
         try:
-            path = write_numbered(self._folder, "results", ".csv", to_csv(self.runs))
+            path = write_numbered(self._folder, "results", ".csv", to_csv(self._view))
         except OSError as error:
             self.saved.value = f"<b>Not saved:</b> {escape(str(error))}"
         else:
-            self.saved.value = f"Saved {len(self.runs)} runs as {escape(str(path))}."
+            self.saved.value = f"Saved {counted(len(self._view), 'run')} as {escape(str(path))}"
 
 
 def explore_results(
@@ -176,4 +215,4 @@ def explore_results(
         raise ValueError("the table has no numbers to plot")
     x = x or next((name for name in ("accelerator_memory_max", "total_time") if name in metrics), metrics[0])
     y = y or min(metrics, key=lambda n: (n == x, not n.startswith("test"), ranking.better(n) != "higher"))
-    return Explorer(frame.reset_index(drop=True), metrics, x, y, as_path(folder))
+    return Explorer(frame.reset_index(drop=True), metrics, x, y, as_path(folder).resolve())

@@ -1,7 +1,8 @@
-"""The picture of a Pareto front."""
+"""The picture of Pareto fronts, and the units of their figures."""
 
 import itertools
 import math
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
-from nbutils.ui.colours import BLUE
+from nbutils.report import byte_size
+from nbutils.results.schema import MEMORY
+from nbutils.ui.colours import BLUE, ORANGE
 
 _GREY = "#777777"
 _MOST_LABELS = 30
@@ -18,27 +21,50 @@ _MOST_LABELS = 30
 
 @dataclass(frozen=True)
 class Axis:
+    """Only the schema's own figures have a known unit. A user's `peak_memory` may be in any."""
+
     metric: str
     better: str | None
 
-    def unit(self, values: pd.Series) -> tuple[str, float]:
-        if "memory" in self.metric or self.metric == "file_size":
-            return ("GB", 1e9) if values.max() >= 1e10 else ("MB", 1e6)
-        return "s" if self.metric.endswith("_time") else "", 1
+    def unit(self, largest: float) -> tuple[str, float]:
+        if self.metric in (*MEMORY, "file_size") or self.metric.endswith("_bytes"):
+            sizes = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+            return next(((unit, size) for unit, size in sizes if largest >= size), ("B", 1))
+        return "s" if self.metric in ("total_time", "train_time") else "", 1
+
+    def cell(self, mean: float, deviation: float) -> str:
+        numbers = [mean, deviation] if deviation > 0 else [mean]
+        largest = max(map(abs, numbers))
+        if (unit := self.unit(largest)[0]).endswith("B"):
+            return " ± ".join(map(byte_size, numbers))
+        # Both get the decimals that show three digits of the larger.
+        form = f",.{max(0, 2 - math.floor(math.log10(largest)))}f" if 1e-4 <= largest < 1e15 else ".3g"
+        return f"{' ± '.join(format(number, form) for number in numbers)} {unit}".strip()
 
     def title(self, unit: str) -> str:
-        return self.metric + f", {unit}" * bool(unit) + f" ({self.better} is better)" * bool(self.better)
+        return (
+            _line(self.metric) + f", {unit}" * bool(unit) + f" ({self.better} is better)" * bool(self.better)
+        )
+
+
+def _line(text: str, most: int = 48) -> str:
+    """A user's name as one short line. Matplotlib cannot draw half of a surrogate pair."""
+    text = " ".join(text.encode(errors="replace").decode().split())
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
 def _label(axes: Axes, points: pd.DataFrame) -> None:
-    """Puts each label in the nearest free place, with a line to its point, or leaves it to the table."""
+    """Puts each label in the nearest free place, with a line to its point, or leaves it to the table.
+
+    The first point, if it is the best, is labelled even where no place is free.
+    """
     spots = axes.transData.transform(points[["x", "y"]].to_numpy())
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
-    room = axes.get_window_extent()
-    for point in points.head(_MOST_LABELS).itertuples():
-        text = " ".join(point.label.split())
-        text = text if len(text) <= 48 else f"{text[:24]}…{text[-23:]}"
-        colour = BLUE if point.front else _GREY
+    taken[0] = taken[0].padded(8 * points.best.iloc[0])  # or a neighbour's label would seem to name the ring
+    inside = axes.get_window_extent()
+    for number, point in enumerate(points.head(_MOST_LABELS).itertuples()):
+        text = _line(point.label) + " (best)" * point.best
+        colour = ORANGE if point.best else BLUE if point.front else _GREY
         look: dict[str, Any] = {
             "size": 8,
             "color": colour,
@@ -46,12 +72,16 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             "parse_math": False,
             "textcoords": "offset points",
         }
-        for height, side in itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1)):
+        places = [*itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1), [False])]
+        inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
+        for height, side, forced in places + [(12, inwards, True)] * (point.best and not number):
             label = axes.annotate(
                 text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **look
             )
             box = label.get_window_extent()
-            if room.contains(*box.min) and room.contains(*box.max) and not box.count_overlaps(taken):
+            if forced or (
+                all(inside.contains(*xy) for xy in (box.min, box.max)) and not box.count_overlaps(taken)
+            ):
                 taken.append(box)
                 line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
                 axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **look)
@@ -59,27 +89,27 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             label.remove()
 
 
-def _finding(front: pd.DataFrame, total: int) -> str:
-    if front.empty:
+def _finding(points: pd.DataFrame, y: Axis) -> str:
+    if not points.front.any():
         return "Say which way is better to see the front"
-    verb = "is" if len(front) == 1 else "are"
-    return f"{len(front)} of {total} {verb} on the front: no other is better on both axes"
+    tied = points.best.sum() - 1
+    best = _line(points.label.iloc[0]) + f" and {tied} more tie for" * bool(tied) + " has" * (not tied)
+    count = f"{points.front.sum()} of {len(points)} {'is' if points.front.sum() == 1 else 'are'}"
+    # Matplotlib's own wrapping reads $…$ as mathematics, whatever parse_math says.
+    return textwrap.fill(f"{best} the best {_line(y.metric)}; {count} on the Pareto front", 100)
 
 
-def draw_front(points: pd.DataFrame, x: Axis, y: Axis, footnote: str) -> Figure:
-    """`points` is the table of `over_seeds`, with a boolean `front`."""
-    figure = Figure(figsize=(9, 4.8), layout="constrained")
-    FigureCanvasAgg(figure)
-    axes, points = figure.subplots(), points.sort_values("front", ascending=False, kind="stable")
+def _draw_panel(axes: Axes, points: pd.DataFrame, x: Axis, y: Axis) -> None:
+    """Leaves `points` in the units of the axes."""
     for name, axis in (("x", x), ("y", y)):
-        unit, size = axis.unit(points[name])
+        unit, size = axis.unit(points[name].max())
         points[[name, f"{name}_sd"]] /= size
         getattr(axes, f"set_{name}label")(axis.title(unit), parse_math=False)
         if points[name].min() > 0 and math.log10(points[name].max() / points[name].min()) > 1.5:
             getattr(axes, f"set_{name}scale")("log")
-    front = points[points.front].sort_values("x")
+    front, best = points[points.front].sort_values("x"), points[points.best]
     for part, colour, marker, name in (
-        (front, BLUE, "o", "on the Pareto front"),
+        (front, BLUE, "o", "on the front: no other beats it on both axes"),
         (points[~points.front], _GREY, "s", "beaten" if len(front) else "experiments"),
     ):
         if len(part):
@@ -88,14 +118,31 @@ def draw_front(points: pd.DataFrame, x: Axis, y: Axis, footnote: str) -> Figure:
             )
             size = 6 if colour == BLUE else 4
             axes.plot(part.x, part.y, marker, color=colour, markersize=size, zorder=size, label=name)
+    axes.plot(best.x, best.y, "o", color=ORANGE, markersize=11, fillstyle="none", zorder=7)
     if points.runs.max() > 1:
         axes.plot([], [], "|", color=_GREY, markersize=12, label="± one standard deviation over seeds")
     axes.plot(front.x, front.y, color=BLUE, linewidth=0.8, linestyle="--")
     axes.margins(0.15)
-    axes.set_title(footnote, size=8, parse_math=False, wrap=True)
-    figure.suptitle(_finding(front, len(points)))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+
+
+def draw_fronts(groups: dict[str, pd.DataFrame], x: Axis, y: Axis) -> Figure:
+    """A panel for each heading and its table of `over_seeds`, with the booleans `front` and `best`."""
+    figure = Figure(figsize=(9, 0.4 + 4.4 * len(groups)), layout="constrained")
+    FigureCanvasAgg(figure)
+    panels, legend = {}, dict[str, Any]()
+    for axes, (heading, points) in zip(
+        figure.subplots(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
+    ):
+        panels[axes] = points = points.sort_values(["best", "front"], ascending=False, kind="stable")
+        _draw_panel(axes, points, x, y)
+        axes.set_title(_finding(points, y), size=11, pad=18, parse_math=False)
+        axes.text(
+            0.5, 1.015, _line(heading, 130), size=8, ha="center", transform=axes.transAxes, parse_math=False
+        )
+        legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(handles=legend.values(), loc="outside lower center", ncols=3, frameon=False)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # the labels are placed for this layout
-    _label(axes, points)
+    for axes, points in panels.items():
+        _label(axes, points)
     return figure

@@ -19,6 +19,20 @@ def test_the_front_is_its_definition(rows):
     assert list(nbutils.pareto_front(frame, ["a", "b"], "c").n) == expected
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("column", ["dataset", "accelerator"])
+def test_no_run_is_beaten_from_another_task_or_hardware(column):
+    frame = pd.DataFrame({"time": [1, 2, 3, 4, 5, 6], column: ["a", "a", "b", "b", None, None]})
+    with pytest.warns(UserWarning, match="3 pairs of data set and hardware") as caught:
+        assert list(nbutils.pareto_front(frame, "time").time) == [1, 3, 5]
+    assert len(caught) == 1
+    assert list(nbutils.pareto_front(frame, "time", within=column).time) == [1, 3, 5]
+    assert list(nbutils.pareto_front(frame, "time", within=()).time) == [1]
+    assert list(nbutils.pareto_front(frame[2:4], "time").time) == [3]
+    with pytest.raises(ValueError, match="no column 'task'"):
+        nbutils.pareto_front(frame, "time", within="task")
+
+
 def test_a_failed_run_is_not_the_fastest():
     frame = pd.DataFrame({"time": [1, 2, 3], "status": ["failed", "canceled", "success"]})
     assert list(nbutils.pareto_front(frame, minimize=["time"]).time) == [3]

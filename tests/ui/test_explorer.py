@@ -1,11 +1,13 @@
 import csv
+from types import SimpleNamespace
 
 import nbutils
+import numpy as np
 import pandas as pd
 import pytest
-from nbutils.ui.front import Axis, draw_front
+from nbutils.ui.front import Axis, draw_fronts
 
-from tests.results.samples import peft_result, write
+from tests.results.samples import peft_checkout, peft_result, write
 
 
 def run(name, accuracy, gigabytes, **others):
@@ -15,7 +17,20 @@ def run(name, accuracy, gigabytes, **others):
 
 
 @pytest.fixture
-def explorer(tmp_path):
+def drawn(monkeypatch):
+    """What each picture was asked to show. Drawing takes most of the time, and has its own tests."""
+    asked = []
+
+    def draw(groups, x, y):
+        asked.append(groups)
+        return SimpleNamespace(savefig=lambda file, **_: file.write(repr((groups, x, y)).encode()))
+
+    monkeypatch.setattr("nbutils.ui.explorer.draw_fronts", draw)
+    return asked
+
+
+@pytest.fixture
+def explorer(tmp_path, drawn):
     runs = [run("lora", 0.4, 2), run("lora", 0.6, 2, seed=1), run("full", 0.7, 8), run("bad", 0.3, 9)]
     runs += [run("lora", 0.1, 1, accelerator="Card B"), run("crash", 1, 0.1, status="failed")]
     runs += [peft_result("pictures", last={"drift": 0.2})]
@@ -34,16 +49,41 @@ def test_seeds_are_pooled_but_hardware_is_not(explorer):
     assert all(text in explorer.table.value for text in ("0.500 ± 0.141", "2.0 GB", "crash", "failed"))
 
 
-def test_mixed_hardware_warns_only_where_it_matters(explorer):
-    assert "accelerator_memory_max across different hardware: Card A; Card B" in explorer.message.value
-    explorer.fields["x"].value = "file_size"
-    assert "Warning" not in explorer.message.value
-    explorer.fields["x"].value = "tokens_per_sec"
-    assert "different hardware" in explorer.message.value
+def test_each_hardware_has_its_own_front_and_best(explorer, drawn):
+    explorer.fields["x"].value = "file_size"  # all equal, so across hardware only "full" would be left
+    assert front(explorer) == sorted(explorer.points[explorer.points.best].label) == ["full", "lora, Card B"]
+    assert [len(points) for points in drawn[-1].values()] == [3, 1]
+    assert repr(explorer).count("ranked on its own") == 1
     explorer.fields["accelerator"].value = "Card B"
-    assert "Warning" not in explorer.message.value and front(explorer) == ["lora"]
+    assert not explorer.message.value and front(explorer) == ["lora"]
     explorer.fields["accelerator"].index = 0
-    assert explorer.fields["accelerator"].label == "all" and "different hardware" in explorer.message.value
+    assert explorer.fields["accelerator"].label == "all" and "ranked on its own" in explorer.message.value
+
+
+@pytest.mark.filterwarnings("error")
+def test_our_sweep_beside_a_checkout_of_peft(tmp_path, drawn):
+    runs = [nbutils.Experiment(name, {"dataset_id": "digits"}) for name in ("LoRA", "LoHa")]
+    ours = nbutils.run_sweep(
+        lambda run, _: {"test accuracy": 0.9, "file_size": 1 + (run.name == "LoRA")},
+        runs,
+        tmp_path / "a",
+        "cpu",
+    )
+    theirs = nbutils.load_results(peft_checkout(tmp_path / "peft"))
+    explorer = nbutils.explore_results(pd.concat([ours, theirs]), x="file_size", y="test_accuracy")
+    assert front(explorer) == ["LoHa", "ia3", "lora"]
+    assert [heading.split(".")[0] for heading in drawn[-1]] == ["Data set: digits", "Data set: sums"]
+    text = explorer._repr_mimebundle_()["text/plain"]
+    assert text.count("lacks test_accuracy") == 2
+    assert "lora 1 4.0 MB 0.500 best test_accuracy, on the front" in " ".join(text.split())
+
+
+def test_what_may_not_be_comparable_is_said_once(drawn):
+    frame = pd.DataFrame({"experiment_name": "a", "model_id": ["m", "n"] * 5, "memory_kind": ["x", "y"] * 5})
+    frame = frame.assign(accelerator=np.arange(10) // 2, accelerator_memory_max=1.0, loss=1.0)
+    text = repr(nbutils.explore_results(frame))
+    assert [text.count(w) for w in ("kinds of memory: x; y", "tasks may differ", "first 4 of 5")] == [1, 1, 1]
+    assert len(drawn[-1]) == 4 and text.count("Hardware:") == 5
 
 
 def test_a_direction_is_known_or_asked_for(explorer):
@@ -55,7 +95,7 @@ def test_a_direction_is_known_or_asked_for(explorer):
     assert explorer.fields["y direction"].value is None and front(explorer) == []
     assert explorer.fields["y direction"].label == "which way is better?"
     explorer.fields["y direction"].value = "higher"
-    assert front(explorer) == ["lora, Card B"]
+    assert front(explorer) == ["lora, Card A", "lora, Card B"]
 
 
 def test_nothing_to_plot_hides_the_old_picture(explorer):
@@ -64,25 +104,64 @@ def test_nothing_to_plot_hides_the_old_picture(explorer):
     assert explorer.picture.layout.display == "none" and "0 of 1 runs" in explorer.message.value
 
 
-def test_a_long_time_keeps_its_unit():
-    frame = pd.DataFrame({"experiment_name": ["a"], "total_time": [3111.4], "loss": [0.5]})
-    assert "3,111 s" in nbutils.explore_results(frame).table.value
+@pytest.mark.parametrize(
+    ("metric", "value", "cell", "unit"),
+    [
+        ("total_time", 3111.4, "3,111 s", "s"),
+        ("accelerator_memory_max", 12.5e9, "12.5 GB", "GB"),
+        ("file_size", 4096, "4.1 kB", "kB"),
+        ("cache_bytes", 2e6, "2.0 MB", "MB"),
+        *((name, 12.5, "12.5", "") for name in ("peak_memory_gb", "memory_share", "step_time")),
+    ],
+)
+def test_a_unit_is_shown_only_where_it_is_known(metric, value, cell, unit, drawn):
+    frame = pd.DataFrame({"experiment_name": ["a"], metric: [value]})
+    assert f">{cell}</td>" in nbutils.explore_results(frame).table.value
+    assert Axis(metric, None).unit(value)[0] == unit
+
+
+def test_a_long_table_says_what_it_leaves_out(drawn):
+    frame = pd.DataFrame({"experiment_name": range(203), "loss": range(203)})
+    table = nbutils.explore_results(frame).table.value
+    assert table.count("<tr>") == 202 and "3 more, in the CSV" in table and "height" not in table
 
 
 def test_one_metric_can_be_on_both_axes(explorer):
     explorer.fields["x"].value = "test_accuracy"
-    assert front(explorer) == ["full"] and "Not drawn" not in explorer.message.value
+    assert front(explorer) == ["full", "lora, Card B"] and "Not drawn" not in explorer.message.value
+
+
+def test_the_best_is_labelled_in_a_crowd():
+    x, y = np.mgrid[:20, :20].reshape(2, -1) * [[1.0], [-1e-3]]
+    points = pd.DataFrame(
+        {"x": x, "y": y, "x_sd": 0.0, "y_sd": 0.0, "runs": 1, "front": False, "best": False}
+    )
+    points = points.assign(label=points.index.astype(str))
+    points.loc[399, ["x", "y", "front", "best"]] = 10, -0.01, True, True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nbutils.ui.front._MOST_LABELS", 1)
+        (axes,) = draw_fronts({"": points}, Axis("x", "lower"), Axis("y", "higher")).axes
+    assert "399 (best)" in [text.get_text() for text in axes.texts]
+    assert axes.get_title().startswith("399 has the best y; 1 of 400")
 
 
 def test_the_fronts_labels_do_not_overlap(explorer):
-    points = pd.concat([explorer.points] * 2).assign(label=[f"experiment {n}" for n in range(8)])
-    figure = draw_front(points, Axis("x", "lower"), Axis("y", "higher"), "")
+    points = pd.concat([explorer.points] * 2).assign(label=[f"experiment {n}" for n in range(8)], best=False)
+    figure = draw_fronts({"": points}, Axis("x", "lower"), Axis("y", "higher"))
     labels = {text.get_text(): text.get_window_extent() for text in figure.axes[0].texts if text.get_text()}
     assert labels.keys() >= set(points[points.front].label)
     assert all(box.count_overlaps(list(labels.values())) == 1 for box in labels.values())
 
 
-def test_text_stays_text(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_any_name_can_be_drawn():
+    odd = "$\\nonsense$ 模型\n\udce9"
+    frame = pd.DataFrame({"experiment_name": [odd], "dataset": odd, "accelerator": odd}, dtype=object)
+    explorer = nbutils.explore_results(frame.assign(**{r"$\x$ loss": 1.0}))
+    assert explorer.picture.value[1:4] == b"PNG" and explorer.points.best.all()
+
+
+def test_text_stays_text(tmp_path, drawn):
     risky = ["=1+1", " @SUM(A1)", "-2+3", "\tx", "1e-4", "007"]
     plain = ["<img src=x onerror=alert(1)>", r"$\nonsense$", 'a,"b"\nc', "größe", "8-bit"]
     frame = pd.DataFrame({"experiment_name": risky + plain, "=loss": -0.5, "accuracy": 0.5})
@@ -102,6 +181,37 @@ def test_the_export_follows_the_filters(explorer, tmp_path):
     explorer.export_button.click()
     saved = pd.read_csv(tmp_path / "results-1.csv")
     assert list(saved.test_accuracy) == [0.1] and saved.drift.isna().all()
+
+
+def test_the_export_holds_what_is_on_screen(explorer, tmp_path):
+    explorer.export_button.click()
+    saved = pd.read_csv(tmp_path / "results-1.csv")
+    assert list(saved.label[:5]) == ["lora, Card A", "lora, Card A", "full", "bad", "lora, Card B"]
+    assert list(saved.on_front[:5]) == [1, 1, 1, 0, 1]
+    assert list(saved.best[:5]) == [0, 0, 1, 0, 1]
+    lora = saved.loc[0, ["runs", "test_accuracy", "test_accuracy_mean", "test_accuracy_sd"]]
+    assert (
+        list(lora) == pytest.approx([2, 0.4, 0.5, 0.02**0.5]) and saved.accelerator_memory_max_mean[0] == 2e9
+    )
+    assert list(saved.not_plotted[5:]) == ["failed", "lacks test_accuracy"]
+    assert saved.on_front[5:].isna().all()
+
+
+def test_saved_gives_the_full_path_of_the_present_view(tmp_path, monkeypatch, drawn):
+    frame = pd.DataFrame({"experiment_name": "a", "model_id": ["m", "n"], "dataset": ["d", "e"], "label": 7})
+    monkeypatch.chdir(tmp_path)
+    explorer = nbutils.explore_results(frame)
+    monkeypatch.chdir(tmp_path.parent)
+    explorer.fields["model"].value = "m"
+    explorer.export_button.click()
+    assert explorer.saved.value == f"Saved 1 run as {tmp_path / 'exports' / 'results-1.csv'}"
+    explorer.fields["dataset"].value = "e"
+    explorer.export_button.click()
+    assert not explorer.saved.value and "nothing to show or export" in explorer.message.value
+    (file,) = (tmp_path / "exports").iterdir()
+    assert list(pd.read_csv(file).loc[0, ["label", "plot_label"]]) == [7, "a"]
+    explorer.fields["model"].value = "n"
+    assert not explorer.export_button.disabled
 
 
 def test_bad_arguments():

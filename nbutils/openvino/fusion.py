@@ -8,6 +8,9 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.openvino.folding import Shape, fold, reshaped
 from nbutils.openvino.graph import kind
+from nbutils.openvino.models import ModelSource, load_model
+from nbutils.store.names import Name, as_path
+from nbutils.store.writing import check_new, whole
 from openvino.passes import AnyInput, Manager, Matcher, MatcherPass, WrapType
 
 # Dynamic sizes are tried as large primes, two sets of them, which no wrong Reshape fits by chance.
@@ -159,14 +162,25 @@ class _GroupNormFusion(MatcherPass):
         return True
 
 
-def fuse_group_norm(model: ov.Model) -> int:
-    """Rewrites each decomposed GroupNorm of `model` in place, and returns how many."""
-    if not isinstance(model, ov.Model):
+def fuse_group_norm(model: ModelSource, *, save_to: Name | None = None) -> int:
+    """Rewrites each decomposed GroupNorm of `model` in place, and returns how many.
+
+    With `save_to`, a new .xml file, `model` may be a file too. If there is none to fuse, nothing is written.
+    """
+    if save_to is None and not isinstance(model, ov.Model):
         raise TypeError(
             f"model must be an ov.Model, because it is changed in place, not a {type(model).__name__}; "
-            "read a file with ov.Core().read_model first"
+            "for a file, give save_to='fused.xml'"
         )
+    if target := None if save_to is None else as_path(save_to).absolute():
+        if target.suffix != ".xml":
+            raise ValueError(f"save_to must end in .xml, but is {target}")
+        check_new(target)
+        check_new(target.with_suffix(".bin"))
     fusion, manager = _GroupNormFusion(), Manager()
     manager.register_pass(fusion)
-    manager.run_passes(model)
+    manager.run_passes(model := load_model(model))
+    if target and fusion.fused:
+        with whole(target) as unfinished:
+            ov.save_model(model, unfinished, compress_to_fp16=False)
     return fusion.fused

@@ -183,3 +183,24 @@ def test_a_model_in_half_precision(precision):
 def test_a_path_is_refused():
     with pytest.raises(TypeError, match="changed in place"):
         nbutils.fuse_group_norm("model.xml")
+
+
+def test_a_file_is_fused_into_a_new_one_without_rounding_or_overwriting(tmp_path):
+    original, source, target = decomposed(), tmp_path / "a model.xml", tmp_path / "new" / "fused.xml"
+    ov.save_model(original, source, compress_to_fp16=False)
+    assert nbutils.fuse_group_norm(f' "{source}" ', save_to=target) == 1
+    saved = ov.Core().read_model(target)
+    assert kinds(saved)["GroupNormalization"] == 1 and not kinds(saved)["Convert"]
+    assert_same_function(saved, original, SHAPE)
+
+    (tmp_path / "taken.bin").touch()
+    files = sorted(tmp_path.rglob("*"))
+    assert nbutils.fuse_group_norm(target, save_to=tmp_path / "again.xml") == 0
+    for name, cause in {
+        "a model.xml": "never overwritten",
+        "taken.xml": "taken.bin",
+        "a.onnx": "end in",
+    }.items():
+        with pytest.raises((FileExistsError, ValueError), match=cause):
+            nbutils.fuse_group_norm(source, save_to=tmp_path / name)
+    assert sorted(tmp_path.rglob("*")) == files

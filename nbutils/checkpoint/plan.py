@@ -87,7 +87,7 @@ def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
     if scheme.bits == 4 and not model.packable:
         raise ValueError(
             f"not every transformers can load a {config['model_type']} model from packed weights, and "
-            "unpacked int4 would take as much room as int8; use 8 bits"
+            "unpacked int4 would take as much space as int8; use 8 bits"
         )
     chosen = model.linear.keys() - unfit
     if not chosen:

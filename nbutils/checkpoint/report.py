@@ -50,7 +50,7 @@ class ConversionReport(Report):
         if any(tensor.reason == CONVERTED for tensor in self.left_alone):
             return [f"It was converted before, so {self.target} is the same with its experts stacked."]
         if not self.errors:
-            return [f"Nothing was quantized, so nothing is saved: {self.target} is a copy, of {after}."]
+            return [f"Nothing was quantized, so nothing shrank: {self.target} is a copy, of {after}."]
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
         worst = max(self.errors, key=self.errors.__getitem__)
         return [

@@ -11,6 +11,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.results.samples import peft_result, write
 from tools import commands
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -132,13 +133,15 @@ def test_the_sana_demo_draws_saves_and_explains_mistakes(other_picks, lab_url, p
 
 
 def test_the_explorer_follows_its_axes(lab_url, page, tmp_path):
-    code = "import nbutils; nbutils.explore_results(nbutils.load_results('method_results/final'))"
+    ours = [peft_result(f"$x^{n}$", last={"test accuracy": n / 20}, train_time=n + 1.0) for n in range(15)]
+    write(tmp_path / "notebooks" / "runs", *ours, peft_result("other", accelerator="Card B"))
+    code = "import nbutils; nbutils.explore_results(nbutils.load_results('runs'))"
     (original,) = commands.find_notebooks(["07"])
     notebook = nbformat.read(original, as_version=4)
     notebook.cells = [nbformat.v4.new_code_cell(code)]  # its training is tested without a browser
     nbformat.write(notebook, original.with_name("explorer.ipynb"))
     run_all(page, lab_url, "explorer.ipynb")
-    picture, table = page.locator("img.widget-image"), page.locator(".jupyter-widgets table")
+    picture, table = page.locator("img.widget-image"), page.locator(".jupyter-widgets table").first
     expect(table).to_contain_text("accelerator_memory_max")
     old = picture.get_attribute("src")
     page.get_by_label("x axis").select_option(label="train_time")
@@ -146,4 +149,10 @@ def test_the_explorer_follows_its_axes(lab_url, page, tmp_path):
     expect(table).not_to_contain_text("accelerator_memory_max")
     expect(picture).not_to_have_attribute("src", old)
     expect(page.get_by_label("dataset", exact=True).locator("option:checked")).to_have_text("all")
+    expect(table.get_by_text("$x^0$", exact=True)).to_be_in_viewport()  # the last row, and still text
+    page.get_by_role("button", name="Export CSV").click()
+    saved = page.get_by_text(f"Saved 16 runs as {tmp_path / 'notebooks' / 'exports' / 'results-1.csv'}")
+    saved.wait_for()
     screenshots(page, tmp_path)
+    page.get_by_label("accelerator", exact=True).select_option(label="Card B")
+    expect(saved).to_have_count(0)

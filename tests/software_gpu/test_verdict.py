@@ -6,7 +6,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 from nbutils import RepairError, check_float16, compare_to_cpu, repair_float16
-from nbutils.float16.graphs.marks import keep_in_float32
+from nbutils.float16.graphs.marks import STAMP, keep_in_float32
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.float16.random_graphs import random_graph
@@ -84,6 +84,20 @@ def test_a_fault_that_no_tensor_of_the_graph_shows(name):
     assert not on_gpu(model, inputs).ok
     assert not check_float16(model, inputs).ok
     assert on_gpu(repair_float16(model, inputs), inputs).ok
+
+
+@pytest.mark.parametrize(("offset", "right"), [(None, False), ((), False), ((16,), True), ((8, 16), True)])
+def test_a_product_squares_the_stored_factor_unless_a_table_was_added(offset, right):
+    normal = np.random.default_rng(0).normal
+
+    def gated(x):
+        gate, y = (ops.reshape(dense(x, normal(0, 0.3, (16, 16))), np.array([1, 8, 16]), False) for _ in "gy")
+        gate = gate if offset is None else ops.add(gate, np.float32(normal(0, 0.3, offset)))
+        return ops.mvn(ops.multiply(gate, y), LAST, True, 1e-6, "inside_sqrt")
+
+    model, inputs = graph(gated, (2, 4, 16)), {"x": np.float32(normal(0, 0.3, (2, 4, 16)))}
+    model.set_rt_info("384", STAMP)
+    assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == right
 
 
 def test_t5s_position_buckets_shift_once_its_shapes_are_fixed():

@@ -175,15 +175,26 @@ def plan(model: ov.Model) -> Plan:
     return Plan(wide, narrowed, folded, skipped, scaled, factor)
 
 
+def _is_offset(node: ov.Node, constants: set[Key]) -> bool:
+    """Whether a table was added after a Reshape, as to Sana's gates. Then a product merges no factors."""
+    while kind(node) in ("Split", "VariadicSplit", "Reshape"):
+        node = sources(node)[0]
+    added = node.input_values() if kind(node) == "Add" else []
+    has_table = any(key(tensor) in constants and scalar(tensor) is None for tensor in added)
+    return has_table and any(
+        kind(tensor.node) == "Reshape" and key(tensor) not in constants for tensor in added
+    )
+
+
 def _carried(node: ov.Node, factor: float, scaled: dict[str, float], constants: set[Key]) -> float:
     """A product divides its input by the factor, which is put back as late as these nodes allow."""
     given = [scaled.get(source.friendly_name, 1.0) for source in sources(node)]
     if kind(node) in ("MatMul", "Convolution"):
         return factor
     if kind(node) == "Multiply":
-        return (
-            math.prod(given) if all(key(t) not in constants or scalar(t) for t in node.input_values()) else 1
-        )
+        if any(key(tensor) in constants and not scalar(tensor) for tensor in node.input_values()):
+            return 1
+        return max(given) if any(_is_offset(s, constants) for s in sources(node)) else math.prod(given)
     if kind(node) in ("Add", "Concat"):
         return max(given) if kind(node) == "Add" else min(given)
     return given[0] if kind(node) in _CARRYING_A_FACTOR else 1

@@ -63,15 +63,18 @@ def make_text_encoder(vocabulary: int) -> Gemma2Model:
 
 
 def make_vae() -> AutoencoderDC:
-    channels, layers, no_attention = (16, 16, 32, 64), (0, 1, 1, 1), ((),) * 4
+    """As in DC-AE, the decoder starts with EfficientViT: linear attention and 5×5 depthwise convolutions."""
+    channels, layers = (16, 16, 32, 64), (0, 1, 1, 1)
     return AutoencoderDC(
         latent_channels=LATENT_CHANNELS,
         encoder_block_out_channels=channels,
         decoder_block_out_channels=channels,
         encoder_layers_per_block=layers,
         decoder_layers_per_block=layers,
-        encoder_qkv_multiscales=no_attention,
-        decoder_qkv_multiscales=no_attention,
+        encoder_qkv_multiscales=((),) * 4,
+        decoder_block_types=("ResBlock", "ResBlock", "ResBlock", "EfficientViTBlock"),
+        decoder_qkv_multiscales=((), (), (), (5,)),
+        upsample_block_type="interpolate",
     )
 
 
@@ -90,12 +93,11 @@ def make_transformer(sprint: bool) -> SanaTransformer2DModel:
         sample_size=SIZE // 8,
         qk_norm="rms_norm_across_heads",
         guidance_embeds=sprint,
-        timestep_scale=0.001,  # time runs from 0 to 1, as in Sprint, so that one training serves both
     )
 
 
 def fit(model: torch.nn.Module, loss_of_batch: Callable[[], torch.Tensor], steps: int) -> None:
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99))
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 3e-3, total_steps=steps, pct_start=0.05, cycle_momentum=False
     )
@@ -142,20 +144,25 @@ def embed(pipeline: SanaPipeline, prompts: list[str]) -> tuple[torch.Tensor, tor
     return torch.cat([embeddings, empty[:1]]), torch.cat([masks, empty_mask[:1]])
 
 
-def train_transformer(pipeline: SanaPipeline, latents: torch.Tensor, prompts: list[str]) -> None:
+def train_transformer(
+    model: SanaTransformer2DModel, latents: torch.Tensor, texts: tuple[torch.Tensor, torch.Tensor], steps: int
+) -> None:
     """Flow matching: predict the straight line from a picture to its noise."""
-    embeddings, masks = embed(pipeline, prompts)
+    embeddings, masks = texts
 
     def loss() -> torch.Tensor:
         rows = torch.randint(len(latents), (32,))
+        dropped, time, guidance = torch.rand(3, len(rows))
         clean, noise = latents[rows], torch.randn_like(latents[rows])
-        text = torch.where(torch.rand(len(rows)) < 0.1, -1, rows)  # guidance needs the empty prompt
-        time = (1.05 * torch.rand(len(rows)).sqrt()).clamp(max=1)  # Sprint starts at exactly 1
+        text = torch.where(dropped < 0.1, -1, rows)  # guidance needs the empty prompt
+        time = (1.05 * time.sqrt()).clamp(max=1)  # Sprint starts at exactly 1
         noisy = torch.lerp(clean, noise, time.view(-1, 1, 1, 1))
-        predicted = pipeline.transformer(noisy, embeddings[text], time, encoder_attention_mask=masks[text])
+        # A plain Sana counts time up to 999, and Sprint up to 1.
+        when = (time, guidance) if model.config.guidance_embeds else (999 * time,)
+        predicted = model(noisy, embeddings[text], *when, encoder_attention_mask=masks[text])
         return mse_loss(predicted.sample, noise - clean)
 
-    fit(pipeline.transformer, loss, steps=5000)
+    fit(model, loss, steps)
 
 
 @torch.no_grad()
@@ -167,14 +174,14 @@ def induce_overflow(transformer: SanaTransformer2DModel) -> None:
 
 
 @torch.no_grad()
-def sprint_twin(transformer: SanaTransformer2DModel) -> SanaTransformer2DModel:
-    """The same weights behind Sprint's inputs. It is not distilled, so it ignores guidance."""
-    twin = make_transformer(sprint=True)
+def as_sprint(transformer: SanaTransformer2DModel) -> SanaTransformer2DModel:
+    """The same weights behind Sprint's inputs, to train on. It is not distilled, so it ignores guidance."""
+    sprint = make_transformer(sprint=True)
     weights = {k.replace("time_embed.emb.", "time_embed."): v for k, v in transformer.state_dict().items()}
-    twin.load_state_dict(twin.state_dict() | weights)
-    for parameter in twin.time_embed.guidance_embedder.linear_2.parameters():
-        parameter.zero_()
-    return twin
+    sprint.load_state_dict(sprint.state_dict() | weights)
+    for parameter in sprint.time_embed.guidance_embedder.linear_2.parameters():
+        parameter.requires_grad_(False).zero_()
+    return sprint
 
 
 def main() -> None:
@@ -191,11 +198,13 @@ def main() -> None:
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )
     sana = SanaPipeline(**shared, transformer=make_transformer(sprint=False), scheduler=scheduler)
-    train_transformer(sana, train_vae(sana.vae, pictures), prompts)
-    induce_overflow(sana.transformer)
-    sprint = SanaSprintPipeline(**shared, transformer=sprint_twin(sana.transformer), scheduler=SCMScheduler())
+    latents, texts = train_vae(sana.vae, pictures), embed(sana, prompts)
+    train_transformer(sana.transformer, latents, texts, steps=5000)
+    sprint = SanaSprintPipeline(**shared, transformer=as_sprint(sana.transformer), scheduler=SCMScheduler())
+    train_transformer(sprint.transformer, latents, texts, steps=2000)
 
     for name, pipeline in {"sana": sana, "sprint": sprint}.items():
+        induce_overflow(pipeline.transformer)
         pipeline.to(dtype=torch.float16).save_pretrained(Path(__file__).parent / name)
 
 

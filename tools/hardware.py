@@ -24,6 +24,7 @@ _SELECTORS = {"OpenVINO": r'device_selector\(("openvino")?\)', "PyTorch": r'devi
 # What a notebook prints when a part of its run was not the real thing.
 _SUBSTITUTES = {
     "The mini is a stand-in": "the mini",
+    "ran on an emulated GPU": "the GPU emulated",
     "on the stand-in device": "the audit's stand-in",
     "its layers, with random weights": "random weights",
 }
@@ -37,8 +38,8 @@ class Target:
 
     def fits(self, notebook: nbformat.NotebookNode) -> bool:
         code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
-        if self.name.startswith("NPU") and "OVModelForCausalLM" in code:  # an NPU needs fixed shapes
-            return False
+        if self.name.startswith("NPU") and re.search("OVModelForCausalLM|convert_sana", code):
+            return False  # an NPU needs fixed shapes
         return any(re.search(_SELECTORS[runtime], code) for runtime in self.runtimes)
 
 

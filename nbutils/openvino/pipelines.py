@@ -24,7 +24,7 @@ def load_pipeline(folder: Path) -> Any:
         from optimum.intel import OVDiffusionPipeline
     finally:
         logging.disable(silenced)
-    return OVDiffusionPipeline.from_pretrained(folder, export=False, compile=False, load_in_8bit=False)
+    return OVDiffusionPipeline.from_pretrained(str(folder), export=False, compile=False, load_in_8bit=False)
 
 
 def _parts(pipeline: Any) -> dict[str, Any]:

@@ -67,7 +67,10 @@ def find_sana(name: str | Path = "auto") -> SanaSource:
         return _mini(text)
     if isinstance(found := locate(text, f", or one of {', '.join(SANA_MODELS)}"), Path):
         return _from_folder(text, found.resolve(), *_factors_of(text))
-    return _from_hub(found)
+    try:
+        return _from_hub(found)
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} The bundled model 'mini' needs no download.") from None
 
 
 def _factors_of(name: str) -> tuple[dict[str, int], str]:

@@ -1,4 +1,4 @@
-"""Downloads and converts a Sana once, after checking that the machine has room for it."""
+"""Downloads and converts a Sana once, after checking that the machine can run it."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbutils.extras import versions
 from nbutils.report import byte_size
-from nbutils.sana import room
+from nbutils.sana import resources
 from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
 from nbutils.store import hub
@@ -18,18 +18,24 @@ from nbutils.store.folders import check_safetensors, read_object
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
 _EXPORTED = ("text_encoder", "transformer", "vae_decoder")
-_RECIPE = 3  # raise it when export.py writes something else
+_RECIPE = 4  # raise it when export.py writes something else
 _LARGE = 1e9
 
 
 def convert_sana(
-    source: SanaSource | str | Path, compression: str = "none", *, check_room: bool = True
+    source: SanaSource | str | Path,
+    compression: str = "none",
+    *,
+    check_room: bool = True,
+    device: str = "CPU",
 ) -> Path:
     """The cached folder of the converted model, which optimum-intel loads.
 
     `"none"` keeps every weight in float16. `"int8"` compresses the text encoder and the transformer;
     `"int4"` takes the transformer further. `check_room=False` skips the check of memory and disk.
+    A `device` that cannot run a Sana is refused before the download.
     """
+    resources.check_device(device)
     if compression not in _COMPRESSIONS:
         raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
     if not isinstance(source, SanaSource):
@@ -57,7 +63,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     if (kind := configs["model_index.json"].get("_class_name")) not in _PIPELINES:
         raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
     if check_room:
-        room.check_for_conversion(source, folder, compression, cache_dir())
+        resources.check_for_conversion(source, folder, compression, cache_dir())
     total = sum(source.files.values())
     if total > _LARGE:
         action = "Converting" if source.folder else "Downloading and converting"

@@ -18,6 +18,7 @@ import openvino.opset13 as ops
 import psutil
 import torch
 from diffusers import AutoencoderDC, SanaTransformer2DModel
+from nbutils.openvino.frequencies import restore_frequencies
 from nbutils.openvino.graph import kind, scalar
 from nbutils.sana.files import weights_of
 from optimum.exporters.openvino import export
@@ -97,7 +98,7 @@ def _trace(source: Path, name: str, xml: Path) -> None:
         model=model, exporter="openvino", library_name="diffusers", task=task, model_type=model_type
     )(model.config)
     if name != "transformer":
-        config.runtime_options = {"ACTIVATIONS_SCALE_FACTOR": "8.0"}  # as optimum stamps them
+        config.runtime_options = {"ACTIVATIONS_SCALE_FACTOR": "8.0"}  # as optimum stores in them
     export(
         model,
         config,
@@ -125,6 +126,7 @@ def _rework(traced: Path, xml: Path, name: str, options: dict[str, Any] | None) 
     model = ov.Core().read_model(traced)
     if name == "transformer":
         _select_the_mask(model)
+        restore_frequencies(model)
     ov.save_model(nncf.compress_weights(model, **options) if options else model, xml, compress_to_fp16=False)
 
 

@@ -32,7 +32,10 @@ def weights_of(part: str, files: Iterable[str]) -> tuple[str | None, list[str]]:
 def select_files(name: str, sizes: Mapping[str, int]) -> dict[str, int]:
     for file in _REQUIRED:
         if file not in sizes:
-            raise ValueError(f"{name} is not a Sana in diffusers' format: it has no {file}")
+            raise ValueError(
+                f"{name} is not a Sana in diffusers' format: it has no {file}. A Sana's name on the hub ends "
+                "in _diffusers; for a model of another kind, use nbutils.check_float16 (notebook 03)"
+            )
     chosen = [*_REQUIRED, *(file for file in sizes if re.fullmatch("tokenizer/[^/]+", file))]
     if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
         raise ValueError(f"{name} has no tokenizer/tokenizer.json")

@@ -3,7 +3,8 @@
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,21 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import torch
+from nbutils.float16.graphs.emulation import EmulatedModel
+from nbutils.float16.graphs.marks import STAMP
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices
-from nbutils.sana import room
+from nbutils.sana import resources
 from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
-from nbutils.sana.text_encoder import briefly_loaded
+from nbutils.sana.text_encoder import lent_model
+from nbutils.sana.tiles import decode_in_tiles
 from nbutils.store.names import as_path
 from PIL.Image import Image
 
 _KEPT_PROMPTS = 8
 _MAX_STEPS = 100
+_EMULATED = "an emulated GPU"
 
 
 def _load_pipeline(folder: Path) -> Any:
@@ -37,10 +42,13 @@ def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 
 
 
 class Sana:
-    """One optimum-intel pipeline, as `.pipeline`. It runs on the CPU until `configure_pipeline` moves it."""
+    """One optimum-intel pipeline, as `.pipeline`. It runs on the CPU until `configure_pipeline` moves it.
 
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = as_path(folder)
+    `keep_loaded` says whether the text encoder stays in memory between prompts. None goes by what is free.
+    """
+
+    def __init__(self, folder: str | Path, *, keep_loaded: bool | None = None) -> None:
+        self.folder, self.keep_loaded = as_path(folder), keep_loaded
         self.pipeline = _load_pipeline(self.folder)
         self.pipeline.set_progress_bar_config(disable=True)
         self.is_sprint = "Sprint" in type(self.pipeline).__name__
@@ -49,6 +57,11 @@ class Sana:
         self.devices: dict[str, list[str]] = {}  # where each part last ran
         self._guard = Guard(self.pipeline, self.size**2)
         self._embeddings: dict[tuple[str, str], dict[str, torch.Tensor]] = {}
+        self._emulated_factors: Mapping[str, float] | None = None
+
+    @property
+    def is_repaired(self) -> bool:
+        return self._guard.is_repaired
 
     def generate(
         self,
@@ -67,9 +80,22 @@ class Sana:
         height = self.size if height is None else height
         steps = self.steps if steps is None else steps
         self._check(prompt, negative_prompt, seed, width, height, guidance, steps)
-        embeddings = self._embed(prompt, negative_prompt)
-        draw = partial(self._draw, embeddings, int(seed), width, height, guidance)
-        self._guard.check_size(width * height, partial(draw, min(steps, SCANNED_STEPS), None))
+        vae = self.pipeline.vae_decoder.config
+        tile = resources.decoded_at_once(vae, width, height)
+        resources.check_for_picture(vae, *tile)
+        keep = self.keep_loaded
+        if keep is None:
+            keep = resources.holds_every_part(self.folder, self.pipeline._device, vae, math.prod(tile))
+        if not keep and (prompt, negative_prompt) not in self._embeddings:
+            self.pipeline.clear_requests()
+        try:
+            embeddings = self._embed(prompt, negative_prompt)
+        finally:
+            if not keep:
+                self.pipeline.text_encoder.clear_requests()
+        draw = partial(self._draw, embeddings, int(seed), width, height, tile, guidance)
+        if self._emulated_factors is None:
+            self._guard.check_size(width * height, partial(draw, min(steps, SCANNED_STEPS), None))
         return draw(steps, on_step)
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
@@ -84,12 +110,26 @@ class Sana:
         """Undoes `repair`."""
         self._guard.restore()
 
+    @contextmanager
+    def emulating_float16(self, scale_factors: Mapping[str, float] | None = None) -> Iterator[None]:
+        """Inside, the transformer and the decoder run in `emulate_float16`, with these factors by part."""
+        if unknown := set(scale_factors or {}) - set(DRAWING_PARTS):
+            raise ValueError(f"only {' and '.join(DRAWING_PARTS)} are emulated, not {min(unknown)!r}")
+        self._emulated_factors = scale_factors or {}
+        try:
+            yield
+        finally:
+            self._emulated_factors = None
+            for name in DRAWING_PARTS:
+                getattr(self.pipeline, name).clear_requests()
+
     def _draw(
         self,
         embeddings: Mapping[str, torch.Tensor],
         seed: int,
         width: int,
         height: int,
+        tile: tuple[int, int],
         guidance: float,
         steps: int,
         on_step: Callable[[int], None] | None,
@@ -108,8 +148,12 @@ class Sana:
             return tensors
 
         batch = 2 if guidance > 1 and not self.is_sprint else 1  # guidance also runs the negative prompt
-        self._fix_shapes(batch, height, width, tokens=embeddings["prompt_embeds"].shape[1])
-        pixels = self.pipeline(
+        self._fix_shapes(batch, height, width, tile, tokens=embeddings["prompt_embeds"].shape[1])
+        if self._emulated_factors is not None:
+            self._emulate(self._emulated_factors)
+        # optimum's own call would take a tile's size for the picture's.
+        latents = self.pipeline.auto_model_class.__call__(
+            self.pipeline,
             **arguments,
             width=width,
             height=height,
@@ -118,10 +162,12 @@ class Sana:
             generator=torch.Generator().manual_seed(seed),
             use_resolution_binning=False,
             callback_on_step_end=after_step,
-            output_type="np",
+            output_type="latent",
         ).images
+        pixels = self._decode(latents, tile)
         for name in DRAWING_PARTS:
-            self.devices[name] = execution_devices(getattr(self.pipeline, name).request)
+            ran = getattr(self.pipeline, name).request
+            self.devices[name] = [_EMULATED] if isinstance(ran, EmulatedModel) else execution_devices(ran)
         if not all(finite) or np.isnan(pixels).any():
             part = "vae_decoder" if all(finite) else "transformer"
             message = (
@@ -129,6 +175,20 @@ class Sana:
             )
             warnings.warn(message, OverflowWarning, stacklevel=3)
         return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
+
+    def _emulate(self, scale_factors: Mapping[str, float]) -> None:
+        for name in DRAWING_PARTS:
+            part = getattr(self.pipeline, name)
+            model = part.model.clone()
+            if name in scale_factors:  # the plugin reads a factor in the model as it reads the setting
+                model.set_rt_info(str(scale_factors[name]), STAMP)
+            part.request = EmulatedModel(model)
+
+    def _decode(self, latents: torch.Tensor, tile: tuple[int, int]) -> np.ndarray:
+        vae, scale = self.pipeline.vae, self.pipeline.vae_scale_factor
+        latents = latents / vae.config.scaling_factor
+        pixels = decode_in_tiles(lambda part: vae.decode(part)[0], latents, tile[::-1], scale)
+        return self.pipeline.image_processor.postprocess(pixels, output_type="np")
 
     def _check(
         self, prompt: str, negative: str, seed: int, width: int, height: int, guidance: float, steps: int
@@ -141,15 +201,15 @@ class Sana:
             raise ValueError(f"guidance must be zero or more, not {guidance!r}")
         for name, side in (("width", width), ("height", height)):
             _check_whole_number(name, side, 32, min(4 * self.size, 4096), step=32)
-        room.check_for_picture(self.pipeline.vae_decoder.config, width, height)
         _check_whole_number("steps", steps, 1, _MAX_STEPS)
         _check_whole_number("seed", seed, 0, 2**32 - 1)
 
     def _embed(self, prompt: str, negative: str) -> dict[str, torch.Tensor]:
         """Kept across devices and settings: the text encoder is by far the largest part."""
         if (prompt, negative) not in self._embeddings:
+            resources.check_device(self.pipeline._device)
             call = inspect.signature(self.pipeline.auto_model_class.__call__)
-            with briefly_loaded(self.pipeline.text_encoder):
+            with lent_model(self.pipeline.text_encoder):
                 tensors = self.pipeline.encode_prompt(
                     prompt,
                     complex_human_instruction=call.parameters["complex_human_instruction"].default,
@@ -167,12 +227,12 @@ class Sana:
             self._embeddings = dict([*recent, ((prompt, negative), dict(zip(names, tensors, strict=True)))])
         return self._embeddings[prompt, negative]
 
-    def _fix_shapes(self, batch: int, height: int, width: int, tokens: int) -> None:
+    def _fix_shapes(self, batch: int, height: int, width: int, tile: tuple[int, int], tokens: int) -> None:
         """A GPU compiles fixed shapes faster. optimum's reshape() doubles the batch, which breaks Sprint."""
         config, shrink = self.pipeline.transformer.config, self.pipeline.vae_scale_factor
         latent = [config.in_channels, height // shrink, width // shrink]
         shapes = {
-            "latent_sample": [1, *latent],
+            "latent_sample": [1, config.in_channels, tile[1] // shrink, tile[0] // shrink],
             "hidden_states": [batch, *latent],
             "encoder_hidden_states": [batch, tokens, config.caption_channels],
             "encoder_attention_mask": [batch, tokens],

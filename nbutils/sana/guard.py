@@ -32,6 +32,10 @@ class Guard:
         self._repaired_pixels = 0
         self._reports: dict[int, dict[str, OverflowReport]] = {}  # of unrepaired parts, by size
 
+    @property
+    def is_repaired(self) -> bool:
+        return bool(self._repaired_pixels)
+
     def restore(self) -> None:
         self._pipeline.clear_requests()
         self._repaired_pixels, self._reports = 0, {}
@@ -50,7 +54,7 @@ class Guard:
                 part.model = repair_overflow(part.model, _spread(recorded[name]))
             except RepairError as error:
                 failures[name] = str(error)
-        latent_pixels = max(sample["latent_sample"][0, 0].size for sample in recorded["vae_decoder"])
+        latent_pixels = max(sample["hidden_states"][0, 0].size for sample in recorded["transformer"])
         self._repaired_pixels = latent_pixels * self._pipeline.vae_scale_factor**2
         return failures
 

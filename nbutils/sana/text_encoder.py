@@ -1,4 +1,4 @@
-"""Keeps Gemma, three quarters of Sana's weights, out of memory except while it reads a prompt."""
+"""Loads Gemma, three quarters of Sana's weights, in as little memory as it can take."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,18 +26,16 @@ def _keep_weights_in_float16(model: ov.Model) -> None:
 
 
 @contextmanager
-def briefly_loaded(part: Any) -> Iterator[None]:
-    """Unloads the other parts, and lends this one a model that is dropped afterwards.
+def lent_model(part: Any) -> Iterator[None]:
+    """Lends the part a model to compile, which is dropped afterwards.
 
     The pipeline's own is a mapped file, which costs nothing as long as it stays unread.
     """
     idle = part.model
     part.model = saved_model(part)
-    part.parent_pipeline.clear_requests()
     try:
         if resolve_device(part._device)[0] == "CPU":
             _keep_weights_in_float16(part.model)
         yield
     finally:
         part.model = idle
-        part.clear_requests()

@@ -1,5 +1,6 @@
 """The Sana demo: a form, a progress bar and a picture."""
 
+import asyncio
 import io
 import json
 import re
@@ -17,6 +18,7 @@ from PIL.PngImagePlugin import PngInfo
 if TYPE_CHECKING:
     from nbutils.sana.generate import Sana
 
+_WAIT_FOR_EDITS = 0.5  # seconds
 STYLES = {
     "none": "{}",
     "photograph": "{}, photograph, natural light, sharp focus",
@@ -26,6 +28,13 @@ STYLES = {
     "anime": "{}, anime art, bold lines",
     "pixel art": "{}, pixel art, flat background",
 }
+
+
+class _LateButton(widgets.Button):
+    """A browser holds back a field's edits while the kernel is busy, but sends a click at once."""
+
+    def _handle_button_msg(self, *message: Any) -> None:
+        asyncio.get_running_loop().call_later(_WAIT_FOR_EDITS, super()._handle_button_msg, *message)
 
 
 class SanaDemo(widgets.VBox):
@@ -48,7 +57,9 @@ class SanaDemo(widgets.VBox):
             widget.description = name.replace("_", " ")
             widget.style.description_width = "9em"
             widget.layout.width = "32em"
-        self.generate_button = widgets.Button(description="Generate", button_style="primary")
+            if widget.has_trait("continuous_update"):
+                widget.continuous_update = False  # a whole edit is one message, which goes before the click
+        self.generate_button = _LateButton(description="Generate", button_style="primary")
         self.save_button = widgets.Button(description="Save as PNG", disabled=True)
         self.generate_button.on_click(self._generate)
         self.save_button.on_click(self._save)
@@ -106,4 +117,4 @@ class SanaDemo(widgets.VBox):
 
 def sana_demo(sana: "Sana", prompt: str = "", *, folder: str | Path = "pictures") -> SanaDemo:
     """A form that generates with `sana` as it is configured, and saves pictures in `folder`."""
-    return SanaDemo(sana, prompt, as_path(folder))
+    return SanaDemo(sana, prompt, as_path(folder).absolute())

@@ -41,12 +41,19 @@ def test_only_auto_falls_back_to_the_mini_and_says_why(hub):
     hub.status = 403
     assert find_sana("auto").name == "mini"
     assert all(word in str(find_sana("auto")) for word in (SPRINT, "403", "stand-in", "induced"))
-    with pytest.raises(FileNotFoundError, match="403"):
+    with pytest.raises(FileNotFoundError, match=r"403.*'mini' needs no download"):
         find_sana(SPRINT)
 
 
+def test_an_npu_is_refused_before_any_download(hub, monkeypatch):
+    monkeypatch.setattr("nbutils.openvino.devices.present_devices", lambda: [nbutils.Device("NPU")])
+    with pytest.raises(ValueError, match="NPU needs fixed shapes"):
+        convert_sana(SPRINT, device="AUTO:NPU,CPU")
+    assert hub.downloaded == []
+
+
 @pytest.mark.parametrize("scarce", ["memory", "disk"])
-def test_room_is_checked_before_the_weights_are_downloaded(hub, monkeypatch, scarce):
+def test_space_is_checked_before_the_weights_are_downloaded(hub, monkeypatch, scarce):
     if scarce == "memory":
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=5e8, available=5e8))
     else:

@@ -19,7 +19,7 @@ def documented_rows():
     ("name", "runtime", "product", "fitting"),
     [
         ("GPU", "OpenVINO", "Intel Arc GPU", "01 02 03 05 06"),
-        ("NPU", "OpenVINO", "Intel NPU", "01 02 03 06"),
+        ("NPU", "OpenVINO", "Intel NPU", "01 03 06"),
         ("hpu", "PyTorch", "Intel Gaudi", "04 05 06 07 08"),
         ("cuda", "PyTorch", "NVIDIA GPU", "04 05 06 07 08"),
     ],

@@ -1,5 +1,6 @@
-"""Estimates the memory and disk that a Sana needs. The constants are fitted to the run in docs/sana.md."""
+"""What a Sana needs of the device, memory and disk. The constants are fitted to the run in docs/sana.md."""
 
+import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,19 +8,57 @@ from typing import Any
 
 import huggingface_hub as hub
 import psutil
+from nbutils.openvino.devices import core, present_devices, resolve_device
+from nbutils.openvino.strings import family
 from nbutils.report import byte_size
 from nbutils.sana.catalog import SanaSource
 from nbutils.sana.files import PARTS, weights_of
-from nbutils.store.folders import read_object
+from nbutils.store.folders import file_sizes, read_object
 
 _LIBRARIES = 1e9
 _COPIES_OF_LARGEST_PART = 1.6
 _DECODER_TENSORS = 4  # alive at once, each as large as the picture
+_USUAL_BUFFER_LIMIT = 2**32
+_LARGEST_TILE = 1024
+
+
+def check_device(device: str) -> None:
+    if family(resolve_device(device)[0]) == "NPU":
+        raise ValueError("an NPU needs fixed shapes, which Sana's text encoder lacks; pick AUTO, GPU or CPU")
+
+
+def _buffer_limit() -> int:
+    """That of the machine, not of the device, so that the CPU's picture is tiled as a GPU's is."""
+    gpus = [device.name for device in present_devices() if family(device.name) == "GPU"]
+    limits = [core().get_property(gpu, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE") for gpu in gpus]
+    return min([_USUAL_BUFFER_LIMIT, *limits])
+
+
+def decoded_at_once(vae: Mapping[str, Any], width: int, height: int) -> tuple[int, int]:
+    """The whole picture's size, or a tile's where one of the decoder's tensors would pass a GPU's limit."""
+    # The last upsampling enlarges the second stage's channels to the picture's size, in float16.
+    most, side = _buffer_limit() / (2 * max(vae["decoder_block_out_channels"][:2])), _LARGEST_TILE
+    if width * height < most:
+        return width, height
+    while side**2 >= most:
+        side //= 2
+    return min(side, width), min(side, height)
 
 
 def _decoder_memory(vae: Mapping[str, Any], pixels: int) -> float:
     """In float32, as on a CPU. A GPU needs half."""
     return _DECODER_TENSORS * 4 * vae["decoder_block_out_channels"][0] * pixels
+
+
+def holds_every_part(folder: Path, device: str, vae: Mapping[str, Any], pixels: int) -> bool:
+    """Whether the text encoder can stay loaded beside the others, which a CPU widens to float32."""
+    weights = {file.partition("/")[0]: n for file, n in file_sizes(folder).items() if file.endswith(".bin")}
+    needed = _LIBRARIES + 2 * sum(weights.values()) + _decoder_memory(vae, pixels)
+    needed -= weights["text_encoder"] / 2
+    memory = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
+    if family(best := resolve_device(device)[0]) == "GPU":
+        memory.append(core().get_property(best, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+    return needed < min(memory)
 
 
 def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
@@ -32,7 +71,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     parts = [sum(source.files[file] for file in weights_of(part, source.files)[1]) for part in PARTS]
     vae, transformer = (read_object(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
-    drawing = sum(parts[1:]) + _decoder_memory(vae, side**2)
+    drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(decoded_at_once(vae, side, side)))
     memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)
     _check_memory(source.name, memory, "choose a smaller model, or call convert_sana with check_room=False")
     if memory > (free := psutil.virtual_memory().available):
@@ -49,7 +88,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
         if needed > (free := shutil.disk_usage(place).free):
             raise OSError(
                 f"{source.name} needs {byte_size(needed)} on the disk of {place}, which has "
-                f"{byte_size(free)} free; make room, or set {variable} to a folder on another disk"
+                f"{byte_size(free)} free; free some, or set {variable} to a folder on another disk"
             )
 
 

@@ -59,6 +59,7 @@ def lab_command(python: Path) -> list[str]:
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
         f"--LabApp.app_settings_dir={ROOT / 'tools' / 'lab_settings'}",  # or a pop-up still offers the news
+        "--ContentsManager.pre_save_hook=tools.saving.widgets_as_text",
         *(["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
     ]
 

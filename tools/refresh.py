@@ -14,13 +14,12 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbutils import cache_dir
 
 from tools import software_gpu
-
-_WIDGET = "application/vnd.jupyter.widget-view+json"
+from tools.saving import WIDGET
 
 
 def _without_widget(data: dict[str, object]) -> bool:
     """Removes a widget, which stored is a dead reference. Returns whether anything worth keeping is left."""
-    return data.pop(_WIDGET, None) is None or "image/png" in data
+    return data.pop(WIDGET, None) is None or "image/png" in data
 
 
 def _joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
@@ -36,10 +35,11 @@ def _joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]
 
 def _name_local_folders(texts: dict[str, str], beside: Path) -> None:
     """A report gives its folder's full path, which in a stored output would be this machine's."""
-    places = {"CACHE": cache_dir(), "NOTEBOOKS": beside, "TMPDIR": tempfile.gettempdir(), "HOME": Path.home()}
+    temporary = Path(tempfile.gettempdir())
+    places = {"CACHE": cache_dir(), "NOTEBOOKS": beside, "TMPDIR": temporary, "HOME": Path.home()}
     for kind in [kind for kind in texts if kind.startswith("text")]:
         for name, place in places.items():
-            folder = re.escape(str(Path(place).resolve()))
+            folder = re.escape(str(place.resolve()))
             texts[kind] = re.sub(rf"(?<![\w.]){folder}(?![\w-])", name, texts[kind])
 
 

@@ -1,6 +1,8 @@
+from types import SimpleNamespace
+
 import ipywidgets
 import pytest
-from nbutils import Device, device_selector, option
+from nbutils import Device, device_selector, option, read_picks
 from nbutils.openvino import devices
 from nbutils.ui import picks, widgets
 
@@ -88,3 +90,30 @@ def test_a_choice_of_none_is_drawn_like_any_other():
     assert widget.index == 0
     widget.index = 1
     assert (widget.index, widget.label, widget.value) == (1, "None", None)
+
+
+@pytest.mark.usefixtures("laptop")
+def test_picks_outlive_the_kernel_for_their_own_notebook(monkeypatch, empty_cache):
+    def start(notebook):
+        monkeypatch.setattr(picks, "_picks", {})
+        monkeypatch.setenv("JPY_SESSION_NAME", notebook)
+        return [option("group", 64, [64, None]), option("name", "a"), option("rate", 1.0), device_selector()]
+
+    monkeypatch.setattr(picks, "running_shell", lambda: SimpleNamespace(user_ns={}))
+    defaults, picked = [64, "a", 1.0, "AUTO"], [None, "modèle", 2.0, "GPU"]
+    for widget, value in zip(start("one.ipynb"), picked, strict=True):
+        widget.value = value
+    assert [widget.value for widget in start("two.ipynb")] == defaults
+    assert [widget.value for widget in start("one.ipynb")] == picked
+    (file,) = empty_cache.rglob("*.json")
+    file.write_text("{")
+    assert [widget.value for widget in start("one.ipynb")] == defaults
+
+
+def test_a_pick_that_changed_since_it_was_read_says_where_to_go():
+    picked = read_picks(option("name", " a "), option("size", 1), section="Your own model")
+    assert (picked.name, str(picked)) == ("a", "name: a\nsize: 1")
+    option("name", " a ").value = "b"  # the widget's cell has run again
+    with pytest.raises(AssertionError, match="from 'a' to 'b': run the cells from 'Your own model'"):
+        str(picked.name)
+    assert picked.size == 1

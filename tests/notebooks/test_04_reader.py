@@ -1,0 +1,83 @@
+"""Notebook 04 in a reader's hands: wrong names, changed picks and cells run twice, in one kernel."""
+
+import transformers
+
+from tests.notebooks.reader import Reader
+
+BY_NAME = "329d8713"
+SMALL = {"embed_dim": 8, "depths": [2], "num_heads": [1]}
+LAYER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+AS_ON_A_GAUDI = f"""
+pretrained = transformers.SwinForImageClassification(transformers.SwinConfig(**{SMALL}))
+weights, counter = "a small Swin", itertools.count(0, 7)
+nbutils.compilations = lambda device: next(counter)
+"""
+MISTAKES = {
+    "microsoft/resnet-5O": "resnet-5O is not",
+    "sound": "needs input_values",
+    "empty": "no config",
+    "vae": "Load vae yourself",
+    "grey": "Give grey inputs of your own",
+}
+
+
+def save_models(folder):
+    for name, config in {
+        "swinv2": transformers.Swinv2Config(image_size=56, **SMALL),  # with no preprocessor config
+        "text": transformers.BertConfig(vocab_size=30, **LAYER),
+        "sound": transformers.ASTConfig(max_length=32, num_mel_bins=16, **LAYER),
+        "grey": transformers.ViTConfig(image_size=32, num_channels=1, **LAYER),
+    }.items():
+        transformers.AutoModel.from_config(config).save_pretrained(folder / name)
+    for name in ("empty", "vae"):
+        (folder / name).mkdir()
+    (folder / "vae" / "config.json").write_text('{"_class_name": "AutoencoderKL"}')
+
+
+def try_names(reader):
+    def auditing(name):
+        reader.pick("vision_model", name)
+        return reader.run(BY_NAME)
+
+    swinv2 = auditing("swinv2").text
+    before, after = swinv2.split("Patched:")
+    assert "a Swinv2Model" in before and "1 upload " in before and "0 uploads" in after
+    assert reader.run(BY_NAME).text == swinv2
+    text = auditing(" text ").text
+    assert text.startswith("text, a BertModel, on input_ids") and "in one forward pass" in text
+    for name, cause in MISTAKES.items():
+        answer = auditing(name)
+        assert cause in answer.refusal and "\n" not in answer.refusal and not answer.text
+
+
+def try_own_batches(reader):
+    for batches, cause in {"[{'token': 0, 'lengths': 0}]": "'tokens'", "[torch.ones(2)]": "Tensor"}.items():
+        reader.execute(f"my_batches = {batches}")
+        refusal = reader.run("cell-30").refusal
+        assert "dicts of its arguments" in refusal and cause in refusal
+
+
+def try_the_fine_tune_again_with_habanas_count(reader):
+    reader.execute(AS_ON_A_GAUDI)
+    table = reader.run(*(cell.id for cell in reader.cells if cell.id.startswith("tune-"))).text
+    counts = [line.split()[-8:] for line in table.splitlines() if "Habana compiled" in line]
+    assert counts == [["7"] * 8] * 2 and "needs a Gaudi" not in table
+
+
+def try_a_changed_device(reader):
+    reader.execute("torch_device.options += (('another card', 'cuda:7'),)")
+    reader.pick("torch_device", "cuda:7")
+    for cell in ("cell-14", "cell-27", "tune-sync", "tune-steady"):
+        assert "'cpu' to 'cuda:7': run the cells from 'Choose'" in reader.run(cell).refusal
+    reader.pick("torch_device", "cpu")
+    assert reader.run("cell-3", "cell-27").text.startswith("On cpu (")
+
+
+def test_a_reader_gets_the_right_result_or_a_short_message(tmp_path):
+    save_models(tmp_path)
+    with Reader("04", tmp_path) as reader:
+        assert "needs a Gaudi" in reader.run_all()["tune-table"].text
+        try_names(reader)
+        try_own_batches(reader)
+        try_the_fine_tune_again_with_habanas_count(reader)
+        try_a_changed_device(reader)

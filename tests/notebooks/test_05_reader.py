@@ -1,0 +1,85 @@
+"""Notebook 05 in a reader's hands: changed picks, wrong names and their own models, in one kernel."""
+
+import transformers
+
+from tests.checkpoint.models import MODELS, contents
+from tests.notebooks.reader import Reader
+
+CONVERT, GENERATE = "cell-41", "own-run"
+MISTAKES = {
+    "HuggingFaceTB/SmolLM2-135M-Instrukt": "Instrukt is not a folder or in a local cache",
+    "": "is not a folder or a hub id",
+    "vit/model.safetensors": "give the folder that holds it",
+    "pipeline": "it is a diffusers pipeline",
+    "exports/vit-int8-1": "already quantized",
+}
+
+
+def save_models(folder):
+    letters = {letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ")}
+    for kind in ("llama", "t5", "gpt2", "vit"):
+        MODELS[kind]().save_pretrained(folder / kind)
+    for kind in ("llama", "t5"):
+        transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / kind)
+    (folder / "pipeline").mkdir()
+    (folder / "pipeline" / "model_index.json").write_text("{}")
+
+
+def converting(reader, **picks):
+    for name, value in picks.items():
+        reader.pick(name, value)
+    return reader.run(CONVERT)
+
+
+def try_own_models(reader, folder):
+    assert f"Wrote {folder / 'exports' / 'llama-int8-1'}" in converting(reader, checkpoint=' "llama" ').text
+    assert "llama-int8-2" in reader.run(CONVERT).text
+    reader.pick("bits", 4)
+    assert "bits was changed from 8 to 4: run the cells from 'Your own model'" in reader.run(GENERATE).refusal
+    said = reader.run("cell-11", CONVERT, GENERATE).text
+    assert "as int4 with embeddings, on cpu" in said and said.count("tokens a second") == 2
+    reader.pick("prompt", "a" * 2040)
+    assert "Shorten the prompt: its 2040 tokens" in reader.run(GENERATE).refusal
+    reader.pick("prompt", "")
+
+    converting(reader, checkpoint="t5", bits=8)
+    assert reader.run(GENERATE).text.count("tokens a second") == 2
+    converting(reader, checkpoint="gpt2", embeddings=False)
+    assert "No layer of gpt2 was quantized" in reader.run(GENERATE).refusal
+    converting(reader, checkpoint="vit")
+    assert reader.run(GENERATE).text.count("ViTForImageClassification from this folder cannot answer") == 2
+
+
+def try_mistakes(reader, folder):
+    made = sorted((folder / "exports").iterdir())
+    for name, cause in MISTAKES.items():
+        assert cause in converting(reader, checkpoint=name).refusal
+        assert "checkpoint was changed from 'vit'" in reader.run(GENERATE).refusal
+    assert sorted((folder / "exports").iterdir()) == made
+
+    assert f"Wrote {folder / 'my int8'}" in converting(reader, checkpoint="llama", output="my int8").text
+    first = contents(folder / "my int8")
+    assert "never overwritten" in converting(reader, checkpoint="t5").refusal
+    assert contents(folder / "my int8") == first
+    assert "Nothing is converted yet" in reader.run("cell-40", GENERATE).refusal
+
+
+def try_changed_devices(reader):
+    reader.pick("device", "CPU")
+    assert "'AUTO' to 'CPU': run the cells from 'Choose'" in reader.run("cell-35").refusal
+    reader.execute("nbutils.resolve_device = lambda name: ['NPU']")
+    assert "An NPU needs fixed shapes" in reader.run("cell-4", "cell-35").refusal
+    reader.execute("torch_device.options += (('another card', 'cuda:7'),)")
+    reader.pick("torch_device", "cuda:7")
+    for cell in ("cell-14", "cell-18", "load-quantized"):
+        assert "torch_device was changed" in reader.run(cell).refusal
+
+
+def test_a_reader_gets_the_right_result_or_a_short_message(tmp_path):
+    save_models(tmp_path)
+    with Reader("05", tmp_path) as reader:
+        reader.run_all()
+        assert not reader.run("cell-8", "cell-26", "loop-check").refusal  # going back spoils no later cell
+        try_own_models(reader, tmp_path)
+        try_mistakes(reader, tmp_path)
+        try_changed_devices(reader)

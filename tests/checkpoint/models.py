@@ -63,12 +63,14 @@ def saved(kind, folder, dtype=torch.float32, **options):
 
 
 def outputs(model):
-    noise = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)).to(model.dtype)
-    name = model.main_input_name
-    inputs = {name: {"input_ids": IDS, "pixel_values": noise, "input_features": noise[:, 0, :8]}[name]}
+    noise = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)).to(
+        model.device, model.dtype
+    )
+    name, ids = model.main_input_name, IDS.to(model.device)
+    inputs = {name: {"input_ids": ids, "pixel_values": noise, "input_features": noise[:, 0, :8]}[name]}
     if hasattr(model, "logit_scale"):
-        return torch.cat([model(IDS, noise)[key] for key in ("text_embeds", "image_embeds")])
-    return model(**inputs, **({"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}))[0]
+        return torch.cat([model(ids, noise)[key] for key in ("text_embeds", "image_embeds")]).cpu()
+    return model(**inputs, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))[0].cpu()
 
 
 def relative_error(actual, expected):

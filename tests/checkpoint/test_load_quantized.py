@@ -16,13 +16,14 @@ from nbutils.kernels.int8.packed import Packed
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.checkpoint.models import IDS, edit_json, edit_tensors, outputs, relative_error, saved
+from tests.devices import every_device
 from tests.mock_hub import serving
 
 LAYER = "model.layers.1.mlp.up_proj"
 
 
-def load(folder, *model_class, **options):
-    return nbutils.load_quantized(folder, *model_class, device="cpu", **options)
+def load(folder, *model_class, device="cpu", **options):
+    return nbutils.load_quantized(folder, *model_class, device=device, **options)
 
 
 def integers(model):
@@ -50,11 +51,12 @@ def stock(converted):
     ],
     ids=str,
 )
-def test_it_is_the_model_that_transformers_loads(kind, options, tmp_path, target, monkeypatch):
+@every_device
+def test_it_is_the_model_that_transformers_loads(device, kind, options, tmp_path, target, monkeypatch):
     monkeypatch.setattr(stored, "_BLOCK", 1000)
     original = saved(kind, tmp_path / "source", max_shard_size="200KB")
     report = nbutils.convert_checkpoint(tmp_path / "source", target, **options)
-    model, stock = load(target), type(original).from_pretrained(target)
+    model, stock = load(target, device=device), type(original).from_pretrained(target).to(device)
     assert type(model) is type(original) and not model.training
     assert len(integers(model)) == len(report.errors)
     assert all(torch.equal(weight, stock.get_parameter(name)) for name, weight in model.named_parameters())
@@ -95,29 +97,31 @@ def test_a_tied_head_that_is_stored_too(llama, target, factor, tables, monkeypat
     assert relative_error(outputs(model), outputs(tf.AutoModelForCausalLM.from_pretrained(llama))) < 0.03
 
 
-def test_generate_and_pipeline_make_no_floats_of_a_layer(llama, target, monkeypatch):
+@every_device
+def test_generate_and_pipeline_make_no_floats_of_a_layer(device, llama, target, monkeypatch):
     words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(100)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(llama)
     edit_json(llama / "generation_config.json", max_new_tokens=5, repetition_penalty=9.0)
     nbutils.convert_checkpoint(llama, target)
-    model, stock = load(target), tf.AutoModelForCausalLM.from_pretrained(target)
+    model, stock = load(target, device=device), tf.AutoModelForCausalLM.from_pretrained(target)
     monkeypatch.delattr(Packed, "floats")
-    assert model.generate(IDS).tolist() == stock.generate(IDS).tolist()
-    parts = {"tokenizer": tf.AutoTokenizer.from_pretrained(target), "device": "cpu", "do_sample": False}
+    assert model.generate(IDS.to(device)).tolist() == stock.generate(IDS).tolist()
+    parts = {"tokenizer": tf.AutoTokenizer.from_pretrained(target), "device": device, "do_sample": False}
     ours, theirs = (tf.pipeline("text-generation", one, **parts)("w5 w6") for one in (model, stock))
     assert ours == theirs
 
 
-def test_dtypes(tmp_path, target):
+@every_device
+def test_dtypes(device, tmp_path, target):
     saved("llama", tmp_path / "source", torch.bfloat16)
     nbutils.convert_checkpoint(tmp_path / "source", target, embeddings=True)
     exact = outputs(load(target, dtype=torch.float32))
     assert relative_error(exact, outputs(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "source"))) < 0.03
     for model, dtype in [
-        (load(target), torch.bfloat16),
-        (load(target, dtype="float16"), torch.float16),
-        (load(target).float(), torch.float32),
+        (load(target, device=device), torch.bfloat16),
+        (load(target, device=device, dtype="float16"), torch.float16),
+        (load(target, device=device).float(), torch.float32),
     ]:
         assert {outputs(model).dtype, *(weight.dtype for weight in model.parameters())} == {dtype}
         assert len(integers(model)) == 15 and relative_error(outputs(model), exact) < 0.02
@@ -156,18 +160,19 @@ def test_a_change_to_the_integers_is_refused(llama, target):
     assert weight.any()
 
 
-def test_lora_gets_the_same_gradients(converted, stock):
+@every_device
+def test_lora_gets_the_same_gradients(device, converted, stock):
     def gradients(model):
         torch.manual_seed(0)
         tuned = peft.get_peft_model(
             model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
         )
-        tuned(IDS, labels=IDS).loss.backward()
+        tuned(IDS.to(device), labels=IDS.to(device)).loss.backward()
         return torch.cat([weight.grad.flatten() for weight in tuned.parameters() if weight.requires_grad])
 
     floats = tf.LlamaForCausalLM(load(converted).config)  # peft treats a quantized config in its own way
     floats.load_state_dict(stock.state_dict(), strict=False)
-    assert relative_error(gradients(load(converted)), gradients(floats)) < 1e-4
+    assert relative_error(gradients(load(converted, device=device)), gradients(floats.to(device))) < 1e-4
 
 
 def test_from_the_hub(converted, stock, tmp_path, monkeypatch):

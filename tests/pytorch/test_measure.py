@@ -10,11 +10,13 @@ import torch
 from nbutils.pytorch import gauges
 from nbutils.pytorch.measuring import measure_reserve
 
+from tests.devices import every_device
+
 MB = 10**6
 
 
-def fill(megabytes):
-    return torch.ones(megabytes * MB, dtype=torch.uint8)
+def fill(megabytes, device="cpu"):
+    return torch.ones(megabytes * MB, dtype=torch.uint8, device=device)
 
 
 def test_the_peak_is_the_blocks_own():
@@ -59,11 +61,12 @@ def test_memory_that_an_earlier_block_left_resident_is_counted():
     assert measured == pytest.approx([200 * MB] * 2, rel=0.1) and resident_alone < 50 * MB
 
 
-def test_an_inner_block_does_not_erase_the_outer_peak():
-    with nbutils.measure("cpu") as outer:
-        fill(400)
-        with nbutils.measure("cpu") as inner:
-            fill(200)
+@every_device
+def test_an_inner_block_does_not_erase_the_outer_peak(device):
+    with nbutils.measure(device) as outer:
+        fill(400, device)
+        with nbutils.measure(device) as inner:
+            fill(200, device)
     assert [outer.peak_bytes, inner.peak_bytes] == pytest.approx([400 * MB, 200 * MB], rel=0.1)
     assert outer.seconds > inner.seconds > 0
 

@@ -1,4 +1,4 @@
-"""Small modules with one fault each, and a judge that is not ours: the CPU's own `.half()`."""
+"""Small modules with one fault each, and a judge that is not ours: the device's own `.half()`."""
 
 import copy
 
@@ -41,6 +41,7 @@ def error(ours, theirs):
 
 
 def half_error(model, original, x):
+    x = x.to(next(model.parameters(), x).device)
     return error(copy.deepcopy(model).eval().half()(x.half()), original.eval()(x))
 
 

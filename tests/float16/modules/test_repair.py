@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nbutils import RepairError, check_float16, repair_float16
 from torch import nn
 
+from tests.devices import every_device
 from tests.float16.modules.models import Lines, changed, error, half_error, linear, sample, spiked
 
 
@@ -17,7 +18,8 @@ def repaired(model, inputs=None, **options):
     result = repair_float16(model, sample() if inputs is None else inputs, **options)
     assert half_error(model, model, sample(1)) > 0.05
     assert half_error(result, model, sample(1)) < 0.01
-    assert error(result.eval()(sample(1)), model(sample(1))) < 1e-3
+    x = sample(1).to(next(model.parameters()).device)
+    assert error(result.eval()(x), model(x)) < 1e-3
     assert changed(result, model)
     return result
 
@@ -91,8 +93,9 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_scale_passes_through(name):
-    repaired(SHAPES[name]())
+@every_device
+def test_the_scale_passes_through(device, name):
+    repaired(SHAPES[name]().to(device))
 
 
 def test_the_older_weight_norm():

@@ -8,6 +8,7 @@ from nbutils.kernels.group_norm import numba_backend, outputs
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+from tests.devices import GPUS
 from tests.helpers import python
 from tests.kernels.group_norm.checks import Checks, assert_right, both_layouts, in_float64, sample
 
@@ -16,6 +17,11 @@ X, WEIGHT, BIAS = sample((2, 6, 4, 5))
 
 class TestReference(Checks):
     backend = "reference"
+
+    def run(self, x, *arguments, **options):
+        """On a GPU, where there is one."""
+        moved = (given.to(*GPUS or ["cpu"]) if torch.is_tensor(given) else given for given in (x, *arguments))
+        return super().run(*moved, **options).cpu()
 
 
 class TestNumba(Checks):

@@ -13,10 +13,12 @@ from nbutils.kernels.int8.linear import numba_backend
 from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.devices import GPUS
 from tests.helpers import python
 from tests.kernels.int8.backends import DTYPES, Backend, every_dtype, random_matrix
 
 NUMBA = Backend("numba", "cpu")
+COMPILED = [NUMBA, *(Backend("triton", device) for device in GPUS)]
 SCHEMES = [(8, None), (8, 32), (8, 7), (4, None), (4, 64), (4, 7), (4, 1000)]
 
 
@@ -69,20 +71,24 @@ def test_any_shape(rows, outputs, inputs, bits, group_size, dtype, scale_dtype, 
     check(NUMBA, rows, outputs, inputs, bits, group_size, dtype, scale_dtype, biased)
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(40, 37, 11008), (530, 2500, 300), (1, 9000, 64)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(40, 37, 11008), (530, 2500, 300), (1, 9000, 64), (1, 37, 11008)]
+)
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 128)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_work_of_many_blocks(rows, outputs, inputs, bits, group_size, dtype):
-    check(NUMBA, rows, outputs, inputs, bits, group_size, dtype)
+@pytest.mark.parametrize("compiled", COMPILED, ids=lambda backend: backend.name)
+def test_work_of_many_blocks(compiled, rows, outputs, inputs, bits, group_size, dtype):
+    check(compiled, rows, outputs, inputs, bits, group_size, dtype)
 
 
 @pytest.mark.parametrize(("bits", "group_size"), SCHEMES)
 @pytest.mark.parametrize("rows", [5, 2051])
-def test_bfloat16_meets_each_weight_once(bits, group_size, rows):
+@pytest.mark.parametrize("compiled", COMPILED, ids=lambda backend: backend.name)
+def test_bfloat16_meets_each_weight_once(compiled, bits, group_size, rows):
     """Exact, since a sum's tolerance could hide one lost input of an odd count."""
     weight = nbutils.quantize(random_matrix(70, 2051, torch.bfloat16), bits=bits, group_size=group_size)
     x = torch.eye(2051, dtype=torch.bfloat16)[-rows:]
-    assert nbutils.quantized_linear(x, weight).equal(weight.dequantize().T[-rows:])
+    assert product(compiled, x, weight).equal(weight.dequantize().T[-rows:])
 
 
 @pytest.mark.parametrize(("bits", "group_size"), SCHEMES)

@@ -10,6 +10,7 @@ from nbutils.pytorch.swin import masks
 from torch.testing import assert_close
 from transformers.models.swin.modeling_swin import SwinLayer
 
+from tests.devices import every_device
 from tests.helpers import OLD_TRANSFORMERS
 from tests.pytorch.swin.models import FAMILIES, build, picture, shallow
 
@@ -30,11 +31,12 @@ def cached_masks(model):
     ("family", "uploads"),
     {"Swin": 0, "Swinv2": 5, "Swin2SR": 18, "DonutSwin": 0, "MaskFormerSwin": 6}.items(),
 )
-def test_no_host_traffic_is_left(family, uploads):
+@every_device
+def test_no_host_traffic_is_left(device, family, uploads):
     model = build(family)
     inputs = {"pixel_values": picture(model.config.image_size)}
-    before = nbutils.audit_placement(model, inputs, "cpu")
-    after = nbutils.audit_placement(nbutils.patch_swin(model), inputs, "cpu")
+    before = nbutils.audit_placement(model, inputs, device)
+    after = nbutils.audit_placement(nbutils.patch_swin(model), inputs, device)
     assert (len(before.uploads), before.syncs, after.events) == (uploads * OLD_TRANSFORMERS, [], [])
     assert after.operations < before.operations
     assert torch.equal(after.output[0], before.output[0])

@@ -91,7 +91,7 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 
 def check_tolerance(tolerance: float) -> None:
-    if not tolerance >= 0:
+    if isinstance(tolerance, str | None) or not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
 
 

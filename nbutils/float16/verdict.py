@@ -10,6 +10,8 @@ from nbutils.report import Report, Rows, percent
 
 _ROWS_SHOWN = 6
 
+ONLY_EMPTY = "these inputs give only empty outputs, so there is nothing to judge; give others"
+
 
 @dataclass(frozen=True)
 class Cause:

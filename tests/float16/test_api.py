@@ -163,3 +163,12 @@ def test_a_plot_calls_no_wrong_model_right(monkeypatch):
     report.plot()
     assert plt.gca().get_title() == "The outputs are past the tolerance"
     plt.close()
+
+
+def test_what_cannot_be_judged_is_refused():
+    with pytest.raises(ValueError, match="only empty outputs"):
+        check_float16(torch.nn.Linear(2, 2), torch.zeros(0, 2))
+    with pytest.raises(ValueError, match="empty"):
+        check_float16(graph(ops.relu, (-1, 8)), {"x": np.zeros((0, 8), np.float32)})
+    with pytest.raises(ValueError, match=r"such as 0\.05 for 5%, not '5%'"):
+        check_float16(overflowing_model(), X, tolerance="5%")

@@ -14,7 +14,7 @@ from nbutils.float16.graphs.plugin import NORMS
 from nbutils.float16.graphs.roles import leading_to_softmax
 from nbutils.float16.graphs.rounding import peak_of
 from nbutils.float16.graphs.stepping import WITH_BODY, Step
-from nbutils.float16.verdict import Cause, Verdict
+from nbutils.float16.verdict import ONLY_EMPTY, Cause, Verdict
 from nbutils.openvino.models import Sample, port_name, require_finite
 from nbutils.report import relative_error
 
@@ -126,7 +126,9 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
     steps = work.emulator.stepper.steps
     errors: dict[str, float] = {}
     found: dict[tuple[str, str], Cause] = {}
+    compared = 0
     for results in work.emulator.stepper.run(samples, work.apply, work.hold, {} if keep_state else None):
+        compared += sum(twin.truth.size for twin in results)
         require_finite(model, [twin.truth for twin in results])
         for port, twin in zip(model.outputs, results, strict=True):
             error = relative_error(twin.held.values, twin.truth)
@@ -134,6 +136,8 @@ def judge(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: 
             if error > tolerance:
                 blamed = twin.causes or filter(None, twin.steepest[1:])
                 found = {(cause.name, cause.kind): cause for cause in blamed} | found
+    if not compared:
+        raise ValueError(ONLY_EMPTY)
     # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
     if work.flipped and any(kind == "rounding" for _, kind in found):
         found[work.flipped.name, "rounding"] = work.flipped

@@ -12,7 +12,7 @@ from nbutils.float16.modules.arithmetic import half_except
 from nbutils.float16.modules.blame import Blame, Reference, error_of
 from nbutils.float16.modules.running import Observer, Run, SampleError
 from nbutils.float16.modules.samples import Sample
-from nbutils.float16.verdict import Cause, Verdict
+from nbutils.float16.verdict import ONLY_EMPTY, Cause, Verdict
 
 Outputs = dict[str, np.ndarray]
 
@@ -31,6 +31,8 @@ def find_truth(throwaway: torch.nn.Module, samples: Sequence[Sample], *observers
     reference = Reference()
     run = Run(throwaway, torch.float32, reference, *observers)
     outputs = run.all_outputs(samples)
+    if not any(array.size for arrays in outputs for array in arrays.values()):
+        raise ValueError(ONLY_EMPTY)
     for number, arrays in enumerate(outputs):
         if broken := [name for name, array in arrays.items() if not math.isfinite(error_of(array, array))]:
             raise ValueError(f"{broken[0]} of sample {number} is not finite even in float32")

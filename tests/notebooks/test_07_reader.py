@@ -1,0 +1,114 @@
+"""Notebook 07 with an added method, PEFT's results, an own model, mistakes and changed picks."""
+
+import re
+
+import nbformat
+import transformers
+from PIL import Image
+
+from tests.notebooks.reader import Reader
+from tests.results.samples import peft_checkout
+from tools.commands import find_notebooks
+
+METHODS, QUICK, COSTS, STUDY = "METHODS = {", "quick = run(", "def costs", "studies = ["
+DOTS, RANKING, EXPLORER = "axes.axvline", "ranking = final", "explore_results(final)"
+THEIRS, YOURS = "theirs = ", "yours = "
+# The added method's accuracy does not matter here, and its real study takes minutes.
+SHORTEN = """
+whole_train, SEEDS = train, (1, 2)
+def train(task, experiment, device):
+    experiment.train_config.update(max_steps=1, batch_size=2)
+    few = {part: [tensor[:8] for tensor in task[part]] for part in ("valid", "test")}
+    return whole_train(task | few, experiment, device)
+"""
+
+
+def add_loha(reader):
+    (path,) = find_notebooks(["07"])
+    prose = "\n".join(cell.source for cell in nbformat.read(path, 4).cells)
+    (line,) = re.findall(r'`("LoHa": .*?)`', prose)
+    assert not reader.execute(reader.find(METHODS).source.replace(METHODS, METHODS + line)).refusal
+    for cell in (DOTS, RANKING, EXPLORER):
+        assert "run the cells from 'On your device'" in reader.run(cell).refusal
+    reader.execute(SHORTEN)
+    assert "LoHa" in reader.run(QUICK, COSTS).text
+    said = reader.run(STUDY).text
+    assert set(re.findall(r"Run \d+ of \d+, (.+):", said)) == {"LoHa"}
+    assert re.search(r"^2 final runs of facebook/dinov2-small .*\(yours\)", said, re.MULTILINE)
+    ranking = reader.run(DOTS, RANKING).text
+    assert re.search(r"LoHa .*\(2 seeds, yours\)", ranking) and ranking.count("seeds, stored)") == 6
+    explored = reader.run(EXPLORER).text
+    assert re.search(r"LoHa +2 ", explored) and "VeRA" in explored
+
+
+def change_what_was_stored(reader):
+    for change in ("(3e-3, peft.LoraConfig(r=4, **ATTENTION))", "(7e-3, METHODS['LoRA'][1])"):
+        code = f"kept = METHODS['LoRA']; METHODS['LoRA'] = {change}; runs = stored_study()[1]"
+        said = reader.execute(f"{code}; METHODS['LoRA'] = kept; print(*runs.experiment_name)").text
+        assert "DoRA" in said and "LoRA" not in said
+    reader.execute("STEPS += 1")
+    assert "pick the full sweep" in reader.run(STUDY).refusal
+
+
+def open_peft_results(reader, checkout):
+    for text, cure in {
+        "my peft/method_comparisno": "did you mean",
+        "https://github.com/huggingface/peft": "git clone",
+    }.items():
+        reader.pick("peft_results", text)
+        assert cure in reader.run(THEIRS).refusal
+    reader.pick("peft_results", f' "{checkout}" ')
+    said = reader.run(THEIRS).text
+    assert "sums" in said and "cats" in said and "boft" in said and "digits" not in said
+
+
+def bring_a_model_and_pictures(reader, folder):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    transformers.ViTModel(config).half().save_pretrained(folder / "tiny vit")
+    transformers.LlamaConfig().save_pretrained(folder / "llama")
+    for colour, count in (("red", 10), ("blue", 9)):
+        (folder / "photos" / colour).mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGB", (20, 30), colour).save(folder / "photos" / colour / f"{number}.png")
+    for model, pictures, cure in (
+        ("facebook/dinov2-smal", "", "not a folder or in a local cache"),
+        ("photos", "", "no valid config.json"),
+        ("llama", "", "is a llama: give an image classifier"),
+        ("'tiny vit'", "fotos", "fotos is not a folder"),
+        ("'tiny vit'", "photos/red", "a subfolder of pictures for each"),
+        ("'tiny vit'", ' "photos" ', "add some to blue"),
+    ):
+        reader.pick("vision_model", model)
+        reader.pick("image_folder", pictures)
+        assert cure in reader.run(YOURS).refusal
+    (last := folder / "photos" / "blue" / "9.png").touch()
+    assert "9.png cannot be read" in reader.run(YOURS).refusal
+    Image.new("L", (5, 5)).save(last)
+    answer = reader.run(YOURS)
+    assert not answer.refusal and "failed" not in answer.text
+    assert str(folder / "results" / "mine" / "final") in answer.text
+    assert re.search(r"tiny vit'? +photos +LoRA +[01]\.\d", answer.text)
+
+
+def test_a_reader(tmp_path):
+    with Reader("07", tmp_path, NBUTILS_TORCH_DEVICE="cpu") as reader:
+        answers = reader.run_all()
+        assert str(tmp_path.resolve() / "results" / "quick") in answers[reader.find(QUICK).id].text
+        assert "yours" not in answers[reader.find(STUDY).id].text
+        add_loha(reader)
+        change_what_was_stored(reader)
+        reader.execute("train = whole_train")
+        open_peft_results(reader, peft_checkout(tmp_path / "my peft"))
+        bring_a_model_and_pictures(reader, tmp_path.resolve())
+
+        reader.pick("sweep", "full")
+        for cell in (STUDY, RANKING):
+            assert "from 'quick' to 'full': run the cells from 'Choose'" in reader.run(cell).refusal
+        reader.pick("sweep", "quick")
+        reader.pick("results", "'other results'")
+        assert "run the cells from 'Choose'" in reader.run(QUICK).refusal
+        reader.execute("METHODS = {'head only': METHODS['head only']}")
+        assert (
+            str(tmp_path.resolve() / "other results" / "quick") in reader.run("picked = nbutils", QUICK).text
+        )

@@ -12,15 +12,18 @@ from memory import watch_memory
 from nbclient import NotebookClient
 
 NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "02_sana_on_gpu.ipynb"
-# A new prompt loads the text encoder again, now with the other parts in use.
-USE_THE_DEMO = """demo.fields["prompt"].value = "a blue square"
+# The first prompt loads every part. The next shows what keeping them saves.
+PROMPTS = {"a blue square": None, "a green cross": None, "a black circle": False}
+USE_THE_DEMO = """demo.fields["prompt"].value, sana.keep_loaded = {!r}, {}
 demo.generate_button.click()
 assert demo.message.value.startswith("Generated"), demo.message.value"""
 
 
 def main() -> None:
     notebook = nbformat.read(NOTEBOOK, as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(USE_THE_DEMO))
+    for prompt, keep in PROMPTS.items():
+        notebook.cells.append(nbformat.v4.new_code_cell(USE_THE_DEMO.format(prompt, keep)))
+        notebook.cells[-1].id = f"demo-keep_loaded-{keep}-{prompt.split()[-1]}"
     client = NotebookClient(notebook, kernel_name="python3")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NBUTILS_CACHE_DIR"] = cache
@@ -29,7 +32,7 @@ def main() -> None:
                 with watch_memory() as usage:
                     client.execute_cell(cell, index)
                 if usage.seconds > 2:
-                    print(usage, "", cell.source.splitlines()[-1][:70], flush=True)
+                    print(usage, "", cell.id, flush=True)
     print(total, " in all")
 
 

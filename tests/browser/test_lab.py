@@ -85,12 +85,21 @@ def test_a_picked_device_is_kept_and_used(lab_url, page, tmp_path):
     dropdown.select_option(label=label)
     old = dropdown.get_attribute("id")
 
-    command(page, "notebook:run-all-cells")
-    expect(outputs(page, "Device: CPU")).to_have_count(1)
+    expect(outputs(page, "device: CPU")).to_have_count(0)
+
+    command(page, "notebook:restart-run-all")
+    page.locator(".jp-Dialog").get_by_role("button", name="Confirm Kernel Restart").click()
+    expect(outputs(page, "device: CPU")).to_have_count(1)
     expect(outputs(page, "CPU (ran on CPU)")).to_have_count(3)
     assert dropdown.get_attribute("id") != old
     expect(dropdown.locator("option:checked")).to_have_text(label)
     screenshots(page, tmp_path)
+
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    page.reload()
+    expect(outputs(page, f"device: {label}")).to_have_count(1)
+    expect(page.get_by_text(re.compile("(Error displaying|Loading) widget"))).to_have_count(0)
 
 
 @pytest.fixture
@@ -106,7 +115,11 @@ def other_picks(monkeypatch):
 
 
 def test_the_sana_demo_draws_saves_and_explains_mistakes(other_picks, lab_url, page, tmp_path):
-    run_all(page, lab_url, "02_sana_on_gpu.ipynb")
+    (path,) = commands.find_notebooks(["02"])
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells = [cell for cell in notebook.cells if "once" not in cell.metadata.get("tags", [])]
+    nbformat.write(notebook, path)
+    run_all(page, lab_url, path.name)
     generate, picture = page.get_by_role("button", name="Generate"), page.locator("img.widget-image")
     prompt, width = page.get_by_label("prompt", exact=True), page.get_by_label("width", exact=True)
 
@@ -118,7 +131,7 @@ def test_the_sana_demo_draws_saves_and_explains_mistakes(other_picks, lab_url, p
         outputs(page, re.compile(answer)).wait_for()
 
     ask("a red circle", 64, "Generated on")
-    expect(outputs(page, "Compression: int4")).to_have_count(1)
+    expect(outputs(page, "compression: int4")).to_have_count(1)
     first = picture.screenshot()
     ask(" ", 64, "Not generated: .*prompt")
     ask("a blue cross", 50, "Not generated: .*multiple of 32")
@@ -126,9 +139,19 @@ def test_the_sana_demo_draws_saves_and_explains_mistakes(other_picks, lab_url, p
     ask("a blue cross", 64, "Generated on")
     assert picture.screenshot() != first
 
+    second, go = picture.get_attribute("src"), tmp_path / "go"
+    busy = f"import os, time\nwhile not os.path.exists({str(go)!r}): time.sleep(0.1)"
+    kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+    page.evaluate(f"code => {{ {kernel}.requestExecute({{code}}) }}", busy)
+    for text in ("a", "a purple circle"):
+        prompt.fill("")
+        prompt.press_sequentially(text)
+        width.click()
+    generate.click()
+    go.touch()
+    expect(picture).not_to_have_attribute("src", second)
     page.get_by_role("button", name="Save as PNG").click()
-    outputs(page, "Saved as").wait_for()
-    assert [path.name[:12] for path in (tmp_path / "notebooks" / "pictures").iterdir()] == ["a-blue-cross"]
+    outputs(page, f"Saved as {tmp_path / 'notebooks' / 'pictures' / 'a-purple-circle-1.png'}").wait_for()
     screenshots(page, tmp_path)
 
 

@@ -1,17 +1,18 @@
 import re
 import socket
+from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.notebooks.running import DOWNLOADS, run_copy_offline
+from tests.notebooks.running import DOWNLOADS
 from tools.commands import find_notebooks
 
 
 @pytest.mark.parametrize("notebook", find_notebooks(), ids=lambda path: path.stem)
-def test_a_copy_runs_offline_with_no_clicks(notebook, tmp_path):
-    run_copy_offline(notebook, tmp_path)
+def test_a_reader_runs_all_of_it(notebook):
+    assert ".run_all()" in Path(__file__).with_name(f"test_{notebook.name[:2]}_reader.py").read_text("utf-8")
 
 
 def opening(number, last):

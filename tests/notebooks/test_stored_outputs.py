@@ -13,6 +13,7 @@ from tools.commands import find_notebooks
 every_notebook = pytest.mark.parametrize("path", find_notebooks(), ids=lambda path: path.stem)
 LOCAL_PATH = re.compile(r"(?<![\w./<÷-])(/[a-zA-Z][\w.-]*/[\w.-]|~/|[A-Z]:\\)|site-packages")
 WARNING = re.compile(r"\w+Warning\b|\bWARNING\b")
+PRIVATE_WORD = re.compile(r"\b(?:hot|stamp(?:s|ed)?|covered|twins?|room)\b", re.IGNORECASE)
 ARC = ("Choose", "See it fail", "Fix", "Proof", "Your own model", "Limits")
 
 
@@ -45,6 +46,15 @@ def test_stored_outputs_are_current_and_clean(path):
 def test_every_notebook_has_the_same_arc(path):
     prose = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
     assert tuple(re.findall(rf"^## ({'|'.join(ARC)})(?::|$)", prose, re.MULTILINE)) == ARC
+
+
+@every_notebook
+def test_no_assert_and_no_word_of_our_own_faces_a_reader(path):
+    cells = nbformat.read(path, 4).cells
+    code = "\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    assert not re.search(r"^\s*assert\b.*", code, re.MULTILINE) and "nbutils.expect(" in code
+    shown = [o.get("text") or o.data.get("text/plain", "") for c in cells for o in c.get("outputs", [])]
+    assert not PRIVATE_WORD.findall("\n".join([*(cell.source for cell in cells), *shown]))
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,12 @@ def test_a_picture_past_a_gpus_buffer_limit_is_decoded_in_tiles(mini, monkeypatc
     with nbutils.record_inputs(mini.pipeline) as recorded:
         tiled = mini.generate(PROMPT, **size)
     assert [sample["latent_sample"].shape[2:] for sample in recorded["vae_decoder"]] == [(8, 8)] * 6
-    assert nbutils.psnr(tiled, whole) > 25
+    # The mini only knows shapes in the middle of a picture, so any tiling shows.
+    pipeline = DiffusionPipeline.from_pretrained(MINI / "sana", torch_dtype=torch.float32)
+    pipeline.vae.enable_tiling(64, 64, 56, 56)
+    options = {"generator": torch.Generator().manual_seed(0), "use_resolution_binning": False}
+    (theirs,) = pipeline(PROMPT, width=160, height=96, num_inference_steps=4, **options).images
+    assert nbutils.psnr(tiled, whole) > max(20, nbutils.psnr(theirs, whole))
 
 
 @pytest.mark.parametrize(

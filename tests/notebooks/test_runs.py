@@ -45,10 +45,10 @@ def test_with_no_cache_and_no_network_each_says_so_before_any_long_work(tmp_path
         (tmp_path / "elsewhere").mkdir()
         run_in_one_kernel([*openings.values(), leave, alone], tmp_path)
     for number, cells in openings.items():
-        said = cells[-1].outputs[0]
+        said = cells[-1].outputs  # the picks come first
         assert len(cells) <= 7 and "the hub is out of reach" in str(said), number
         if number in ("02", "04", "06"):
-            assert "stand-in" in "".join(output.text for output in cells[-1].outputs)
+            assert "stand-in" in "".join(output.text for output in said)
         else:
-            assert len(said.traceback) == 1
-    assert "needs notebooks/method_results beside this notebook" in alone[-1].outputs[0].evalue
+            assert len(said[-1].traceback) == 1
+    assert "needs notebooks/method_results beside this notebook" in alone[-1].outputs[-1].evalue

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -26,7 +27,9 @@ def lab_url(tmp_path, monkeypatch):
     for folder in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
         monkeypatch.setenv(folder, str(tmp_path / folder))
     python, log = Path(sys.executable), tmp_path / "log"
-    command = [*commands.lab_command(python), "--no-browser", "--expose-app-in-browser"]
+    with socket.create_server(("127.0.0.1", 0)) as free:  # two that start together would both take 8888
+        port = free.getsockname()[1]
+    command = [*commands.lab_command(python), f"--port={port}", "--no-browser", "--expose-app-in-browser"]
     with log.open("w") as file, subprocess.Popen(command, stderr=file, env=commands.variables(python)) as lab:
         try:
             while not (

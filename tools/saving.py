@@ -6,7 +6,15 @@ from typing import Any
 WIDGET = "application/vnd.jupyter.widget-view+json"
 _STATE = "application/vnd.jupyter.widget-state+json"
 # The browser leaves out a value that is its model's default.
-_DEFAULTS = {"Checkbox": False, "IntText": 0, "FloatText": 0.0, "IntSlider": 0, "Text": "", "Textarea": ""}
+_DEFAULTS = {
+    "Checkbox": False,
+    "IntText": 0,
+    "IntSlider": 0,
+    "FloatText": 0.0,
+    "FloatSlider": 0.0,
+    "Text": "",
+    "Textarea": "",
+}
 
 
 def _picks(models: dict[str, Any], model_id: str) -> Iterator[str]:
@@ -16,8 +24,8 @@ def _picks(models: dict[str, Any], model_id: str) -> Iterator[str]:
         yield from _picks(models, child)
     if kind == "Dropdown" and state.get("index") is not None:
         yield f"{state.get('description')}: {state['_options_labels'][state['index']]}"
-    elif kind in (*_DEFAULTS, "FloatSlider"):
-        yield f"{state.get('description')}: {state.get('value', _DEFAULTS.get(kind, 0.0))}"
+    elif kind in _DEFAULTS:
+        yield f"{state.get('description')}: {state.get('value', _DEFAULTS[kind])}"
 
 
 def widgets_as_text(model: dict[str, Any], **_: Any) -> None:

@@ -66,7 +66,7 @@ class Guard:
         if pixels > (self._repaired_pixels or self._native_pixels) and pixels not in self._reports:
             with on_cpu_in_float32(self._pipeline), record_inputs(self._pipeline) as recorded:
                 rehearse()
-            exposed = self.repair(recorded) if self._repaired_pixels else DRAWING_PARTS
+            exposed = self.repair(recorded) if self.is_repaired else DRAWING_PARTS
             models = {name: getattr(self._pipeline, name).model for name in exposed}
             self._reports[pixels] = {name: find_overflow(models[name], recorded[name]) for name in models}
         for name, report in self._reports.get(pixels, {}).items():

@@ -76,5 +76,10 @@ class Reader:
                 assert not answers[cell.id].refusal, f"{answers[cell.id].refusal}\n{cell.source}"
         return answers
 
+    def pick_another_card(self):
+        """Offers `cuda:7` as the torch device, as a machine with more devices would, and picks it."""
+        self.execute("torch_device.options += (('another card', 'cuda:7'),)")
+        self.pick("torch_device", "cuda:7")
+
     def pick(self, name, value):
         assert not self.execute(f"nbutils.ui.picks._newest[{name!r}].value = {value!r}").refusal

@@ -65,8 +65,7 @@ def try_the_fine_tune_again_with_habanas_count(reader):
 
 
 def try_a_changed_device(reader):
-    reader.execute("torch_device.options += (('another card', 'cuda:7'),)")
-    reader.pick("torch_device", "cuda:7")
+    reader.pick_another_card()
     for cell in ("cell-14", "cell-27", "tune-sync", "tune-steady"):
         assert "'cpu' to 'cuda:7': run the cells from 'Choose'" in reader.run(cell).refusal
     reader.pick("torch_device", "cpu")

@@ -69,8 +69,7 @@ def try_changed_devices(reader):
     assert "'AUTO' to 'CPU': run the cells from 'Choose'" in reader.run("cell-35").refusal
     reader.execute("nbutils.resolve_device = lambda name: ['NPU']")
     assert "An NPU needs fixed shapes" in reader.run("cell-4", "cell-35").refusal
-    reader.execute("torch_device.options += (('another card', 'cuda:7'),)")
-    reader.pick("torch_device", "cuda:7")
+    reader.pick_another_card()
     for cell in ("cell-14", "cell-18", "load-quantized"):
         assert "torch_device was changed" in reader.run(cell).refusal
 

@@ -33,8 +33,7 @@ def try_changed_picks(reader):
     for cell in ("block-fuse", "cell-39"):
         assert "'AUTO' to 'CPU': run the cells from 'Choose'" in reader.run(cell).refusal
     assert "On CPU," in reader.run("cell-3", "cell-4", "block-fuse").text
-    reader.execute("torch_device.options += (('another card', 'cuda:7'),)")
-    reader.pick("torch_device", "cuda:7")
+    reader.pick_another_card()
     assert "torch_device was changed" in reader.run("cell-24").refusal
 
 

@@ -13,7 +13,7 @@ from tools import software_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH_INDEX = "https://download.pytorch.org/whl/"
-_TORCH_BUILDS = {"cpu": "cpu", "cuda": "cu130", "xpu": "xpu"}
+_TORCH_BUILDS = {"cpu": "cpu", "cuda": "cu132", "xpu": "xpu"}
 
 
 def torch_arguments(build: str, requirements: str, system: str = sys.platform) -> list[str]:

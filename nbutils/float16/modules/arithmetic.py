@@ -9,7 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-MATRIX_PRODUCTS = {"convolution", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
+# MPS has a kernel for `linear`, which other devices turn into `mm` or `addmm`.
+MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
 # A CPU's own 16-bit kernels for these are very slow, or round on the way.
 _IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers

@@ -118,9 +118,11 @@ class Exponents(Observer):
             self._epsilon(step, variance, epsilon, given["running_var"] + epsilon)
             self._equal([exponent, self._of(given["running_mean"])])
             result = combined((result, 1), (exponent, 1), (variance, -0.5))
+        elif "rms" in step.operation:  # older MPS kernels do not return the inverse deviation
+            squares = step.operands[0].float().square().flatten(-len(given["normalized_shape"]))
+            self._epsilon(step, combined((exponent, 2)), epsilon, squares.mean(-1) + epsilon)
         else:
-            inverse_deviation = step.results[1 if "rms" in step.operation else 2]
-            self._epsilon(step, combined((exponent, 2)), epsilon, inverse_deviation**-2)
+            self._epsilon(step, combined((exponent, 2)), epsilon, step.results[2] ** -2)
         return self._equal([result, *self._known(given.get("bias"))])
 
     def _result(self, step: Step) -> Exponent | None:

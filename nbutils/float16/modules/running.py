@@ -18,20 +18,21 @@ _PROBES = 256
 
 
 @lru_cache(256)
-def _probes(size: int, device: torch.device) -> torch.Tensor:
-    """Scattered, because a regular step would keep to one channel."""
+def _probes(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Scattered, because a regular step would keep to one channel. MPS has no `take` before torch 2.15."""
+    size = shape.numel()
     chosen = np.arange(size) if size <= _PROBES else np.random.default_rng(0).integers(size, size=_PROBES)
-    return torch.from_numpy(chosen).to(device)
+    return tuple(torch.tensor(np.array(np.unravel_index(chosen, shape)), device=device))
 
 
 def sketch(tensor: torch.Tensor) -> np.ndarray:
     """A few of the values, and then the least and the greatest. It stands in for the whole tensor."""
     if not tensor.numel():
         return np.zeros(3, np.float32)
-    tensor = tensor.detach()
+    tensor = torch.atleast_1d(tensor.detach())
     # Reductions are several times as fast in the order of memory.
     stored = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
-    values = [tensor.take(_probes(tensor.numel(), tensor.device)), torch.stack(torch.aminmax(stored))]
+    values = [tensor[_probes(tensor.shape, tensor.device)], torch.stack(torch.aminmax(stored))]
     return torch.cat(values).float().cpu().numpy()
 
 

@@ -1,12 +1,14 @@
 """Checks a weight, picks the back end, and checks what comes back."""
 
-import os
-import shutil
+import subprocess
+import warnings
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
 import torch
+from nbutils.errors import last_line
 from nbutils.kernels.int8 import reference
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
@@ -21,19 +23,29 @@ def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
     return tensor.detach()
 
 
-def _triton_can_launch(device: torch.device) -> bool:
-    # Triton builds its launcher with a C compiler, which slim images lack.
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if not (compiler and find_spec("triton")):
-        return False
-    return device.type == "xpu" or torch.cuda.get_device_capability(device) >= (7, 0)
+@cache
+def _triton_failure(device: torch.device) -> str | None:
+    """Triton builds its launcher on first use, so only a launch shows that it has all it needs."""
+    weight = torch.ones(1, 1, dtype=torch.float32, device=device)
+    try:
+        level = load_backend("int8", "triton").quantize(weight, Scheme())[0].item()
+        cause = "" if level == 127 else f"a test kernel gave {level}, not 127"
+    except subprocess.CalledProcessError as error:  # its message is only the long command
+        cause = f"{error.cmd[0]} ended with status {error.returncode}"
+    except Exception as error:  # Intel's Triton raises the compiler's whole output
+        cause = next((line for line in str(error).splitlines() if "error:" in line), last_line(error))
+    needs = "a C++ compiler, Level Zero's headers" if device.type == "xpu" else "a C compiler"
+    return f"Triton cannot run on {device} ({cause}). It needs {needs} and Python.h" if cause else None
 
 
 def default_backend(device: torch.device) -> str:
     if device.type == "cpu" and find_spec("numba"):
         return "numba"
-    if device.type in ("cuda", "xpu") and _triton_can_launch(device):
-        return "triton"
+    is_supported = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    if (is_supported or device.type == "xpu") and find_spec("triton"):
+        if not (failure := _triton_failure(device)):
+            return "triton"
+        warnings.warn(f"{failure}; using the slower backend 'torch'", stacklevel=1)
     return "torch"
 
 
@@ -48,6 +60,8 @@ def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType
         raise ModuleNotFoundError(
             "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"
         )
+    if backend == "triton" and device.type in ("cuda", "xpu") and (failure := _triton_failure(device)):
+        raise RuntimeError(f"{failure}; backend=None would use torch")
     module = (
         load_backend(kernel, backend)
         if backend != "torch"

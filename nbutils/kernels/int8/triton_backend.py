@@ -14,6 +14,7 @@ from nbutils.kernels.int8.scheme import ALMOST_HALF, Scheme
 from nbutils.kernels.tensors import as_integers, dtype_name
 
 _ALMOST_HALF = tl.constexpr(ALMOST_HALF)
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless told, as 3.10 changes the default
 
 
 @triton.jit
@@ -162,6 +163,7 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         "SCALE_DTYPE": dtype_name(scale),
         "BLOCK_N": block_n,
         "BLOCK_K": block_k,
+        **OPTIONS,
     }
     down = triton.cdiv(outputs, block_n)
     with launching_on(weight):

@@ -1,10 +1,10 @@
-"""Compiles the Triton kernels for the architecture in argv, with no GPU, and prints how many it compiled."""
+"""Compiles the Triton kernels with no GPU, for an architecture such as 80 or gfx942. Prints their count."""
 
 import sys
 
 import triton
 from nbutils.kernels.int8.linear.triton_backend import multiply, tile
-from nbutils.kernels.int8.triton_backend import find_scales, round_and_pack
+from nbutils.kernels.int8.triton_backend import OPTIONS, find_scales, round_and_pack
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -19,6 +19,9 @@ CASES = [
     ("float16", "float16", 4, "sm80"),
 ]
 SIZES = ("outputs", "inputs", "stride_n", "stride_k", "width", "groups")
+ARCH = sys.argv[1]
+IS_AMD = ARCH.startswith("gfx")
+TARGET = GPUTarget("hip", ARCH, 64 if "gfx9" in ARCH else 32) if IS_AMD else GPUTarget("cuda", int(ARCH), 32)
 
 compiled = 0
 for index, (dtype, scale_dtype, bits, layout) in enumerate(CASES):
@@ -33,11 +36,14 @@ for index, (dtype, scale_dtype, bits, layout) in enumerate(CASES):
         signature = {
             name: "constexpr" if name in used else types.get(name, "i32") for name in kernel.arg_names
         }
-        binary = triton.compile(ASTSource(kernel, signature, used), GPUTarget("cuda", int(sys.argv[1]), 32))
-        ptx = binary.asm["ptx"]
-        assert binary.asm["cubin"] and f".target sm_{sys.argv[1]}" in ptx
+        asm = triton.compile(ASTSource(kernel, signature, used), TARGET, OPTIONS).asm
         # The interpreter cannot show these two: an approximate quotient, or tiny numbers flushed to zero.
-        assert "div.rn.f32" in ptx and "div.full" not in ptx and ".ftz" not in ptx
+        if IS_AMD:
+            assert asm["hsaco"] and ARCH in asm["amdgcn"]
+            assert "v_div_fixup_f32" in asm["amdgcn"] and "float_denorm_mode_32 3" in asm["amdgcn"]
+        else:
+            assert asm["cubin"] and f".target sm_{ARCH}" in asm["ptx"]
+            assert "div.rn.f32" in asm["ptx"] and "div.full" not in asm["ptx"] and ".ftz" not in asm["ptx"]
         compiled += 1
 
 for dtype, bits, rows, width in [
@@ -52,9 +58,13 @@ for dtype, bits, rows, width in [
     types = dict.fromkeys(("x", "scale", "bias", "out"), "*i32" if dtype == "float32" else "*i16")
     types["codes"] = "*i8" if bits == 8 else "*u8"
     signature = {name: "constexpr" if name in used else types.get(name, "i32") for name in multiply.arg_names}
-    binary = triton.compile(ASTSource(multiply, signature, used), GPUTarget("cuda", int(sys.argv[1]), 32))
-    assert binary.asm["cubin"] and binary.metadata.shared <= 64 * 1024  # sm75 has no more
-    # Tensor cores for 16 bits, and never for float32, which they would round.
-    assert ("mma" in binary.asm["ptx"]) == (rows > 1 and dtype != "float32" and int(sys.argv[1]) >= 80)
+    binary = triton.compile(ASTSource(multiply, signature, used), TARGET, OPTIONS)
+    assert binary.asm["hsaco" if IS_AMD else "cubin"]
+    assert binary.metadata.shared <= 64 * 1024  # sm75 and AMD's have no more
+    # Tensor cores for 16 bits, and never for float32, which they would round. AMD calls TF32 xf32.
+    if IS_AMD:
+        assert ("xf32" in binary.asm["amdgcn"]) == (rows > 1 and dtype == "bfloat16" and ARCH == "gfx942")
+    else:
+        assert ("mma" in binary.asm["ptx"]) == (rows > 1 and dtype != "float32" and int(ARCH) >= 80)
     compiled += 1
 print(compiled)

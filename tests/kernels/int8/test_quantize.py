@@ -173,23 +173,6 @@ def test_an_explicit_backend_is_obeyed_or_refused():
     assert '".[int8]"' in numba and "backend 'triton' needs" in triton
 
 
-@pytest.mark.parametrize(
-    ("device", "capability", "compiler", "expected"),
-    [
-        ("cuda", (7, 0), "gcc", "triton"),
-        ("cuda", (6, 1), "gcc", "torch"),
-        ("cuda", (9, 0), None, "torch"),
-        ("mps", None, "gcc", "torch"),
-    ],
-)
-def test_the_default_on_pretend_gpus(monkeypatch, device, capability, compiler, expected):
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
-    monkeypatch.setattr(dispatch.shutil, "which", lambda name: compiler)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert dispatch.default_backend(torch.device(device)) == expected
-
-
 def test_threads_inside_and_out():
     weights = [
         VIEWS[view](random_matrix(2064, 2112, torch.bfloat16, seed)) for seed, view in enumerate(VIEWS)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from nbutils.kernels.int8.packed import Packed
-from nbutils.kernels.int8.triton_backend import is_interpreted, launching_on, narrow, widen
+from nbutils.kernels.int8.triton_backend import OPTIONS, is_interpreted, launching_on, narrow, widen
 from nbutils.kernels.tensors import as_integers, dtype_name
 
 __all__ = ["is_interpreted", "linear"]
@@ -53,8 +53,10 @@ def multiply(
             part = tl.sum(inputs * weights, axis=1)[None, :]
         elif DTYPE == "float16":
             part = tl.dot(inputs.to(tl.float16), weights.to(tl.float16).T)
-        else:  # TF32 holds a bfloat16 and a level exactly
-            part = tl.dot(inputs, weights.T, input_precision="tf32" if DTYPE == "bfloat16" else "ieee")
+        elif DTYPE == "bfloat16":  # exact in TF32, which is the default where allowed: on AMD, only gfx942
+            part = tl.dot(inputs, weights.T)
+        else:
+            part = tl.dot(inputs, weights.T, input_precision="ieee")
         sums += part * widen(tl.load(scale + n * GROUPS + group, n < outputs, other=0), SCALE_DTYPE)[None, :]
     if bias is not None:
         sums += widen(tl.load(bias + n, n < outputs, other=0), DTYPE)[None, :]
@@ -79,6 +81,6 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     added = None if bias is None else as_integers(bias)
     with launching_on(x):
         multiply[(programs,)](
-            *tensors, added, as_integers(out), rows, outputs, inputs, width, *types, **blocks
+            *tensors, added, as_integers(out), rows, outputs, inputs, width, *types, **blocks, **OPTIONS
         )
     return out

@@ -109,12 +109,14 @@ def test_the_callers_mode_changes_nothing(mode):
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_a_scripted_or_compiled_model():
     model = spiked()
-    scripted, compiled = torch.jit.script(model), torch.compile(model, backend="eager")
-    assert not check_float16(scripted, sample()).ok
+    compiled = torch.compile(model, backend="eager")
     assert not check_float16(compiled, sample()).ok
     assert half_error(repair_float16(compiled, sample()), model, sample(1)) < 0.005
-    with pytest.raises(ValueError, match="repair the one that it was made from"):
-        repair_float16(scripted, sample())
+    if torch.__version__ < "2.16":  # which has no torch.jit.script
+        scripted = torch.jit.script(model)
+        assert not check_float16(scripted, sample()).ok
+        with pytest.raises(ValueError, match="repair the one that it was made from"):
+            repair_float16(scripted, sample())
 
 
 def test_what_it_cannot_see_is_said():

@@ -1,5 +1,6 @@
 import copy
 import re
+from collections import Counter
 
 import nbutils
 import pytest
@@ -206,34 +207,47 @@ def test_a_plain_module_cannot_be_saved_as_a_folder(tmp_path):
         repair_float16(spiked(), sample(), save_to=tmp_path / "out")
 
 
-BLOCKS = [
+# Any two of these must be repaired. Longer chains, and the other blocks, may be refused.
+SCALE_PASSES_THROUGH = [
     *(lambda gain=gain: linear(gain) for gain in (1e-3, 1, 30, 1e3, 1e3)),
-    *(nn.ReLU, nn.SiLU, nn.Tanh, lambda: nn.LayerNorm(16), lambda: nn.GroupNorm(2, 16)),
+    *(nn.ReLU, lambda: nn.LayerNorm(16), lambda: nn.GroupNorm(2, 16)),
     lambda: Lines(rms_norm),
     lambda: Lines(lambda m, x: x + m.branch(x), branch=linear(300)),
     lambda: Lines(lambda m, x: x * m.gate(x), gate=linear()),
+    lambda: Lines(lambda _, x: torch.cat([x[:, 8:], -x[:, :8]], 1)),
+]
+BLOCKS = [
+    *SCALE_PASSES_THROUGH,
+    *(nn.SiLU, nn.Tanh),
     lambda: Lines(lambda _, x: x + 1),
     lambda: Lines(lambda _, x: x.clamp(max=6e3)),
-    lambda: Lines(lambda _, x: torch.cat([x[:, 8:], -x[:, :8]], 1)),
     lambda: Lines(lambda _, x: torch.where(x > 0, x, x.new_full((), 2.0))),
 ]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from(BLOCKS), max_size=5))
-def test_whatever_it_returns_is_the_same_function_and_right(blocks):
-    torch.manual_seed(0)
-    model = nn.Sequential(big(), *(block() for block in blocks), nn.LayerNorm(16))
-    if not model(sample()).isfinite().all():
-        return
-    try:
-        result = repair_float16(model, sample(), quiet=True)
-    except RepairError:
-        assert not check_float16(model, sample()).ok
-        return
-    changed(result, model)
-    assert error(result(sample(1)), model(sample(1))) < 1e-3
-    assert half_error(result, model, sample()) < 0.06
+def test_whatever_it_returns_is_the_same_function_and_right():
+    outcomes = Counter()
+
+    @settings(max_examples=40, derandomize=True, deadline=None, database=None)
+    @given(st.lists(st.sampled_from(BLOCKS), max_size=5))
+    def check(blocks):
+        torch.manual_seed(0)
+        model = nn.Sequential(big(), *(block() for block in blocks), nn.LayerNorm(16))
+        if not model(sample()).isfinite().all():
+            return
+        try:
+            result = repair_float16(model, sample(), quiet=True)
+        except RepairError:
+            assert len(blocks) > 2 or not set(blocks) <= set(SCALE_PASSES_THROUGH)
+            assert not check_float16(model, sample()).ok
+            outcomes["refused"] += 1
+            return
+        outcomes["repaired" if changed(result, model) else "unchanged"] += 1
+        assert error(result(sample(1)), model(sample(1))) < 1e-3
+        assert half_error(result, model, sample()) < 0.06
+
+    check()
+    assert outcomes["repaired"] >= 8, outcomes
 
 
 def test_rounding_that_is_left_can_be_accepted():

@@ -72,8 +72,10 @@ def test_graphs_and_transforms_get_torchs_operations():
     def norm(x):
         return nbutils.group_norm(x, 3, WEIGHT, BIAS)
 
-    traced, compiled = torch.jit.trace(norm, X.flip(0)), torch.compile(norm, backend="eager", fullgraph=True)
-    for y in (traced(X), compiled(X), torch.vmap(norm)(X[None])[0], norm(X.double()).float()):
+    graphs = [torch.compile(norm, backend="eager", fullgraph=True)]
+    if torch.__version__ < "2.16":  # which has no torch.jit.trace
+        graphs.append(torch.jit.trace(norm, X.flip(0)))
+    for y in (*(graph(X) for graph in graphs), torch.vmap(norm)(X[None])[0], norm(X.double()).float()):
         assert_right(y, in_float64(X, 3, WEIGHT, BIAS))
     assert nbutils.group_norm(X.to("meta"), 3).is_meta
 

@@ -1,5 +1,6 @@
 """The conversion cache. An entry is whole or absent, whatever happens to the process that builds it."""
 
+import errno
 import hashlib
 import json
 import os
@@ -24,11 +25,13 @@ _FORMAT = 1
 _ENTRY_NAME = re.compile(r"nbutils-compiled|nbutils-[\w.-]+-[0-9a-f]{16}")
 _REMEDY = "; free some space, run `python -m nbutils cache clear`, or set NBUTILS_CACHE_DIR to another disk"
 _COMPILED_GB = "16"  # what notebook 02 compiles for a 1.6B Sana, by the sizes of its parts
+_LONGEST_FILE = 70  # characters of a path within an entry, while it is built
 
 
 @dataclass(frozen=True)
 class Entry:
-    path: Path
+    name: str
+    path: Path  # for an unfinished one, the folder that hides it
     nbytes: int
     state: str  # ready, damaged or unfinished
     key: Mapping[str, Any]
@@ -101,39 +104,50 @@ def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) ->
     return entry
 
 
+def _make_folder(folder: Path) -> None:
+    """Tries the longest path now, since a conversion would reach it only after the download."""
+    try:
+        (longest := folder / ("x" * _LONGEST_FILE)).mkdir(parents=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):  # Windows gives the first
+            raise
+        raise OSError(
+            f"the cache needs paths of {len(str(longest))} characters, which this system does not allow; "
+            "set NBUTILS_CACHE_DIR to a shorter folder"
+        ) from None
+    longest.rmdir()
+
+
 def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], None]) -> None:
     if entry.exists():
         print("The cached conversion is damaged; converting again.", flush=True)
     for leftover in list_entries(entry.name):
         shutil.rmtree(leftover.path, ignore_errors=True)
     with whole(entry, remedy=_REMEDY) as folder:
-        folder.mkdir()
+        _make_folder(folder)
         build(folder)
         manifest = json.dumps({"key": key, "files": file_sizes(folder)}, indent=1)
         (folder / _MANIFEST).write_text(manifest, encoding="utf-8")
 
 
-def _owner(path: Path) -> str:
-    """The name of the entry that a folder is, or was to become."""
-    return re.sub(r"^\.|\.(nbutils-)?partial-[\w-]+$", "", path.name)
-
-
 def list_entries(match: str = "") -> list[Entry]:
     """The entries whose name contains `match`, in any case."""
-    entries = []
-    for path in sorted(cache_dir().glob("*nbutils-*")):
-        if _ENTRY_NAME.fullmatch(_owner(path)) and path.is_dir() and match.lower() in path.name.lower():
-            finished = path.name == _owner(path)
+    entries, root = [], cache_dir()
+    for folder in sorted([*root.glob("nbutils-*"), *root.glob(".*partial-*/nbutils-*")]):
+        name = re.sub(r"\.partial-\d+$", "", folder.name)  # what the first release left when it was killed
+        if _ENTRY_NAME.fullmatch(name) and folder.is_dir() and match.lower() in name.lower():
+            path = root / folder.relative_to(root).parts[0]
+            finished = path.name == name
             key = _key_if_whole(path) if finished else None
             ready = key is not None or path == compiled_dir()
             state = "ready" if ready else "damaged" if finished else "unfinished"
-            entries.append(Entry(path, sum(file_sizes(path).values()), state, key or {}))
+            entries.append(Entry(name, path, sum(file_sizes(path).values()), state, key or {}))
     return entries
 
 
 def describe(match: str = "") -> str:
     entries = list_entries(match)
-    rows = [(entry.path.name, byte_size(entry.nbytes), entry.state) for entry in entries]
+    rows = [(entry.name, byte_size(entry.nbytes), entry.state) for entry in entries]
     total = byte_size(sum(entry.nbytes for entry in entries))
     return f"{text_table(rows)}\n{total} in {cache_dir()} (NBUTILS_CACHE_DIR moves it)".strip()
 
@@ -146,9 +160,9 @@ def clear(match: str = "") -> str:
     lines, freed = [], 0
     for entry in entries:
         try:
-            with _lock(_owner(entry.path)).acquire(timeout=0):
+            with _lock(entry.name).acquire(timeout=0):
                 shutil.rmtree(entry.path)
             freed += entry.nbytes
         except Timeout:
-            lines.append(f"Kept {entry.path.name}: a conversion is writing it.")
+            lines.append(f"Kept {entry.name}: a conversion is writing it.")
     return "\n".join([*lines, f"Freed {byte_size(freed)} in {cache_dir()}"])

@@ -1,16 +1,20 @@
 """Writes files and folders whole or not at all."""
 
 import errno
-import glob
+import gc
 import itertools
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 from nbutils.report import byte_size
+
+_PAUSES = (0.01, 0.1, 0.5, 1, 3) if os.name == "nt" else ()  # seconds
 
 
 def _nearest_existing(target: Path) -> Path:
@@ -41,6 +45,21 @@ def check_vacant(folder: Path) -> None:
         raise PermissionError(f"you may not write in {folder}")
 
 
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the name on a file of zeros
+
+
+def _retry_if_in_use(action: Callable[[Path], object], path: Path) -> object:
+    """Windows locks a file while a virus scanner reads it, or an uncollected object maps it."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return action(path)
+        gc.collect()
+        time.sleep(pause)
+    return action(path)
+
+
 @contextmanager
 def whole(target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = None) -> Iterator[Path]:
     """Yields a path in a hidden folder. If all goes well, what is made there becomes `target`.
@@ -48,23 +67,22 @@ def whole(target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = 
     Files made beside that path come along, and first. `nbytes` is the size, where it is known.
     An error names `shown`, if that is given.
     """
-    stem = os.fsencode(target.name)[:200].decode(errors="ignore")  # a name may have 255 bytes
-    parent, prefix = _nearest_existing(target), f".{stem}.nbutils-partial-"
-    for leftover in parent.glob(f"{glob.escape(prefix)}[0-9]*-*"):  # of a process that was killed outright
+    # A checksum stands for the name, because Windows limits the length of a whole path.
+    parent, prefix = _nearest_existing(target), f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    for leftover in parent.glob(f"{prefix}[0-9]*-*"):  # of a process that was killed outright
         if not psutil.pid_exists(int(leftover.name.removeprefix(prefix).partition("-")[0])):
             shutil.rmtree(leftover, ignore_errors=True)
-    hidden = parent / f"{prefix}{os.getpid()}-{os.urandom(4).hex()}"
+    hidden = parent / f"{prefix}{os.getpid()}-{os.urandom(3).hex()}"
     try:
         if shutil.disk_usage(parent).free < nbytes:
             raise OSError(errno.ENOSPC, "too little space")
         hidden.mkdir()  # not by tempfile, whose private rights Windows would pass on to the result
         yield hidden / target.name
         for path in filter(Path.is_file, hidden.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())  # or a power cut could leave the name on a file of zeros
+            _retry_if_in_use(_sync, path)
         target.parent.mkdir(parents=True, exist_ok=True)
         for path in sorted(hidden.iterdir(), key=lambda path: path.name == target.name):
-            path.replace(target.with_name(path.name))
+            _retry_if_in_use(path.replace, target.with_name(path.name))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise

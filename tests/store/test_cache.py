@@ -123,11 +123,13 @@ def test_compiled_models_stay_within_their_limit_and_the_least_recently_used_go(
         cache.trim_compiled()
 
 
-def test_the_first_releases_entries_and_leftovers_are_still_known(empty_cache):
+@pytest.mark.parametrize("leftover", ["{0}.partial-12", ".{0}.nbutils-partial-12-0badf00d/{0}"])
+def test_entries_and_leftovers_of_earlier_releases_are_still_known(empty_cache, leftover):
     entry = empty_cache / "nbutils-model-b9af626e525fa7ae"
-    entry.with_name(f"{entry.name}.partial-12").mkdir(parents=True)
+    (empty_cache / leftover.format(entry.name)).mkdir(parents=True)
     assert states() == ["unfinished"]
     assert cache.cached("model", KEY, build) == entry and states() == ["ready"]
+    assert [path for path in empty_cache.iterdir() if path.is_dir()] == [entry]
 
 
 def test_the_command_lists_and_clears_only_its_own_folders(empty_cache, capsys):

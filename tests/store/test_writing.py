@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from nbutils.store import writing
 from nbutils.store.writing import whole, write_whole
 
 
@@ -19,3 +20,17 @@ def test_a_failure_leaves_the_old_file(tmp_path):
         unfinished.write_bytes(b"new")
         raise KeyError
     assert (os.listdir(tmp_path), target.read_bytes()) == ([target.name], b"old")
+
+
+def test_a_file_that_windows_has_locked_is_waited_for(tmp_path, monkeypatch):
+    replace, refusals = os.replace, [PermissionError(13, "used by another process")] * 2
+
+    def scanned(source, target):
+        if refusals:
+            raise refusals.pop()
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", scanned)
+    monkeypatch.setattr(writing, "_PAUSES", (0, 0))
+    write_whole(tmp_path / "result", b"new")
+    assert (tmp_path / "result").read_bytes() == b"new" and not refusals

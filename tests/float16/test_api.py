@@ -1,4 +1,7 @@
+import gc
 import json
+import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbutils
@@ -172,3 +175,31 @@ def test_what_cannot_be_judged_is_refused():
         check_float16(graph(ops.relu, (-1, 8)), {"x": np.zeros((0, 8), np.float32)})
     with pytest.raises(ValueError, match=r"such as 0\.05 for 5%, not '5%'"):
         check_float16(overflowing_model(), X, tolerance="5%")
+
+
+def test_an_openvino_that_the_emulation_was_not_compared_with_is_named(monkeypatch, capsys):
+    def said():
+        nbutils.repair_float16(overflowing_model(), X)
+        report = nbutils.check_float16(overflowing_model(), X)
+        return [
+            "not with your" in text for text in (capsys.readouterr().out, str(report), str(report.as_json()))
+        ]
+
+    assert said() == [False] * 3
+    monkeypatch.setattr(ov, "get_version", lambda: "2027.0.0-23000-abcdef-releases/2027/0")
+    assert said() == [True] * 3
+
+
+def test_no_file_stays_mapped_after_a_verdict_or_a_saved_repair(tmp_path):
+    """Windows could not rename or delete it. The collector is off, since it runs when it likes."""
+    ov.save_model(overflowing_model(), tmp_path / "model.xml")
+    gc.disable()
+    try:
+        nbutils.check_float16(tmp_path / "model.xml", X)
+        nbutils.repair_float16(tmp_path / "model.xml", X, save_to=tmp_path / "repaired.xml")
+        if sys.platform == "linux":
+            assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+        for file in ("model.bin", "repaired.bin"):
+            (tmp_path / file).unlink()
+    finally:
+        gc.enable()

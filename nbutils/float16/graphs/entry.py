@@ -11,10 +11,12 @@ from nbutils.errors import RepairError
 from nbutils.float16.graphs.cures import Repair, cure
 from nbutils.float16.graphs.judging import judge
 from nbutils.float16.graphs.parts import Part, check_target, find_parts, folder_of, writing
+from nbutils.float16.graphs.plugin import release_warning
 from nbutils.float16.graphs.stepping import in_float32
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.verdict import Float16Report
-from nbutils.openvino.models import ModelSource, load_model
+from nbutils.openvino.devices import core
+from nbutils.openvino.models import ModelSource
 from nbutils.report import percent, relative_error
 from nbutils.store.exporting import PassingBar
 
@@ -29,7 +31,7 @@ def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
     verdicts = {}
     for part in _with_progress(parts, "Checking"):
         verdict = judge(part.model, part.samples, tolerance, part.keep_state)
-        notes = [part.origin] * bool(part.origin) + verdict.notes
+        notes = [part.origin] * bool(part.origin) + verdict.notes + release_warning()
         if part.model.has_rt_info(_RECORD):
             notes.append(f"A repair {part.model.get_rt_info(_RECORD).astype(str)}.")
         causes = [replace(cause, part=part.name) for cause in verdict.causes]
@@ -47,13 +49,15 @@ def _cured(part: Part, tolerance: float) -> Repair:
     return repair
 
 
-def _summary(part: Part, repair: Repair, result: ModelSource) -> str:
-    """Holds `result`, which may be the saved file, against the original."""
+def _summary(part: Part, repair: Repair, saved: Path | None) -> str:
+    """Holds the repair, or the file that it was saved in, against the original."""
     prefix, error = f"{part.name}: " * bool(part.name), percent(repair.verdict.relative_error)
     guessed = f" {part.origin}" * ("GUESSED" in part.origin)
     if not repair.changes:
         return f"{prefix}Needs no repair: it is {error} off in emulated float16.{guessed}"
-    ours, theirs = (in_float32(load_model(m), part.samples, part.keep_state) for m in (result, part.model))
+    # Windows cannot rename or delete a file that is mapped.
+    result = core().read_model(saved, config={"ENABLE_MMAP": False}) if saved else repair.model
+    ours, theirs = (in_float32(model, part.samples, part.keep_state) for model in (result, part.model))
     change = max(max(map(relative_error, *pair)) for pair in zip(ours, theirs, strict=True))
     if change > SAME_FUNCTION:
         raise RepairError(
@@ -61,7 +65,7 @@ def _summary(part: Part, repair: Repair, result: ModelSource) -> str:
             "compile it with INFERENCE_PRECISION_HINT=f32"
         )
     likeness = f"is within {change:.0e} of the original" if change else "equals the original"
-    subject = "It" if result is repair.model else "Loaded again, it"
+    subject = "Loaded again, it" if saved else "It"
     return (
         f"{prefix}The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, "
         f"and is {error} off in emulated float16.{guessed}"
@@ -75,10 +79,8 @@ def repair_parts(
     pairs = [(part, _cured(part, tolerance)) for part in _with_progress(parts, "Repairing")]
     changed = {part.file: repair.model for part, repair in pairs if repair.changes or not folder}
     with writing(target, folder, changed) if target else nullcontext() as saved:
-        lines = [
-            _summary(part, new, saved / (part.file or "") if saved else new.model) for part, new in pairs
-        ]
-    return [repair for _, repair in pairs], "\n".join(lines)
+        lines = [_summary(part, new, saved / (part.file or "") if saved else None) for part, new in pairs]
+    return [repair for _, repair in pairs], "\n".join(lines + release_warning())
 
 
 def check(model: ModelSource, inputs: Any, tolerance: float, keep_state: bool) -> Float16Report:

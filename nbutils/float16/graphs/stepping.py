@@ -92,17 +92,17 @@ class Stepper:
             name, outputs = node.friendly_name, [*map(key, node.outputs())]
             steps[name] = Step(name, kind(node), node, [*map(key, node.input_values())], outputs, constants)
         self.steps: dict[str, Step] = {}
-
-        def add(step: Step) -> None:  # a weight is unpacked just before its first use
-            for name, _ in step.inputs:
-                if name not in self.steps:
-                    add(steps[name])
-            self.steps[step.name] = step
-
         for step in steps.values():
             if not step.is_constant:
-                add(step)
+                self._schedule(step, steps)
         self._last_use = {source: step.name for step in self.steps.values() for source in step.inputs}
+
+    def _schedule(self, step: Step, steps: dict[str, Step]) -> None:
+        """A weight is unpacked just before its first use."""
+        for name, _ in step.inputs:
+            if name not in self.steps:
+                self._schedule(steps[name], steps)
+        self.steps[step.name] = step
 
     def compute(self, step: Step, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """Every float is a float32 here, whatever the model declares."""

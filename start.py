@@ -10,6 +10,7 @@ Standard library only. Old Pythons must be able to parse this file, to be told t
 """
 
 import argparse
+import io
 import platform
 import sys
 
@@ -54,6 +55,8 @@ def main():
     if problem:
         parser.exit(2, problem + "\n")
     arguments = parser.parse_intermixed_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows redirects in a code page that lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     from tools import commands
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import nbutils
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.runtime import RUNTIMES, is_file, is_pytorch
-from nbutils.report import check_tolerance
+from nbutils.report import check_tolerance, say
 from nbutils.store import cache
 from nbutils.store.names import as_path
 
@@ -26,12 +26,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _devices(_arguments: argparse.Namespace) -> int:
-    print(nbutils.describe_machine())
+    say(nbutils.describe_machine())
     return 0
 
 
 def _cache(arguments: argparse.Namespace) -> int:
-    print(cache.clear(arguments.match) if arguments.action == "clear" else cache.describe(arguments.match))
+    say(cache.clear(arguments.match) if arguments.action == "clear" else cache.describe(arguments.match))
     return 0
 
 
@@ -48,7 +48,7 @@ def _check(arguments: argparse.Namespace) -> int:
         )
     if not (arguments.json or is_file(arguments.model)):
         print(_CHECKED_AS[as_pytorch])
-    print(json.dumps(outcome.as_json(), indent=2, allow_nan=False) if arguments.json else outcome)
+    say(json.dumps(outcome.as_json(), indent=2, allow_nan=False) if arguments.json else outcome)
     return 0 if outcome.ok else 1
 
 
@@ -63,7 +63,7 @@ def _int8(arguments: argparse.Namespace) -> int:
         group_size=arguments.group_size,
         embeddings=arguments.embeddings,
     )
-    print(report)
+    say(report)
     return 0
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, is_dataclass
 from enum import Enum
@@ -93,6 +94,12 @@ def relative_error(actual: Any, expected: Any) -> float:
 def check_tolerance(tolerance: float) -> None:
     if isinstance(tolerance, str | None) or not tolerance >= 0:
         raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+
+
+def say(text: object) -> None:
+    """Prints text that may hold a user's names. Windows redirects in a code page that lacks most letters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:

@@ -9,7 +9,7 @@ from nbutils.errors import briefly
 from nbutils.extras import naming_missing_extra
 from nbutils.float16.runtime import is_file, is_pytorch
 from nbutils.float16.verdict import Float16Report
-from nbutils.report import check_tolerance
+from nbutils.report import check_tolerance, say
 from nbutils.store.names import Name, as_path
 from nbutils.store.writing import check_new, free_name
 
@@ -99,5 +99,5 @@ def repair_float16(
             from nbutils.float16.graphs import entry as graphs
         result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
     if not quiet:
-        print(summary + f"\nSaved as {target}" * bool(target))
+        say(summary + f"\nSaved as {target}" * bool(target))
     return target or result

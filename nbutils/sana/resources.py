@@ -10,7 +10,7 @@ import huggingface_hub as hub
 import psutil
 from nbutils.openvino.devices import core, present_devices, resolve_device
 from nbutils.openvino.strings import family
-from nbutils.report import byte_size
+from nbutils.report import byte_size, say
 from nbutils.sana.catalog import SanaSource
 from nbutils.sana.files import PARTS, weights_of
 from nbutils.store.folders import file_sizes, read_object
@@ -63,7 +63,7 @@ def holds_every_part(folder: Path, device: str, vae: Mapping[str, Any], pixels: 
 
 def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
     least = _LIBRARIES + _decoder_memory(vae, width * height) / 2
-    _check_memory(f"a picture of {width} × {height}", least, "choose a smaller size")
+    _check_memory(f"a picture of {width} x {height}", least, "choose a smaller size")
 
 
 def check_for_conversion(source: SanaSource, folder: Path, compression: str, cache: Path) -> None:
@@ -75,7 +75,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)
     _check_memory(source.name, memory, "choose a smaller model, or call convert_sana with check_room=False")
     if memory > (free := psutil.virtual_memory().available):
-        print(f"{source.name} needs about {byte_size(memory)} of memory, and {byte_size(free)} is free.")
+        say(f"{source.name} needs about {byte_size(memory)} of memory, and {byte_size(free)} is free.")
 
     # A part that is compressed or reworked is on the disk twice for a while.
     twice = max(parts[1], (compression != "none") * max(parts) / 2)

@@ -25,7 +25,7 @@ _KINDS = {
 
 
 def _listed(sizes: list[Any]) -> str:
-    texts = [" × ".join(map(str, size)) if isinstance(size, tuple) else str(size) for size in sizes]
+    texts = [" x ".join(map(str, size)) if isinstance(size, tuple) else str(size) for size in sizes]
     return ", ".join(texts) if len(texts) <= _MOST_SIZES else f"{len(texts)} from {texts[0]} to {texts[-1]}"
 
 

@@ -143,7 +143,7 @@ def test_picture_sizes_and_the_batch_size_are_told_apart():
         ("pixels", [1, 2], [(8, 16), (16, 8)]),
         ("pixels", [3], [4]),
     ]
-    assert "Pad to 8 × 16 or 16 × 8" in repr(report) and json.dumps(report.as_json())
+    assert "Pad to 8 x 16 or 16 x 8" in repr(report) and json.dumps(report.as_json())
 
 
 BY_VALUES = {

@@ -1,4 +1,4 @@
-"""Turns a missing optional library into the command that installs it."""
+"""Turns an optional library that is missing, or of the wrong version, into the command that installs it."""
 
 import importlib.util
 import json
@@ -51,25 +51,54 @@ def _origin() -> str | None:
     return origin["url"] if "archive_info" in origin else None
 
 
-def _missing(feature: str, libraries: Sequence[str], extras: Sequence[str]) -> MissingExtraError:
+def _command(extras: Sequence[str]) -> str:
     wanted, origin = ",".join(extras), _origin()
-    command = (
-        f'pip install "{_DISTRIBUTION}[{wanted}] @ {origin}"'
-        if origin
-        else f'pip install ".[{wanted}]" in the {_DISTRIBUTION} folder'
-    )
+    if origin:
+        return f'pip install "{_DISTRIBUTION}[{wanted}] @ {origin}"'
+    return f'pip install ".[{wanted}]" in the {_DISTRIBUTION} folder'
+
+
+def _out_of_range(extra: str) -> Iterator[str]:
+    """The ranges come from the installed package, so a bare checkout has none."""
+    from importlib import metadata  # too slow for `import nbutils`
+
+    from packaging.requirements import Requirement
+    from packaging.version import Version
+
+    listed = metadata.requires(_DISTRIBUTION) if versions(_DISTRIBUTION)[_DISTRIBUTION] else None
+    for wanted in map(Requirement, listed or []):
+        if not (wanted.marker and wanted.marker.evaluate({"extra": extra})):
+            continue
+        for included in sorted(wanted.extras):
+            yield from _out_of_range(included)
+        found = versions(wanted.name)[wanted.name]
+        if found and Version(found).base_version not in wanted.specifier:  # a vendor's torch is 2.10.0a0+git
+            yield f"{wanted.name}{wanted.specifier}, not {found}"
+
+
+def check_versions(feature: str, *extras: str) -> None:
+    if problems := dict.fromkeys(problem for extra in extras for problem in _out_of_range(extra)):
+        raise MissingExtraError(f"{feature} needs {' and '.join(problems)}: run {_command(extras)}") from None
+
+
+def _missing(feature: str, libraries: Sequence[str], extras: Sequence[str]) -> MissingExtraError:
+    command = _command(extras)
     named = " and ".join(map(repr, extras)) + (" extras" if extras[1:] else " extra")
     listed = ", ".join(libraries[:3]) + " and more" * bool(libraries[3:])
     return MissingExtraError(f"{feature} needs {listed}, from the {named}: run {command}", name=libraries[0])
 
 
 def require(*extras: str) -> None:
-    """Raises a one-line `ModuleNotFoundError` unless these extras are installed. It imports none of them."""
+    """Raises a one-line `ModuleNotFoundError` unless these extras are installed, in versions that work.
+
+    It imports none of them.
+    """
     if unknown := [extra for extra in extras if extra not in LIBRARIES]:
         raise ValueError(f"there is no extra {unknown[0]!r}; there are {', '.join(LIBRARIES)}")
     wanted = dict.fromkeys(library for extra in extras for library in LIBRARIES[extra])
     if absent := [library for library in wanted if not importlib.util.find_spec(library)]:
         raise _missing("This", absent, [extra for extra in extras if set(absent) & set(LIBRARIES[extra])])
+    check_versions("This", *extras)
 
 
 @contextmanager
@@ -77,9 +106,13 @@ def naming_missing_extra(feature: str, prefer: str | None = None) -> Iterator[No
     """`prefer` is the extra to name when several hold the library."""
     try:
         yield
-    except ModuleNotFoundError as error:
+    except MissingExtraError:
+        raise
+    except (ImportError, AttributeError) as error:
         library = (error.name or "").partition(".")[0]
         extras = [extra for extra, libraries in LIBRARIES.items() if library in libraries]
-        if not extras:
-            raise
-        raise _missing(feature, [library], [prefer if prefer in extras else extras[0]]) from None
+        extras = [prefer] if prefer and (prefer in extras or not extras) else extras[:1]
+        check_versions(feature, *extras)
+        if isinstance(error, ModuleNotFoundError) and extras and library in LIBRARIES[extras[0]]:
+            raise _missing(feature, [library], extras) from None
+        raise

@@ -1,4 +1,4 @@
-"""The package as users get it: in a clean environment, outside the checkout."""
+"""The package as users get it: in a clean environment with no constraints, outside the checkout."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 
 import nbformat
@@ -16,8 +17,11 @@ import openvino as ov
 import pytest
 import transformers
 from nbutils.extras import LIBRARIES
+from packaging.version import Version
+from PIL import Image
 
-from tests.helpers import ROOT, X, overflowing_model
+from tests.helpers import MINI, ROOT, X, overflowing_model
+from tests.sana.pictures import read_picture
 from tools.commands import find_notebooks
 
 pytestmark = pytest.mark.slow
@@ -37,6 +41,7 @@ class Clean:
     """A new environment. uv stands in for pip, which takes minutes to unpack the same files."""
 
     def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
         self.folder, self.scripts = folder, folder / "env" / ("Scripts" if os.name == "nt" else "bin")
         run(sys.executable, "-m", "venv", "--without-pip", folder / "env", cwd=folder)
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder / "env")}))
@@ -45,12 +50,15 @@ class Clean:
         return run(self.scripts / program, *arguments, cwd=self.folder, status=status)
 
     def install(self, *requirements):
-        where = ["--python", self.folder / "env", "-c", ROOT / "requirements.txt"]
+        where = ["--python", self.folder / "env"]
         run(sys.executable, "-m", "uv", "pip", "install", *where, *requirements, cwd=self.folder)
 
     def obey(self, message):
         (line,) = message.splitlines()
         self.install(*shlex.split(line.partition("run pip install ")[2]))
+
+    def torch_version(self):
+        return next(metadata.distributions(name="torch", path=[str(self.packages)])).version
 
     def borrow_torch(self):
         """As on a vendor's image, torch is there first. Links save its gigabytes."""
@@ -84,16 +92,34 @@ def files_of(package):
     }
 
 
-@pytest.fixture(params=["wheel", "git"])
-def source(request, repository, tmp_path):
-    if request.param == "git":
-        return f"git+{repository.as_uri()}"
-    run(sys.executable, "-m", "uv", "build", "--wheel", "--out-dir", tmp_path / "dist", cwd=repository)
-    return next((tmp_path / "dist").glob("*.whl"))
+@pytest.fixture(scope="module")
+def sources(repository, tmp_path_factory):
+    built = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "uv", "build", "--wheel", "--out-dir", built, cwd=repository)
+    return {"wheel": next(built.glob("*.whl")).as_uri(), "git": f"git+{repository.as_uri()}"}
 
 
-def test_from_nothing_to_every_command(source, tmp_path):
-    clean = Clean(tmp_path)
+def test_the_newest_libraries_that_sana_allows_draw_with_it(sources, tmp_path, empty_cache):
+    shutil.copytree(MINI / "sana", tmp_path / "sana")
+    draw = (
+        "import nbutils; folder = nbutils.convert_sana('../sana');"
+        "nbutils.Sana(folder).generate('a red triangle').save('drawn.png')"
+    )
+    wheel, git = Clean(tmp_path / "wheel"), Clean(tmp_path / "git")
+    wheel.install(f"accelerator-notebooks[float16,int8,openvino,swin] @ {sources['wheel']}")
+    assert Version(wheel.torch_version()) >= Version("2.16")
+    refusal = wheel.run("python", "-c", draw, status=1).splitlines()[-1]
+    assert f"torch<2.16, not {wheel.torch_version()}" in refusal
+    wheel.obey(refusal)
+    git.install(f"accelerator-notebooks[sana] @ {sources['git']}")
+    for clean in (wheel, git):  # the second finds the conversion in the cache, if its libraries are the same
+        clean.run("python", "-c", draw)
+        assert read_picture(Image.open(clean.folder / "drawn.png")) == ("red", "triangle")
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_from_nothing_to_every_command(sources, kind, tmp_path):
+    clean, source = Clean(tmp_path), f"accelerator-notebooks @ {sources[kind]}"
     assert all('run pip install ".[' in line for line in clean.first_cells())
 
     clean.install(source)

@@ -104,3 +104,40 @@ def test_each_extra_installs_the_libraries_that_it_is_named_for():
         installed = {canonicalize_name(wanted.name) for wanted in needed_by(extra)}
         assert not [name for name in libraries if not installed & {*map(canonicalize_name, providers[name])}]
         assert ("torch" in installed) == ("torch" in libraries), extra
+
+
+def pretend_versions(monkeypatch, **pretended):
+    real = extras.versions
+    monkeypatch.setattr(extras, "versions", lambda *names: real(*names) | pretended)
+
+
+def test_a_version_that_cannot_work_is_named_with_its_cure(monkeypatch):
+    pretend_versions(monkeypatch, torch="2.16.0+xpu", transformers="5.27.1")
+    nbutils.require("int8", "float16", "swin", "compare", "group-norm", "openvino")
+    said = (
+        r'needs torch<2\.16, not 2\.16\.0\+xpu and transformers.*, not 5\.27\.1: run pip install "\.\[sana\]"'
+    )
+    for call in (lambda: nbutils.require("sana"), lambda: nbutils.convert_sana("org/never-asked-for")):
+        with pytest.raises(ImportError, match=said):
+            call()
+
+
+def test_a_vendors_early_build_counts_as_its_release(monkeypatch):
+    pretend_versions(monkeypatch, torch="2.10.0a0+gitf00d")
+    nbutils.require("int8")
+    pretend_versions(monkeypatch, torch="2.9.1")
+    with pytest.raises(ImportError, match=r"needs torch>=2\.10, not 2\.9\.1"):
+        nbutils.require("int8")
+
+
+@pytest.mark.parametrize(
+    "error", [ImportError("cannot import name", name="transformers"), AttributeError("x")]
+)
+def test_a_failed_import_is_put_down_to_a_version_only_if_one_is_wrong(monkeypatch, error):
+    with pytest.raises(type(error)) as raised, extras.naming_missing_extra("patch_swin", "swin"):
+        raise error
+    assert raised.value is error
+    pretend_versions(monkeypatch, transformers="4.57.1")
+    said = r'patch_swin needs transformers>=5\.5, not 4\.57\.1: run pip install "\.\[swin\]"'
+    with pytest.raises(ImportError, match=said), extras.naming_missing_extra("patch_swin", "swin"):
+        raise error

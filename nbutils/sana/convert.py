@@ -5,7 +5,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from nbutils.extras import versions
+from nbutils.extras import check_versions, versions
 from nbutils.report import byte_size
 from nbutils.sana import resources
 from nbutils.sana.catalog import SanaSource, find_sana
@@ -35,6 +35,7 @@ def convert_sana(
     `"int4"` takes the transformer further. `check_room=False` skips the check of memory and disk.
     A `device` that cannot run a Sana is refused before the download.
     """
+    check_versions("Converting a Sana", "sana")
     resources.check_device(device)
     if compression not in _COMPRESSIONS:
         raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")

@@ -10,11 +10,10 @@ from nbutils.openvino.strings import DeviceString, covers, family, with_index
 Settings = Mapping[str, Any]
 PerDevice = Mapping[str, Settings]
 
+PRECISION = "INFERENCE_PRECISION_HINT"
 # Left alone, a CPU computes in bfloat16 or float16 where it can, and quantizes activations
 # that meet compressed weights.
-FLOAT32: Settings = MappingProxyType(
-    {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-)
+FLOAT32: Settings = MappingProxyType({PRECISION: "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
 
 
 def merge_per_device(*layers: PerDevice | None) -> dict[str, dict[str, Any]]:

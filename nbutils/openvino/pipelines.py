@@ -1,6 +1,7 @@
 """Per-part settings for optimum-intel's diffusion pipelines, and a record of what each part is fed."""
 
 import logging
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from nbutils.openvino.config import FLOAT32, PerDevice, device_config, merge_per_device
+from nbutils.extras import naming_missing_extra
+from nbutils.openvino.config import FLOAT32, PRECISION, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample, load_model
 from nbutils.openvino.runtime import compile_model
@@ -21,7 +23,8 @@ def load_pipeline(folder: Path) -> Any:
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the import chatters about packages that a pipeline does not use
     try:
-        from optimum.intel import OVDiffusionPipeline
+        with naming_missing_extra("Loading a pipeline", "sana"):
+            from optimum.intel import OVDiffusionPipeline
     finally:
         logging.disable(silenced)
     return OVDiffusionPipeline.from_pretrained(str(folder), export=False, compile=False, load_in_8bit=False)
@@ -39,6 +42,13 @@ def _parts(pipeline: Any) -> dict[str, Any]:
     return parts
 
 
+def _cpu_defaults(pipeline: Any) -> PerDevice:
+    """An ARM CPU computes in float16 unless it is told otherwise, and then overflows as a GPU does."""
+    if PRECISION not in pipeline.ov_config and platform.machine().lower().startswith(("arm", "aarch")):
+        return {"CPU": {PRECISION: "f32"}}
+    return {}
+
+
 def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDevice] | None) -> Any:
     """Moves `pipeline` to `device`, with settings like `{"transformer": {"GPU": {...}}}`.
 
@@ -50,7 +60,7 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
     for name in per_part:
         if name not in parts:
             raise ValueError(f"the pipeline has no part {name!r}; its parts are {', '.join(parts)}")
-    settings = {name: merge_per_device(per_part.get(name)) for name in parts}
+    settings = {name: merge_per_device(_cpu_defaults(pipeline), per_part.get(name)) for name in parts}
     if pipeline._device != normalize_device(device):
         pipeline.to(normalize_device(device))
     for name, part in parts.items():

@@ -52,11 +52,13 @@ _COMPRESSIONS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def _read_as_float16(files: list[Path]) -> dict[str, torch.Tensor]:
-    """Opens a file anew for each tensor. One left open stays in memory beside its converted copy."""
+    """Opens a file anew for each tensor, and copies it. A view would keep a mapping of the whole file,
+    and Windows counts each such mapping in full against its memory.
+    """
     tensors = {}
     for file in files:
         for key in safe_open(file, "pt").keys():  # noqa: SIM118 (not a dict)
-            tensors[key] = safe_open(file, "pt").get_tensor(key).half()
+            tensors[key] = safe_open(file, "pt").get_tensor(key).to(torch.float16, copy=True)
     return tensors
 
 

@@ -1,5 +1,6 @@
 """Keeps a Sana repaired, and scans a larger picture before a GPU draws it: peaks grow with the size."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
 from nbutils.float16.graphs.repair import RepairError, repair_overflow
 from nbutils.float16.limits import FLOAT16_MAX
-from nbutils.openvino.config import merge_per_device, settings_for
+from nbutils.openvino.config import PRECISION, merge_per_device, settings_for
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs, saved_model
@@ -24,6 +25,16 @@ def _spread(samples: list[Sample]) -> list[Sample]:
     """The first, the last and a few between: at full size, each costs a step on the CPU."""
     picks = {round(i * (len(samples) - 1) / (SCANNED_STEPS - 1)) for i in range(SCANNED_STEPS)}
     return [samples[pick] for pick in sorted(picks)]
+
+
+def _settings(part: Any, device: str) -> dict[str, Any]:
+    return part.ov_config | settings_for(device, merge_per_device(part.ov_config.get("DEVICE_PROPERTIES")))
+
+
+def _is_float16(settings: Mapping[str, Any], device: str) -> bool:
+    """A hint is text or an `ov.Type`. With none, `configure_pipeline` keeps a CPU out of float16."""
+    hint = settings.get(PRECISION, "f32" if device == "CPU" else "f16")
+    return bool(re.search(r"\b(f|fp|float)16|dynamic", str(hint), re.IGNORECASE))
 
 
 class Guard:
@@ -61,7 +72,9 @@ class Guard:
     def check_size(self, pixels: int, rehearse: Callable[[], object]) -> None:
         """Renews the repair, or warns of a factor that is too small. `rehearse` draws at this size."""
         best = resolve_device(self._pipeline._device)[0]
-        if best == "CPU":
+        settings = {name: _settings(getattr(self._pipeline, name), best) for name in DRAWING_PARTS}
+        in_float16 = [name for name in DRAWING_PARTS if _is_float16(settings[name], best)]
+        if not in_float16:
             return
         if pixels > (self._repaired_pixels or self._native_pixels) and pixels not in self._reports:
             with on_cpu_in_float32(self._pipeline), record_inputs(self._pipeline) as recorded:
@@ -70,12 +83,9 @@ class Guard:
             models = {name: getattr(self._pipeline, name).model for name in exposed}
             self._reports[pixels] = {name: find_overflow(models[name], recorded[name]) for name in models}
         for name, report in self._reports.get(pixels, {}).items():
-            config = getattr(self._pipeline, name).ov_config
-            settings = {**config, **settings_for(best, merge_per_device(config.get("DEVICE_PROPERTIES")))}
-            factor = max(1.0, float(settings.get("ACTIVATIONS_SCALE_FACTOR", report.stamped_factor or 1)))
-            if report.peak > factor * FLOAT16_MAX and "32" not in str(
-                settings.get("INFERENCE_PRECISION_HINT")
-            ):
+            stored = None if best == "CPU" else report.stamped_factor  # the CPU plugin ignores it
+            factor = max(1.0, float(settings[name].get("ACTIVATIONS_SCALE_FACTOR", stored or 1)))
+            if report.peak > factor * FLOAT16_MAX and name in in_float16:
                 warnings.warn(
                     f"at this size the {name} overflows float16: it needs the repair, or a scale factor "
                     f"of at least {report.scale_factor}, and has {factor:g}",

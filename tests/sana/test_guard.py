@@ -1,10 +1,11 @@
 """The guard is told that AUTO means a GPU; the CPU does the drawing."""
 
+from types import SimpleNamespace
+
 import nbutils
 import pytest
+from nbutils.openvino import pipelines
 from nbutils.sana import guard
-
-from tests.helpers import on_cpu_in_float32
 
 PROMPT = "a red circle"
 
@@ -22,7 +23,8 @@ def transformer_peak(sana, size):
 
 
 def test_the_repair_is_renewed_for_a_larger_picture(sana):
-    with nbutils.record_inputs(on_cpu_in_float32(sana).pipeline) as recorded:
+    on_cpu = {part: {"CPU": nbutils.FLOAT32} for part in sana.pipeline.components}
+    with nbutils.record_inputs(nbutils.configure_pipeline(sana.pipeline, "AUTO:CPU,GPU", on_cpu)) as recorded:
         sana.generate(PROMPT)
     assert sana.repair(recorded) == {}
     first_repair = sana.pipeline.transformer.model.clone()
@@ -50,3 +52,29 @@ def test_the_demo_warns_when_a_factor_is_too_small_for_the_size(sana):
 def test_repair_needs_a_whole_generation(sana):
     with pytest.raises(ValueError, match="record_inputs"):
         sana.repair({})
+
+
+@pytest.fixture
+def precisions(monkeypatch):
+    """An ARM CPU: as in the plugin's config.cpp, it takes float16 where no hint is given."""
+    used, compile_model = [], pipelines.compile_model
+
+    def on_arm(model, device, per_device, base):
+        used.append(nbutils.device_config(device, per_device, base).get("INFERENCE_PRECISION_HINT", "f16"))
+        return compile_model(model, device, {"CPU": nbutils.FLOAT32})
+
+    monkeypatch.setattr(pipelines, "platform", SimpleNamespace(machine=lambda: "arm64"))
+    monkeypatch.setattr(pipelines, "compile_model", on_arm)
+    return used
+
+
+def test_an_arm_cpu_computes_in_float16_only_when_told_to_and_is_then_guarded(sprint_folder, precisions):
+    sana = nbutils.Sana(sprint_folder)
+    sana.generate(PROMPT)
+    assert precisions == ["f32"] * 3
+    nbutils.configure_pipeline(
+        sana.pipeline, "CPU", {"transformer": {"CPU": {"INFERENCE_PRECISION_HINT": "f16"}}}
+    )
+    with pytest.warns(guard.OverflowWarning, match="transformer overflows float16"):
+        sana.generate(PROMPT, width=96, height=96)
+    assert precisions[-2:] == ["f16", "f32"]

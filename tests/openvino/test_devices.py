@@ -1,7 +1,7 @@
 import warnings
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from nbutils import Device, describe_machine, device_config, device_selector, normalize_device, resolve_device
 
@@ -126,6 +126,17 @@ def test_a_widget_in_place_of_its_value_is_explained():
         resolve_device(object())
 
 
+def must_be_accepted(mode, entries, machine):
+    """Names only devices that the machine has, each once, and as many as its mode takes."""
+    names = [d if isinstance(d, str) else d["name"] if isinstance(d, dict) else d.name for d in machine]
+    families = [entry.upper()[:3] for entry in entries]
+    present = all(entry.upper() in {*names, *(name[:3] for name in names)} for entry in entries)
+    counts = {"": {1}, "BATCH:": {1}, "auto:": {0, 1, 2, 3}}.get(mode, {1, 2, 3})
+    return present and len({*families}) == len(entries) and len(entries) in counts
+
+
+@example(mode="auto:", entries=["gpu", "CPU"], machine=LAPTOP)
+@example(mode="MULTI:", entries=["GPU.1", "CPU"], machine=TWO_GPUS)
 @settings(derandomize=True, database=None, max_examples=300, deadline=None)
 @given(
     mode=st.sampled_from(["", "auto:", "MULTI:", "HETERO :", "BATCH:"]),
@@ -139,7 +150,9 @@ def test_every_device_that_may_run_gets_its_own_settings(mode, entries, machine)
     try:
         candidates = resolve_device(device, machine)
     except ValueError:
+        assert not must_be_accepted(mode, entries, machine)
         return
+    assert candidates
     config = device_config(device, {name: {"for": name} for name in ("CPU", "GPU", "NPU", "GPU.1")})
     for name in candidates:
         routed = config.get("DEVICE_PROPERTIES")

@@ -9,8 +9,14 @@ from huggingface_hub import constants
 # Triton reads this when it is first imported, which any test module may cause.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
-_KEPT = ("NBUTILS_FAIL_ON_SKIP", "NBUTILS_REPEAT_ALL", "NBUTILS_SOFTWARE_GPU", "NBUTILS_TEST_CACHE")
-_SLOW_FOLDERS = {"browser", "newest", "notebooks", "software_gpu"}
+_KEPT = (
+    "NBUTILS_FAIL_ON_SKIP",
+    "NBUTILS_REPEAT_ALL",
+    "NBUTILS_SOFTWARE_GPU",
+    "NBUTILS_TEST_CACHE",
+    "NBUTILS_WINE",
+)
+_SLOW_FOLDERS = {"browser", "notebooks", "releases", "software_gpu", "windows"}
 _SLOW_FIXTURES = {"mini_folder", "sprint_folder"}
 
 

@@ -21,9 +21,13 @@ _NEEDS = {
 }
 _PACKAGES = {"xdist": "pytest-xdist", "importlinter": "import-linter"}
 _PYTEST_INTERRUPTED = 2
-_ON_GPU, _ON_NEWEST = "tests/software_gpu", "tests/newest"
-_USING_TRANSFORMERS = (
+_ON_GPU = "tests/software_gpu"
+# The checks that have tests/releases/NAME.txt first on the path.
+_RELEASES = {"newest releases": "newest", "oldest transformers": "oldest", "newest OpenVINO": "openvino"}
+_ON_NEWEST = (
+    "tests/releases",
     "tests/checkpoint",
+    "tests/float16/modules",
     "tests/pytorch/placement",
     "tests/pytorch/shapes",
     "tests/pytorch/swin",
@@ -32,6 +36,8 @@ _USING_TRANSFORMERS = (
     "tests/test_docs.py::test_the_examples_run[int8]",
     "tests/test_docs.py::test_the_examples_run[swin]",
 )
+_ON_OLDEST = ("-m", "not slow", "tests/checkpoint", "tests/pytorch/swin")
+_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py",)
 
 
 def find_notebooks(names: list[str] | None = None) -> list[Path]:
@@ -67,6 +73,7 @@ def lab_command(python: Path) -> list[str]:
 def variables(python: Path) -> dict[str, str]:
     return {
         "OPENVINO_TELEMETRY_OPTOUT": "1",
+        "PYTHONIOENCODING": ":backslashreplace",  # as start.py prints
         **os.environ,
         "PATH": os.pathsep.join(filter(None, [str(python.parent), os.environ.get("PATH")])),
         # With --current-env, nbutils is not installed.
@@ -90,7 +97,8 @@ def _call(arguments: list[str], python: Path, first: Path | None = None) -> int:
 
 def _checks(python: Path, fast: bool) -> dict[str, list[str]]:
     pytest = ["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]
-    here = [*pytest, f"--ignore={_ON_GPU}", f"--ignore={_ON_NEWEST}"]
+    elsewhere = (_ON_GPU, "tests/releases", "tests/windows/test_jobs.py")
+    here = [*pytest, *(f"--ignore={path}" for path in elsewhere)]
     checks = {
         "ruff": ["-m", "ruff", "check"],
         "formatting": ["-m", "ruff", "format", "--check"],
@@ -99,25 +107,28 @@ def _checks(python: Path, fast: bool) -> dict[str, list[str]]:
     }
     if fast:
         return checks | {"unit tests": [*here, "-m", "not slow"]}
+    on_gpu = ["-m", "tools.software_gpu", str(python), *pytest]
     return checks | {
         "tests and notebooks": here,
-        "software GPU": ["-m", "tools.software_gpu", str(python), *pytest, _ON_GPU],
-        "newest transformers": [*pytest, _ON_NEWEST, *_USING_TRANSFORMERS],
+        "software GPU": [*on_gpu, _ON_GPU],
+        "newest releases": [*pytest, *_ON_NEWEST],
+        "oldest transformers": [*pytest, *_ON_OLDEST],
+        "newest OpenVINO": [*on_gpu, *_ON_NEWEST_OPENVINO],
     }
 
 
-def _test(python: Path, fast: bool, newest: Path | None) -> int:
+def _test(python: Path, fast: bool, releases: dict[str, Path]) -> int:
     checks, failed = _checks(python, fast), []
-    if not fast and not newest:
-        del checks["newest transformers"]
-        print("--current-env installs nothing, so the second run, on the newest transformers, is left out.")
+    if not fast and not releases:
+        checks = {name: arguments for name, arguments in checks.items() if name not in _RELEASES}
+        print("--current-env installs nothing, so the runs on other releases are left out.")
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the pytest runs share their conversions
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other worker
         for name, arguments in checks.items():
             print(f"\n== {name}", flush=True)
             start = time.monotonic()
-            status = _call([str(python), *arguments], python, newest if _ON_NEWEST in arguments else None)
+            status = _call([str(python), *arguments], python, releases.get(name))
             print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
             failed += [name] * bool(status)
             if status in (-signal.SIGINT, _PYTEST_INTERRUPTED):
@@ -134,7 +145,7 @@ def run(asked: argparse.Namespace) -> int:
         raise ValueError("only test takes --fast, and not together with --device")
     if names and command not in ("refresh", "hardware"):
         raise ValueError(f"only refresh and test --device take notebooks, so {names[0]!r} was not expected")
-    notebooks, newest = find_notebooks(names), None
+    notebooks, releases = find_notebooks(names), {}
     if asked.current_env:
         python = Path(sys.executable)
         if missing := [_PACKAGES.get(n, n) for n in _NEEDS[command] if not importlib.util.find_spec(n)]:
@@ -144,9 +155,10 @@ def run(asked: argparse.Namespace) -> int:
     else:
         environment, in_full = Environment(), command == "test" and not asked.fast
         python = environment.set_up(asked.torch, for_tests=in_full or command == "refresh")
-        newest = environment.add_newest() if in_full else None
+        if in_full:
+            releases = {check: environment.add_releases(name) for check, name in _RELEASES.items()}
     if command == "test":
-        return _test(python, asked.fast, newest)
+        return _test(python, asked.fast, releases)
     if command == "hardware":
         options = [f"--device={device}" for device in asked.device]
         return _call([str(python), "-m", "tools.hardware", *options, *map(str, notebooks)], python)

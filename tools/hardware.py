@@ -72,7 +72,7 @@ def _verdict(notebook: nbformat.NotebookNode, target: Target) -> str:
     if errors := [output for output in outputs if output.output_type == "error"]:
         print(f"  {errors[0].ename}: {errors[0].evalue}")
         return "untested" if errors[0].ename in ("MissingExtraError", "UnavailableError") else "failed"
-    if "stand-in" in target.product:
+    if "stand-in" in target.product or "NBUTILS_WINE" in os.environ:
         return "stand-in"
     said = str(outputs)
     used = [name for sign, name in _SUBSTITUTES.items() if sign in said]
@@ -106,7 +106,10 @@ def run_on(target: Target, path: Path) -> str:
 
 
 def row(target: Target, verdicts: dict[Path, str]) -> str:
-    cells = [target.product, " and ".join(target.runtimes), platform.system().replace("Darwin", "macOS")]
+    system = (
+        "Windows (Wine)" if "NBUTILS_WINE" in os.environ else platform.system().replace("Darwin", "macOS")
+    )
+    cells = [target.product, " and ".join(target.runtimes), system]
     for path in find_notebooks():
         cells.append(verdicts.get(path) or ("untested" if target.fits(nbformat.read(path, 4)) else "-"))
     return f"| {' | '.join(cells)} |"

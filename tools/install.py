@@ -34,7 +34,8 @@ class Environment:
     def __init__(self, root: Path = ROOT) -> None:
         self.root, self.folder = root, root / ".venv"
         self.python = self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-        self.newest = self.folder / "newest"  # a second transformers, for the tests
+        self._pip = [str(self.python), "-m", "pip", "install", "--disable-pip-version-check"]
+        self._uv = [str(self.python), "-m", "uv", "pip", "install"]
         self._record = self.folder / "installed.json"
         try:
             self._done: dict[str, str] = json.loads(self._record.read_text(encoding="utf-8"))
@@ -46,6 +47,11 @@ class Environment:
         torch = torch or self._done.get("build")
         own_torch = torch_arguments(torch, requirements.read_text(encoding="utf-8")) if torch else []
         self._create()
+        if os.environ.get("NBUTILS_INSTALLER") == "uv":  # much quicker, but it ignores pip's settings
+            self._install(
+                "uv", re.findall(r"^uv==\S+", requirements.read_text(encoding="utf-8"), re.MULTILINE)
+            )
+            self._pip = self._uv
         if torch and own_torch:
             self._install("PyTorch", own_torch)
             self._note("build", torch)
@@ -56,11 +62,16 @@ class Environment:
             self._install("the software GPU", ["-r", str(runtime)], runtime)
         return self.python
 
-    def add_newest(self) -> Path:
-        pins = self.root / "tests" / "newest" / "requirements.txt"
-        arguments = ["--no-deps", "--target", str(self.newest), "-r", str(pins)]
-        self._install("the newest transformers", arguments, pins, replacing=self.newest)
-        return self.newest
+    def add_releases(self, name: str) -> Path:
+        """A folder to put first on the path: the releases in tests/releases/NAME.txt, and what they need."""
+        pins, target = self.root / "tests" / "releases" / f"{name}.txt", self.folder / name
+        replaced = tuple(re.findall(r"^[\w-]+==", pins.read_text(encoding="utf-8"), re.MULTILINE))
+        lines = (self.root / "requirements.txt").read_text(encoding="utf-8").splitlines(keepends=True)
+        others = target.with_suffix(".txt")
+        others.write_text("".join(line for line in lines if not line.startswith(replaced)), encoding="utf-8")
+        # An address, because uv splits a constraint's path at spaces.
+        self._install(pins.name, ["-r", str(pins), "-c", others.as_uri()], pins, others, target=target)
+        return target
 
     def _create(self) -> None:
         # A virtual environment holds absolute paths, and packages for one version of Python.
@@ -77,22 +88,19 @@ class Environment:
             )
         self._note("venv", identity)
 
-    def _install(
-        self, what: str, arguments: list[str], source: Path | None = None, replacing: Path | None = None
-    ) -> None:
+    def _install(self, what: str, arguments: list[str], *sources: Path, target: Path | None = None) -> None:
         digest = hashlib.sha256(
-            repr(arguments).encode() + (source.read_bytes() if source else b"")
+            b"".join([repr(arguments).encode(), *map(Path.read_bytes, sources)])
         ).hexdigest()
         if self._done.get(what) == digest:
             return
         print(f"Installing {what}. This is skipped from now on, unless something changes.", flush=True)
         self._note(what, "unfinished")
-        if replacing:  # pip uninstalls nothing from a --target
-            shutil.rmtree(replacing, ignore_errors=True)
+        if target:
+            shutil.rmtree(target, ignore_errors=True)
         self._forget_half_installed()
-        if subprocess.call(
-            [str(self.python), "-m", "pip", "install", "--disable-pip-version-check", *arguments]
-        ):
+        installer = [*self._uv, "--quiet", "--target", str(target)] if target else self._pip
+        if subprocess.call([*installer, *arguments]):
             raise OSError(f"installing {what} failed, for the reason above; run the same command to carry on")
         self._note(what, digest)
 

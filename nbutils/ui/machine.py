@@ -84,6 +84,8 @@ def describe_machine(runtime: str | None = None, *, advice: bool = True) -> str:
     if runtime is not None and runtime not in sections:
         raise ValueError(f"runtime must be 'openvino', 'torch' or None, not {runtime!r}")
     lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
+    if "NBUTILS_WINE" in os.environ:  # set by tools/windows.py
+        lines[0] += " under Wine, a stand-in"
     installed = versions("accelerator-notebooks", *_LIBRARIES)
     lines.append(", ".join(f"{name} {version}" for name, version in installed.items() if version))
     for title, find_lines in sections.values() if runtime is None else [sections[runtime]]:

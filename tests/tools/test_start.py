@@ -16,11 +16,12 @@ class Project:
     """A project whose commands are recorded, not run."""
 
     def __init__(self, root):
-        self.root, self.calls, self.failing = root, [], None
+        self.root, self.calls, self.modules, self.failing = root, [], [], None
         for file in ("requirements.txt", "pyproject.toml"):
             shutil.copy(ROOT / file, root)
 
     def call(self, command):
+        self.modules.append(command[2])
         self.calls.append("venv" if command[2] == "venv" else command[5])
         interpreter = install.Environment(self.root).python
         interpreter.parent.mkdir(parents=True, exist_ok=True)
@@ -67,16 +68,24 @@ def test_the_torch_build_is_remembered_and_can_be_changed(project, monkeypatch):
     assert project.set_up("cpu") == ["--index-url"]
 
 
-def test_the_newest_transformers_replaces_the_last_one_whole(project):
-    pins = project.root / "tests/newest/requirements.txt"
+def test_other_releases_replace_their_own_pins_and_the_last_install(project):
+    pins = project.root / "tests/releases/newest.txt"
     pins.parent.mkdir(parents=True)
     project.set_up()
     for version, installs in (("1", 1), ("1", 0), ("2", 1)):
-        pins.write_text(f"transformers=={version}")
+        pins.write_text(f"torch=={version}")
         (stale := project.root / ".venv/newest/stale").mkdir(parents=True, exist_ok=True)
         project.calls = []
-        install.Environment(project.root).add_newest()
+        install.Environment(project.root).add_releases("newest")
         assert (len(project.calls), stale.exists()) == (installs, not installs)
+    kept = (project.root / ".venv/newest.txt").read_text()
+    assert "\ntorchvision==" in kept and "\ntorch==" not in kept
+
+
+def test_uv_installs_the_rest_when_it_is_asked_for(project, monkeypatch):
+    monkeypatch.setenv("NBUTILS_INSTALLER", "uv")
+    assert [call.partition("==")[0] for call in project.set_up()] == ["venv", "uv", "-r", "--no-deps"]
+    assert project.modules == ["venv", "pip", "uv", "uv"]
 
 
 def test_torch_arguments():

@@ -4,6 +4,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
@@ -20,7 +21,7 @@ def serving(folder, tmp_path, monkeypatch):
             files = {
                 p.relative_to(state.folder).as_posix(): p for p in state.folder.rglob("*") if p.is_file()
             }
-            name = self.path.partition(f"/resolve/{REVISION}/")[2]
+            name = unquote(self.path.partition(f"/resolve/{REVISION}/")[2])
             if name:
                 body = files[name].read_bytes()
                 state.downloaded += [name] * (self.command == "GET")

@@ -16,6 +16,7 @@ from nbutils.store.names import Name, locate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_KEY = "transformers_weights"  # in config.json: another name for either of those
+_USUAL_SHARD = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")  # for when no index lists them
 _COMPANIONS = (
     *(f"*.{suffix}" for suffix in ("json", "txt", "model", "jinja", "md", "py", "spm", "codes", "tiktoken")),
     *("tokenizer*", "vocab*", "LICEN[CS]E*", "NOTICE*"),
@@ -81,14 +82,10 @@ def _usual_entry(name: str, folder: Path, files: Collection[str]) -> str:
     """Saving over an older save can leave both kinds. transformers then takes the single file, unasked."""
     if SINGLE not in files:
         return INDEX if INDEX in files else SINGLE
-    listed: Collection[Any] = ()
-    if INDEX in files and isinstance(weight_map := read_object(folder / INDEX).get("weight_map"), dict):
-        listed = weight_map.values()
+    listed = hub.indexed_shards(folder / INDEX)
     if SINGLE in listed:
         return INDEX
-    if shards := sorted(
-        file for file in files if file in listed or fnmatch(file, "model-*-of-*.safetensors")
-    ):
+    if shards := sorted(file for file in files if file in listed or _USUAL_SHARD.fullmatch(file)):
         raise ValueError(
             f"{name} has two sets of weights, which may differ: {SINGLE}, and the shards from {shards[0]} on"
             f"{f' with {INDEX}' if listed else ''}; use a folder that holds only the set you want"
@@ -174,8 +171,7 @@ def _from_hub(name: str, check: Check) -> Path:
         raise listing.unavailable()  # a download that was cut short
     check(name, config := _read_config(name, folder), ())  # before gigabytes are fetched
     shards, _ = _listed_shards(name, folder, config, listing.sizes)
-    wanted = [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)]
-    hub.download(listing, wanted, _PICKLES, folder.name)
+    hub.download(listing, [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)], _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):
         raise ValueError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
     return folder

@@ -7,7 +7,7 @@ from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
 from nbutils.store.folders import file_sizes, is_export, read_object, revision, what_instead
-from nbutils.store.hub import MODEL_FILES, SMALL_FILES, download, fetch_model, known_files, look_up
+from nbutils.store.hub import SMALL_FILES, download, download_model, fetch_model, known_files, look_up
 from nbutils.store.names import Name, locate
 
 _CLI = "optimum.commands.optimum_cli"
@@ -62,7 +62,7 @@ def find_export(name: Name) -> Path:
         if is_export(files):
             folder = download(listing, [*SMALL_FILES, "*.xml", "*openvino*.bin"])
         elif "model_index.json" in files:
-            folder = source = download(listing, [*SMALL_FILES, *(f"*/{file}" for file in MODEL_FILES)])
+            folder = source = download_model(listing, pipeline=True)
         else:
             folder = fetch_model(folder)
     if is_export(files := file_sizes(folder)):

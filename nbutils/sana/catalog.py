@@ -94,7 +94,7 @@ def _mini(name: str, reason: str = "") -> SanaSource:
 
 
 def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str) -> SanaSource:
-    files = select_files(name, file_sizes(folder))
+    files = select_files(name, file_sizes(folder), folder)
     return SanaSource(name, revision(folder, files), files, folder, factors, note)
 
 
@@ -106,7 +106,9 @@ def _from_hub(name: str) -> SanaSource:
             why = f"Using the cached copy, because {listing.absence.partition(';')[0]}."
             return SanaSource(name, *found, factors, f"{why} {note}")
         raise listing.unavailable()
-    files = select_files(name, listing.sizes)
+    indexes = [file for file in listing.sizes if ".safetensors.index." in file]  # they name the shards
+    with_indexes = hub.download(listing, indexes, revision=listing.revision) if indexes else None
+    files = select_files(name, listing.sizes, with_indexes)
     downloaded = [folder for folder in hub.snapshots(name) if folder.name == listing.revision]
     folder = next((folder for folder in downloaded if files.items() <= file_sizes(folder).items()), None)
     return SanaSource(name, listing.revision, files, folder, factors, note)
@@ -115,7 +117,7 @@ def _from_hub(name: str) -> SanaSource:
 def _in_local_caches(name: str) -> tuple[str, Mapping[str, int], Path | None] | None:
     for folder in hub.snapshots(name):
         try:
-            return folder.name, select_files(name, file_sizes(folder)), folder
+            return folder.name, select_files(name, file_sizes(folder), folder), folder
         except ValueError:
             continue
     # The download may have been deleted once it was converted.

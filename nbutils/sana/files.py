@@ -2,6 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nbutils.store.hub import indexed_shards
 
 PARTS = ("text_encoder", "transformer", "vae")
 _REQUIRED = (
@@ -14,7 +17,7 @@ _VARIANTS = ("fp16", "bf16", None)  # the unnamed one is often float32, twice th
 _SHARD = r"-\d{5}-of-(\d{5})"
 
 
-def weights_of(part: str, files: Iterable[str]) -> tuple[str | None, list[str]]:
+def weights_of(part: str, files: Iterable[str], folder: Path | None = None) -> tuple[str | None, list[str]]:
     """The first variant of a part's weights that is whole, and its files. No files if none is."""
     files = list(files)
     stem = f"{part}/(?:diffusion_pytorch_)?model"
@@ -24,12 +27,16 @@ def weights_of(part: str, files: Iterable[str]) -> tuple[str | None, list[str]]:
             return variant, single
         index = [file for file in files if re.fullmatch(rf"{stem}\.safetensors\.index{tag}\.json", file)]
         shards = [m for file in files if (m := re.fullmatch(rf"{stem}{tag}{_SHARD}\.safetensors", file))]
-        if index and shards and len(shards) == int(shards[0][1]):
+        if index and folder:  # which holds the indexes; without it, only the usual names are found
+            listed = [f"{part}/{shard}" for shard in indexed_shards(folder / index[0])]
+            if listed and set(listed) <= set(files):
+                return variant, [index[0], *listed]
+        elif index and shards and len(shards) == int(shards[0][1]):
             return variant, [*index, *(shard[0] for shard in shards)]
     return None, []
 
 
-def select_files(name: str, sizes: Mapping[str, int]) -> dict[str, int]:
+def select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:
     for file in _REQUIRED:
         if file not in sizes:
             raise ValueError(
@@ -40,7 +47,7 @@ def select_files(name: str, sizes: Mapping[str, int]) -> dict[str, int]:
     if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
         raise ValueError(f"{name} has no tokenizer/tokenizer.json")
     for part in PARTS:
-        _, weights = weights_of(part, sizes)
+        _, weights = weights_of(part, sizes, folder)
         if not weights:
             raise ValueError(
                 f"{name} has no complete safetensors weights in {part}/: a shard may be missing, "

@@ -1,5 +1,6 @@
 """Every request to the model hub. Its client alone would wait or retry for minutes on a dead network."""
 
+import glob
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent import futures
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
-import huggingface_hub.constants
+from huggingface_hub import constants
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
@@ -17,10 +18,6 @@ from nbutils.store.names import Name, locate
 _PATIENCE = 8  # seconds
 _WEIGHTS = ("model", "diffusion_pytorch_model")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
-MODEL_FILES = (
-    *SMALL_FILES,
-    *(f"{stem}{shard}.safetensors" for stem in _WEIGHTS for shard in ("", "-*-of-*")),
-)
 
 
 @dataclass(frozen=True)
@@ -84,13 +81,15 @@ def download(
     except Exception as error:
         if getattr(error, "errno", None):  # the disk's fault, not the hub's
             raise
+        if type(error) in (OSError, RuntimeError):  # Xet's for a full disk; a network fault has a subclass
+            raise OSError(f"cannot download {listing.name} into {constants.HF_HUB_CACHE}: {error}") from None
         raise Listing(listing.name, absence=listing.absence or _absence(error)).unavailable() from None
     return Path(folder)
 
 
 def snapshots(name: str) -> list[Path]:
     """The client's downloads of a model, newest first. Any of them may be unfinished."""
-    root = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
+    root = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}" / "snapshots"
     return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
 
 
@@ -102,12 +101,25 @@ def known_files(listing: Listing) -> Mapping[str, int]:
     return files
 
 
-def _has_weights(folder: Path, stem: str) -> bool:
-    if (folder / f"{stem}.safetensors").exists():
-        return True
-    index = folder / f"{stem}.safetensors.index.json"
-    shards = set(read_object(index)["weight_map"].values()) if index.exists() else set()
-    return bool(shards) and all((folder / shard).exists() for shard in shards)
+def indexed_shards(index: Path) -> list[str]:
+    """Shards follow no one pattern of names. An index that lists a pickle gives none."""
+    weight_map = read_object(index).get("weight_map") if index.is_file() else None
+    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    return shards if all(shard.endswith(".safetensors") for shard in shards) else []
+
+
+def _weight_sets(folder: Path) -> list[list[Path]]:
+    singles = [[f"{stem}.safetensors"] for stem in _WEIGHTS]
+    sharded = [indexed_shards(folder / f"{stem}.safetensors.index.json") for stem in _WEIGHTS]
+    return [[folder / file for file in files] for files in singles + sharded if files]
+
+
+def download_model(listing: Listing, *, pipeline: bool = False) -> Path:
+    """The small files come first, because an index names the shards."""
+    folder = download(listing, SMALL_FILES, [] if pipeline else ["*/*"])
+    configs = folder.glob("*/**/config.json" if pipeline else "config.json")
+    wanted = [file for config in configs for files in _weight_sets(config.parent) for file in files]
+    return download(listing, [glob.escape(f.relative_to(folder).as_posix()) for f in wanted], (), folder.name)
 
 
 def fetch_model(name: Name) -> Path:
@@ -118,8 +130,8 @@ def fetch_model(name: Name) -> Path:
     if isinstance(found := locate(name), Path):
         return found
     listing = look_up(found)
-    folder = download(listing, MODEL_FILES, ["*/*"])
-    if (folder / "config.json").exists() and any(_has_weights(folder, stem) for stem in _WEIGHTS):
+    folder = download_model(listing)
+    if (folder / "config.json").exists() and any(all(map(Path.exists, one)) for one in _weight_sets(folder)):
         return folder
     if listing.absence:  # a download that was cut short
         raise listing.unavailable()

@@ -295,6 +295,16 @@ def test_the_hub(sharded, tmp_path, target, monkeypatch):
         assert all(name.endswith(".json") for name in hub.downloaded)
 
 
+def test_a_shard_named_as_qwens(llama, tmp_path, target, refuses, monkeypatch):
+    expected = contents(nbutils.convert_checkpoint(llama, tmp_path / "local").target)
+    shard = shutil.copy(llama / "model.safetensors", llama / "model.safetensors-00001-of-00001.safetensors")
+    refuses(llama, "two sets of weights")
+    (llama / "model.safetensors").unlink()
+    (llama / INDEX).write_text(json.dumps({"weight_map": {LAYER: shard.name}}))
+    with serving(llama, tmp_path, monkeypatch):
+        assert contents(nbutils.convert_checkpoint("some/llama", target).target) == expected
+
+
 def test_the_command(llama, target):
     arguments = ["-m", "nbutils", "int8", llama, target, "--bits", "4", "--group-size", "64"]
     result = python("-X", "importtime", *arguments)

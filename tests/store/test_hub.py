@@ -1,14 +1,32 @@
+import json
+import shutil
 import socket
 
 import huggingface_hub
 import nbutils
 import pytest
+from nbutils.openvino import export
 from nbutils.store import hub
 
+from tests.helpers import MINI
 from tests.mock_hub import serving
 
 MODEL = {"config.json": "{}", "model.safetensors": "weights", "tokenizer.json": "{}"}
 UNWANTED = {"pytorch_model.bin": "pickle", "modeling.py": "code", "onnx/config.json": "{}"}
+SHARDS = ["model.safetensors-00001-of-00001.safetensors", "rest[1].safetensors"]  # the first as in Qwen3.5
+DUPLICATES = ["consolidated.safetensors", "model-00001-of-00001.fp16.safetensors"]
+
+
+def shard(folder, shards=SHARDS):
+    """Puts shards and their index in place of model.safetensors."""
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
+    for name in shards + DUPLICATES:
+        (folder / name).write_text(name)
+
+
+def weights(files):
+    return sorted(file for file in files if file.endswith((".safetensors", ".bin")))
 
 
 @pytest.fixture
@@ -38,6 +56,60 @@ def test_a_download_that_was_cut_short_is_not_taken_for_the_model(served):
         nbutils.fetch_model("some/model")
     served.status = 200
     assert (nbutils.fetch_model("some/model") / "model.safetensors").exists()
+
+
+def test_shards_are_those_that_the_index_names(served):
+    shard(served.folder)
+    folder = nbutils.fetch_model("some/model")
+    assert weights(served.downloaded) == SHARDS
+    served.status = 503
+    assert nbutils.fetch_model("some/model") == folder
+    (folder / SHARDS[1]).unlink()
+    with pytest.raises(FileNotFoundError, match="answered 503"):
+        nbutils.fetch_model("some/model")
+
+
+def test_an_index_cannot_bring_a_pickle(served):
+    shard(served.folder, [SHARDS[0], "pytorch_model.bin"])
+    with pytest.raises(ValueError, match="pickled ones are not read"):
+        nbutils.fetch_model("some/model")
+    assert weights(served.downloaded) == []
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_the_shards_of_a_pipelines_part(served, tmp_path, monkeypatch):
+    served.folder = shutil.copytree(MINI / "sana", tmp_path / "pipeline")
+    shard(served.folder / "text_encoder")
+    expected = [f"text_encoder/{name}" for name in SHARDS]
+    expected += [f"{part}/diffusion_pytorch_model.safetensors" for part in ("transformer", "vae")]
+    assert weights(nbutils.find_sana("some/sana").files) == expected and not weights(served.downloaded)
+    monkeypatch.setattr(export, "export_model", lambda source, *_, **__: source)
+    folder = export.find_export("some/sana")
+    assert weights(served.downloaded) == expected
+    served.status = 503
+    assert export.find_export("some/sana") == folder
+    assert (
+        weights(nbutils.find_sana("some/sana").files) == weights(nbutils.find_sana(folder).files) == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [  # hf_xet's classes: for a failed write, for the same within one of its tasks, and for the network
+        (OSError("I/O error: No space left on device (os error 28)"), "into .*hub: .*No space left"),
+        (RuntimeError("Task error: IO Error: No space left on device"), "into .*hub: .*No space left"),
+        (ConnectionError("Network error"), "out of reach"),
+    ],
+)
+@pytest.mark.usefixtures("served")
+def test_a_full_disk_is_not_blamed_on_the_network(error, said, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)  # the client calls xet_get here
+    with pytest.raises(OSError, match=said) as caught:
+        nbutils.fetch_model("some/model")
+    assert isinstance(caught.value, FileNotFoundError) == isinstance(error, ConnectionError)
 
 
 def test_refusals(served, tmp_path):

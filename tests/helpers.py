@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 ROOT = Path(__file__).parents[1]
 MINI = ROOT / "notebooks" / "mini_sana"
-OLD_TRANSFORMERS = metadata.version("transformers").startswith("5.5.")
+TRANSFORMERS = tuple(map(int, metadata.version("transformers").split(".")[:2]))
 X = {"x": np.full((1, 8), 100, np.float32)}
 Y = 1920.0
 # OpenVINO 2026.4 can crash while it fuses two small linear layers.

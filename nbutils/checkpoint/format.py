@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import reduce
 from typing import Any
 
 from nbutils.checkpoint.outline import Outline, Place, Tower
@@ -12,6 +13,15 @@ KEY = "quantization_config"
 # it does not know, and quotes it.
 _ONLY_OURS = "needs nbutils.load_quantized"
 _ONLY_WHOLE = "load the whole model, not this part"
+# What 5.15 calls the layers of ViT, Swin and towers. It leaves a layer random unless a target has that name.
+_LATER_NAMES = {
+    r"attention\.(attention|self)\.([qkv])\w+$": r"attention.\2_proj",
+    r"attention\.output\.dense$": "attention.o_proj",
+    r"intermediate\.dense$": "mlp.fc1",
+    r"output\.dense$": "mlp.fc2",
+    r"encoder\.layer\.": "layers.",
+    r"\.(vision_model|text_model|(?<=language_model\.)model)\.": ".",
+}
 
 
 def says_quantized(config: Mapping[str, Any]) -> bool:
@@ -72,13 +82,10 @@ def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[
         return rf"re:({prefix}\.)?{re.escape(module)}$"
 
     def modules(keys: Collection[str], *more: str) -> set[str]:
-        """Also by their stored names, which are the modules' in an older transformers."""
+        """Also by their stored names, which are the modules' in an older transformers, and by later ones."""
         stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
-        names = {
-            *(model.linear[key] for key in keys),
-            *(key.removesuffix(".weight") for key in stored),
-            *more,
-        }
+        names = {*(model.linear[k] for k in keys), *(k.removesuffix(".weight") for k in stored), *more}
+        names |= {reduce(lambda old, rule: re.sub(*rule, old), _LATER_NAMES.items(), name) for name in names}
         return names | {name.removeprefix(f"{tower}.") for name in names}
 
     def exception(module: str) -> str:
@@ -89,13 +96,17 @@ def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[
     targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
     others = modules(model.linear, *model.other_linear) - chosen
     caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
+    if len(chosen) > len(keys):  # as one, because each target that matches no layer gets a warning
+        targets = ["re:" + "|".join(target[3:] for target in targets)]
     return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
 def describe(model: Outline, keys: set[str], scheme: Scheme) -> dict[Place, Any]:
     """A tower that is loaded alone reads only its own part of config.json, so each part says it all."""
     stored_as, said = "pack-quantized" if model.packable else "int-quantized", {}
-    for place, tower in {(): Tower(), **model.towers}.items():
+    # In 5.15 the top level also serves an Auto class's text model, and a lone CLIP tower that has no prefix.
+    lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
+    for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
         targets, ignore = _selection(model, keys, tower.module)
         status = _ONLY_OURS if keys & model.tables.keys() else "compressed"
         said[place] = {

@@ -80,7 +80,6 @@ def _finish(model: Any, source: Source) -> None:
             weight.requires_grad_(False)
             if type(module) is torch.nn.Linear:
                 module.__class__ = QuantizedLinear
-    for module in model.modules():
         holds_integers = (isinstance(weight, QuantizedWeight) for weight in module.parameters())
         if isinstance(module, transformers.PreTrainedModel) and any(holds_integers):
             vars(module)["save_pretrained"] = _refuse_saving
@@ -124,14 +123,11 @@ def load_quantized(
     config = parse_config(plain)
     own = config.dtype or next((DTYPES[t.dtype] for t in found.tensors if t.dtype in FLOATS), torch.float32)
     model_class, config = _choose(found, config, model_class)
-    options = {
-        "dtype": getattr(torch, named, own),
-        "ignore_mismatched_sizes": True,
-        "output_loading_info": True,
-    }
+    contents = {"config": config, "state_dict": state, "dtype": getattr(torch, named, own)}
+    reporting = {"ignore_mismatched_sizes": True, "output_loading_info": True}
     try:
         with _quietly(), torch.inference_mode(False):
-            model, info = model_class.from_pretrained(None, config=config, state_dict=state, **options)
+            model, info = model_class.from_pretrained(None, **contents, **reporting)
     except RuntimeError as error:  # such as experts that cannot be stacked
         raise RuntimeError(f"transformers cannot load {found.name}: {last_line(error)}") from error
     _check_keys(found, model, info)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import transformers
 from nbutils.checkpoint.outline import natural_order
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -12,7 +13,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQu
 
 PARTS = ("packed", "scale", "shape")
 # The releases before this method ignore the caller's dtype for any key that they have to rename.
-NEEDS_OWN_NAMES = not hasattr(HfQuantizer, "get_new_dtype")
+_NEEDS_OWN_NAMES = not hasattr(HfQuantizer, "get_new_dtype")
 # The releases that have this one dequantize by rules, and take every key that a rule meets for quantized.
 _DEQUANTIZES_BY_RULES = hasattr(HfQuantizer, "get_load_operations")
 # The rules that only lay whole tensors end to end.
@@ -36,6 +37,11 @@ class LoadingRules:
     def rename(self, key: str) -> str | None:
         name, pattern = self._route(key)
         return None if pattern else name
+
+    def may_store_as(self, key: str, name: str) -> bool:
+        """Only under a name that 5.5 has too. It would leave any other weight random, with a warning."""
+        known = key.replace("block_sparse_moe", "mlp").replace(".gamma", ".weight").replace(".beta", ".bias")
+        return _NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
 
     def finds(self, key: str) -> bool:
         return self._route(key)[0] in self._state
@@ -62,13 +68,13 @@ class LoadingRules:
             patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind)
             if patch and "compressed-tensors" in patch["quantization_methods"]:
                 return f"replaces {kind} with layers that this checkpoint has no weights for"
-        if not _DEQUANTIZES_BY_RULES:
-            return None
-        keys = [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
-        keys += [self._route(tensor.name)[1] or "" for tensor in unstacked]
+        keys = [self._route(tensor.name)[1] or "" for tensor in unstacked]
+        if lost := [key for key in keys if "experts" in key and key.endswith(".weight")]:
+            return f"needs a tensor for each expert ({lost[0]}), which 5.15 and later fail to load"
+        keys += [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
         keys += [name for name, _ in self._model.named_buffers() if name in self._state]
         lost = [key for key in keys if key.endswith(".weight")]
-        return f"fails to load {lost[0]}; try transformers 5.5" if lost else None
+        return f"fails to load {lost[0]}; try transformers 5.15" if lost and _DEQUANTIZES_BY_RULES else None
 
 
 def _end_to_end(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from nbutils.checkpoint.loading_rules import NEEDS_OWN_NAMES, PARTS, LoadingRules
+from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
 from nbutils.checkpoint.outline import EMBEDDING, HEAD, UNUSED, VECTOR, Outline, Place, Tower
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -126,8 +126,8 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
     renamed = {
         key: name
         for key, name in names.items()
-        if NEEDS_OWN_NAMES
-        if name and name in state and name not in names and claims[name] == 1 and rename(name) == name
+        if name and rules.may_store_as(key, name)
+        if name in state and name not in names and claims[name] == 1 and rename(name) == name
     }
 
     linear, left_alone, tables, tokens = {}, {}, {}, _token_tables(model)

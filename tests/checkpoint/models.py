@@ -38,6 +38,7 @@ MODELS = {
         )
     ),
     "clip": lambda: tf.CLIPModel(tf.CLIPConfig(text_config=TEXT, vision_config=VISION)),
+    "clip text": lambda: tf.CLIPTextModel(tf.CLIPTextConfig(**TEXT)),
     "siglip": lambda: tf.SiglipModel(tf.SiglipConfig(text_config=TEXT, vision_config=VISION)),
     "base llama": lambda: tf.LlamaModel(tf.LlamaConfig(**DECODER)),
     "gemma": lambda: tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**DECODER)),

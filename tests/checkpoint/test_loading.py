@@ -14,7 +14,7 @@ from nbutils.checkpoint.source import open_source
 from nbutils.checkpoint.tensor_files import read_header
 
 from tests.checkpoint.models import DECODER, IDS, edit_json, edit_tensors, outputs, relative_error, saved
-from tests.helpers import OLD_TRANSFORMERS, from_hub, python
+from tests.helpers import TRANSFORMERS, from_hub, python
 
 
 def read_all(folder):
@@ -94,12 +94,12 @@ def test_a_missing_expert_is_refused(tmp_path, target):
 @pytest.mark.parametrize("kind", ["dinov2", "frozen norms"])
 def test_what_this_transformers_cannot_load_is_refused(kind, tmp_path, target, monkeypatch):
     original = saved(kind, tmp_path / "source")
-    if OLD_TRANSFORMERS:
+    if TRANSFORMERS <= (5, 15):
         report = nbutils.convert_checkpoint(tmp_path / "source", target)
         assert not type(original).from_pretrained(target, output_loading_info=True)[1]["missing_keys"]
         assert report.errors and not [name for name in report.errors if "attention_weights" in name]
         return
-    with pytest.raises(ValueError, match=r"fails to load .*weight; try transformers 5\.5"):
+    with pytest.raises(ValueError, match=r"fails to load .*weight; try transformers 5\.15"):
         nbutils.convert_checkpoint(tmp_path / "source", target)
     monkeypatch.setattr(LoadingRules, "obstacle", lambda *_: None)
     nbutils.convert_checkpoint(tmp_path / "source", target)
@@ -107,15 +107,43 @@ def test_what_this_transformers_cannot_load_is_refused(kind, tmp_path, target, m
         type(original).from_pretrained(target)
 
 
-def test_targets_hold_the_names_that_transformers_5_5_has(tmp_path, target):
-    saved("vit", tmp_path / "source")
+@pytest.mark.parametrize(
+    ("kind", "in_5_5", "in_5_15"),
+    [
+        ("vit", "vit.encoder.layer.1.attention.attention.query", "vit.layers.1.attention.q_proj"),
+        ("vit", "vit.encoder.layer.1.output.dense", "vit.layers.1.mlp.fc2"),
+        (
+            "llava",
+            "vision_tower.vision_model.encoder.layers.1.mlp.fc1",
+            "vision_tower.encoder.layers.1.mlp.fc1",
+        ),
+        ("clip text", "text_model.encoder.layers.1.mlp.fc1", "encoder.layers.1.mlp.fc1"),
+    ],
+)
+def test_every_release_finds_the_layers_that_were_renamed(kind, in_5_5, in_5_15, tmp_path, target):
+    """Either release leaves a layer random unless a target has its name, and 5.5 knows no later key."""
+    saved(kind, tmp_path / "source")
+    edit_tensors(tmp_path / "source", lambda found: {as_published(kind, k): v for k, v in found.items()})
     nbutils.convert_checkpoint(tmp_path / "source", target)
-    (group,) = json.loads((target / "config.json").read_text())["quantization_config"][
-        "config_groups"
-    ].values()
-    module = "vit.encoder.layer.1.attention.attention.query"
-    assert any(re.match(pattern[3:], module) for pattern in group["targets"])
-    assert f"{module}.weight_scale" in {tensor.name for tensor in read_all(target)}
+    said = json.loads((target / "config.json").read_text())["quantization_config"]
+    for module in (in_5_5, in_5_15):
+        assert any(re.match(pattern[3:], module) for pattern in said["config_groups"]["group_0"]["targets"])
+        assert not any(re.match(pattern.removeprefix("re:"), module) for pattern in said["ignore"])
+    assert any(tensor.name.endswith(f"{in_5_5}.weight_scale") for tensor in read_all(target))
+
+
+def as_published(kind, key):
+    """Later releases save a new CLIP tower without the prefix that the published ones have."""
+    if kind == "clip text":
+        return "text_model." + key.removeprefix("text_model.")
+    return re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", key)
+
+
+def test_experts_that_cannot_be_stacked_are_refused(tmp_path, target, monkeypatch):
+    saved("mixtral", tmp_path / "source")
+    monkeypatch.setattr(LoadingRules, "stack", lambda *_: {})
+    with pytest.raises(ValueError, match=r"a tensor for each expert .* 5\.15 and later fail to load"):
+        nbutils.convert_checkpoint(tmp_path / "source", target)
 
 
 def test_blocks_leave_no_seam(tmp_path, target, monkeypatch):
@@ -142,12 +170,17 @@ def test_old_key_names_and_other_heads(tmp_path, target):
     assert torch.equal(outputs(classifier.bert), outputs(loaded.bert))
 
 
-def test_the_callers_dtype_reaches_renamed_keys(tmp_path, target):
-    original = saved("llava", tmp_path / "source", torch.bfloat16)
+@pytest.mark.parametrize("kind", ["llava", "mixtral"])
+def test_the_callers_dtype_reaches_renamed_keys(kind, tmp_path, target):
+    original = saved(kind, tmp_path / "source", torch.bfloat16)
     nbutils.convert_checkpoint(tmp_path / "source", target)
-    loaded = type(original).from_pretrained(target, dtype=torch.float32)
-    assert outputs(loaded).dtype == torch.float32
-    assert {p.dtype for p in loaded.parameters() if p.is_floating_point()} == {torch.float32}
+    stock = type(original).from_pretrained(target, dtype=torch.float32)
+    if kind == "llava" and TRANSFORMERS == (5, 15):  # its own names would be lost on 5.5, so the keys stay
+        assert stock.dtype == torch.bfloat16
+        stock.to(torch.float32)
+    for loaded in (stock, nbutils.load_quantized(target, device="cpu", dtype=torch.float32)):
+        assert outputs(loaded).dtype == torch.float32
+        assert {p.dtype for p in loaded.parameters() if p.is_floating_point()} == {torch.float32}
 
 
 def test_weights_under_a_name_that_the_config_gives(llama, target):
@@ -165,13 +198,13 @@ def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):
     assert len(report.errors) == 13
 
 
-@pytest.mark.parametrize("kind", ["t5", "vit"] if OLD_TRANSFORMERS else ["t5"])
+@pytest.mark.parametrize("kind", ["t5", "vit"] if TRANSFORMERS == (5, 5) else ["t5"])
 def test_models_that_cannot_load_packed_weights(kind, tmp_path, target, monkeypatch):
     source = tmp_path / "source"
     original = saved(kind, source)
     with pytest.raises(ValueError, match=f"{kind} model from packed weights.*use 8 bits"):
         nbutils.convert_checkpoint(source, target, bits=4)
-    if OLD_TRANSFORMERS:
+    if TRANSFORMERS <= (5, 15):
         monkeypatch.setattr(skeleton, "_loads_without_weights", lambda *_: True)
         nbutils.convert_checkpoint(source, target)
         with pytest.raises(AttributeError, match="weight"):
@@ -185,7 +218,7 @@ def test_an_encoder_decoder_generates_straight_after_loading(tmp_path, target):
     assert relative_error(*(model.generate(IDS, **options).logits[0] for model in (loaded, original))) < 0.04
 
 
-def test_conv1d_would_be_garbage_in_transformers_5_5(tmp_path, target, monkeypatch):
+def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monkeypatch):
     original = saved("gpt2", tmp_path / "source")
     name = "transformer.h.0.mlp.c_fc.weight"
 
@@ -196,7 +229,8 @@ def test_conv1d_would_be_garbage_in_transformers_5_5(tmp_path, target, monkeypat
 
     monkeypatch.setattr(plan, "outline", careless)
     loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
-    assert (relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5) != OLD_TRANSFORMERS
+    is_close = relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5
+    assert is_close == (TRANSFORMERS > (5, 15))
 
 
 @pytest.mark.parametrize("kind", outline.LLAMA_LIKE)

@@ -11,7 +11,7 @@ from nbutils.checkpoint.outline import Outline, Tower
 from nbutils.kernels.int8.scheme import Scheme
 
 from tests.checkpoint.models import TEXT, VISION, edit_json, outputs, relative_error, saved
-from tests.helpers import OLD_TRANSFORMERS
+from tests.helpers import TRANSFORMERS
 
 
 def worst_weight(model, source):
@@ -83,7 +83,7 @@ def test_a_tower_that_cannot_find_renamed_weights_fails(tmp_path, target):
     original = saved("qwen2-vl", tmp_path / "source")
     nbutils.convert_checkpoint(tmp_path / "source", target)
     assert worst_weight(type(original).from_pretrained(target), tmp_path / "source") < 0.01
-    if not OLD_TRANSFORMERS:  # which keeps the names
+    if TRANSFORMERS > (5, 5):  # which keeps the names
         assert worst_weight(tf.Qwen2VLTextModel.from_pretrained(target), tmp_path / "source") < 0.01
         return
     with pytest.raises(ValueError, match="load the whole model"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as tf
 
-from tests.helpers import OLD_TRANSFORMERS
+from tests.helpers import TRANSFORMERS
 
 RELEASED = Path(__file__).with_name("released")
 IDS = torch.arange(3, 7)[None]
@@ -40,8 +40,11 @@ def test_each_loads_as_integers(kind):
 
 
 def test_separate_experts_are_stacked_by_converting_again(tmp_path):
-    if OLD_TRANSFORMERS:
+    if TRANSFORMERS == (5, 5):
         assert_as_released(RELEASED / "mixtral", "mixtral")
+    elif TRANSFORMERS <= (5, 15):  # which only warns
+        _, info = tf.MixtralForCausalLM.from_pretrained(RELEASED / "mixtral", output_loading_info=True)
+        assert "model.layers.0.mlp.experts.down_proj" in info["missing_keys"]
     else:
         with pytest.raises(RuntimeError, match="conversion"):
             assert_as_released(RELEASED / "mixtral", "mixtral")

@@ -14,6 +14,9 @@ class FirstOutput(torch.nn.Sequential):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="OpenVINO needs torch.jit.trace, which 2.16 lacks"
+)
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exports_with_its_sizes_left_free(family):

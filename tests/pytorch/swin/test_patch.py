@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers.models.swin.modeling_swin import SwinLayer
 
 from tests.devices import every_device
-from tests.helpers import OLD_TRANSFORMERS
+from tests.helpers import TRANSFORMERS
 from tests.pytorch.swin.models import FAMILIES, build, picture, shallow
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -37,7 +37,8 @@ def test_no_host_traffic_is_left(device, family, uploads):
     inputs = {"pixel_values": picture(model.config.image_size)}
     before = nbutils.audit_placement(model, inputs, device)
     after = nbutils.audit_placement(nbutils.patch_swin(model), inputs, device)
-    assert (len(before.uploads), before.syncs, after.events) == (uploads * OLD_TRANSFORMERS, [], [])
+    expected = uploads if TRANSFORMERS <= (5, 15) else 0
+    assert (len(before.uploads), before.syncs, after.events) == (expected, [], [])
     assert after.operations < before.operations
     assert torch.equal(after.output[0], before.output[0])
     assert cached_masks(model) == []
@@ -69,7 +70,7 @@ def with_windows_cut_to(model, height, width):
     for depth, stage in enumerate(model.encoder.layers):
         side = min(7, -(-min(height, width) // (4 << depth)))
         for block in stage.blocks:
-            bias = block.attention.self if OLD_TRANSFORMERS else block.attention.relative_position_bias
+            bias = block.attention.self if TRANSFORMERS == (5, 5) else block.attention.relative_position_bias
             bias.window_size, bias.window_area = (side, side), side * side
             index = bias.relative_position_index.reshape(7, 7, 7, 7)
             bias.relative_position_index = index[:side, :side, :side, :side].flatten()

@@ -68,7 +68,7 @@ class OnlyWhatMpsHas(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         name = op.name().removeprefix("aten::")
         self.seen.add(name.partition(".")[0])
-        if op.namespace == "aten" and not name.endswith("_for_cpu"):  # MPS has an attention of its own
+        if op.namespace == "aten" and "_for_cpu" not in name:  # MPS has an attention of its own
             has_kernel = dispatch_table()[name] & {"MPS", *FOR_EVERY_DEVICE}
             if not has_kernel or op.overloadpacket.__name__ in NOT_IN_OLDEST_TORCH.split():
                 self.refused.add(name)

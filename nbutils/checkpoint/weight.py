@@ -45,6 +45,11 @@ class QuantizedWeight(torch.Tensor):
     def __repr__(self, **_options: Any) -> str:
         return f"QuantizedWeight({list(self.shape)}, int{self.packed.scheme.bits} as {self.dtype})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Gaudi's lazy mode gives parameters its own class, to keep them tied. This stays tied without it."""
+        if not str(getattr(value, "__module__", "")).startswith("habana_frameworks."):
+            super().__setattr__(name, value)
+
     def __setitem__(self, _index: Any, _value: Any) -> None:
         raise RuntimeError(_READ_ONLY)
 

@@ -27,6 +27,8 @@ def gaudi(monkeypatch):
     """The fake bridge, installed but with its core not yet imported."""
     monkeypatch.syspath_prepend(Path(__file__).with_name("fake_bridge"))
     monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
+    for name in ("to", "__getattr__"):  # lazy mode replaces these
+        monkeypatch.setattr(torch.nn.Module, name, getattr(torch.nn.Module, name))
     import habana_frameworks.torch.hpu
 
     yield habana_frameworks.torch

@@ -2,7 +2,7 @@ import inspect
 
 import torch
 
-from habana_frameworks.torch import calls
+from habana_frameworks.torch import calls, lazy
 from habana_frameworks.torch.hpu import metrics
 from habana_frameworks.torch.utils.internal import is_lazy
 
@@ -37,10 +37,16 @@ def set_rng_state(new_state, device="hpu"):
     calls.append(f"set_rng_state {new_state.tolist()}")
 
 
-# The tests of `measure` hold their calls against these signatures, and supply the numbers.
-def memory_allocated(device=None): ...
-def max_memory_allocated(device=None): ...
-def reset_peak_memory_stats(device=None): ...
+def memory_allocated(device=None):
+    return lazy.memory["now"]
+
+
+def max_memory_allocated(device=None):
+    return lazy.memory["peak"]
+
+
+def reset_peak_memory_stats(device=None):
+    lazy.memory["peak"] = 0
 
 
 def wrap_in_hpu_graph(

@@ -85,9 +85,7 @@ def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[
         """Also by their stored names, which are the modules' in an older transformers, and by later ones."""
         stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
         names = {*(model.linear[k] for k in keys), *(k.removesuffix(".weight") for k in stored), *more}
-        names |= {
-            reduce(lambda so_far, r: re.sub(r[0], r[1], so_far), _LATER_NAMES.items(), n) for n in names
-        }
+        names |= {reduce(lambda old, r: re.sub(r[0], r[1], old), _LATER_NAMES.items(), n) for n in names}
         return names | {name.removeprefix(f"{tower}.") for name in names}
 
     def exception(module: str) -> str:

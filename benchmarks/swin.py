@@ -19,8 +19,9 @@ FAMILIES = ("Swin", "Swinv2", "Swin2SR", "DonutSwin", "MaskFormerSwin")
 
 @torch.inference_mode()
 def forward(model: torch.nn.Module, pixels: torch.Tensor) -> None:
-    model(pixels)
+    output = model(pixels)  # kept, or a lazy device might skip the work
     nbutils.synchronize(pixels.device)
+    del output
 
 
 def main(device: torch.device) -> None:

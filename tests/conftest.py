@@ -84,3 +84,7 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report every frozen object as a leak

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import ROOT
 from tools.commands import find_notebooks
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def text_of(path):

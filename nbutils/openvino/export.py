@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nbutils.extras import versions
+from nbutils.extras import check_versions, versions
 from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
@@ -34,6 +34,7 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     """
     if weight_format not in ("fp32", "fp16", "int8"):
         raise ValueError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
+    check_versions("Exporting a model", "sana")
     name, source = locate(hub_id), fetch_model(hub_id).resolve()
 
     def build(target: Path) -> None:

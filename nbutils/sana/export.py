@@ -21,6 +21,7 @@ from diffusers import AutoencoderDC, SanaTransformer2DModel
 from nbutils.openvino.frequencies import restore_frequencies
 from nbutils.openvino.graph import kind, scalar
 from nbutils.sana.files import weights_of
+from nbutils.store.folders import file_sizes
 from optimum.exporters.openvino import export
 from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig
@@ -63,7 +64,7 @@ def _read_as_float16(files: list[Path]) -> dict[str, torch.Tensor]:
 
 
 def _load(source: Path, folder: str, model_class: Any) -> Any:
-    variant, files = weights_of(folder, (f"{folder}/{file.name}" for file in (source / folder).iterdir()))
+    variant, files = weights_of(folder, file_sizes(source), source)
     if model_class is Gemma2Model:
         weights = _read_as_float16([source / file for file in files if file.endswith(".safetensors")])
         config = Gemma2Config.from_pretrained(source / folder)

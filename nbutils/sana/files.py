@@ -14,11 +14,13 @@ _REQUIRED = (
     *(f"{part}/config.json" for part in PARTS),
 )
 _VARIANTS = ("fp16", "bf16", None)  # the unnamed one is often float32, twice the size
-_SHARD = r"-\d{5}-of-(\d{5})"
 
 
-def weights_of(part: str, files: Iterable[str], folder: Path | None = None) -> tuple[str | None, list[str]]:
-    """The first variant of a part's weights that is whole, and its files. No files if none is."""
+def weights_of(part: str, files: Iterable[str], folder: Path | None) -> tuple[str | None, list[str]]:
+    """The first variant of a part's weights that is whole, and its files. No files if none is.
+
+    `folder` holds the indexes, if there are any.
+    """
     files = list(files)
     stem = f"{part}/(?:diffusion_pytorch_)?model"
     for variant in _VARIANTS:
@@ -26,13 +28,10 @@ def weights_of(part: str, files: Iterable[str], folder: Path | None = None) -> t
         if single := [file for file in files if re.fullmatch(rf"{stem}{tag}\.safetensors", file)]:
             return variant, single
         index = [file for file in files if re.fullmatch(rf"{stem}\.safetensors\.index{tag}\.json", file)]
-        shards = [m for file in files if (m := re.fullmatch(rf"{stem}{tag}{_SHARD}\.safetensors", file))]
-        if index and folder:  # which holds the indexes; without it, only the usual names are found
+        if index and folder:
             listed = [f"{part}/{shard}" for shard in indexed_shards(folder / index[0])]
             if listed and set(listed) <= set(files):
                 return variant, [index[0], *listed]
-        elif index and shards and len(shards) == int(shards[0][1]):
-            return variant, [*index, *(shard[0] for shard in shards)]
     return None, []
 
 

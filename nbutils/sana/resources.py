@@ -68,7 +68,7 @@ def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
 
 def check_for_conversion(source: SanaSource, folder: Path, compression: str, cache: Path) -> None:
     """`folder` needs to hold the configs only, so that this can run before the download."""
-    parts = [sum(source.files[file] for file in weights_of(part, source.files)[1]) for part in PARTS]
+    parts = [sum(source.files[file] for file in weights_of(part, source.files, folder)[1]) for part in PARTS]
     vae, transformer = (read_object(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
     drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(decoded_at_once(vae, side, side)))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
@@ -69,6 +70,13 @@ def download(
     listing: Listing, patterns: Sequence[str], ignored: Sequence[str] = (), revision: str | None = None
 ) -> Path:
     """The folder in the client's cache. With the hub absent, it holds whatever was downloaded before."""
+    bars: list[PassingBar] = []
+
+    class Bar(PassingBar):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            bars.append(self)
+
     try:
         folder = huggingface_hub.snapshot_download(
             listing.name,
@@ -76,14 +84,19 @@ def download(
             allow_patterns=list(patterns),
             ignore_patterns=list(ignored),
             local_files_only=bool(listing.absence),
-            tqdm_class=PassingBar,
+            tqdm_class=Bar,
         )
     except Exception as error:
+        if listing.absence and (cached := getattr(error, "snapshot_path", None)):
+            return Path(cached)  # the client refuses it for any missing file, even a README
         if getattr(error, "errno", None):  # the disk's fault, not the hub's
             raise
         if type(error) in (OSError, RuntimeError):  # Xet's for a full disk; a network fault has a subclass
             raise OSError(f"cannot download {listing.name} into {constants.HF_HUB_CACHE}: {error}") from None
         raise Listing(listing.name, absence=listing.absence or _absence(error)).unavailable() from None
+    finally:
+        for bar in reversed(bars):  # the client leaves its own open
+            bar.close()
     return Path(folder)
 
 

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def lab_url(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "NOTEBOOKS", shutil.copytree(commands.NOTEBOOKS, tmp_path / "notebooks"))
+    no_mini = shutil.ignore_patterns("mini_sana")  # the clone's own is converted already
+    copy = shutil.copytree(commands.NOTEBOOKS, tmp_path / "notebooks", ignore=no_mini)
+    monkeypatch.setattr(commands, "NOTEBOOKS", copy)
     for folder in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR"):
         monkeypatch.setenv(folder, str(tmp_path / folder))
     python, log = Path(sys.executable), tmp_path / "log"

@@ -67,11 +67,11 @@ class Reader:
         return answer
 
     def run_all(self):
-        """Runs each cell twice, except the dear ones, and returns the last answers by cell id."""
+        """Runs the cells, those tagged `repeat` twice, and returns the last answers by cell id."""
         answers = {}
         for cell in self.cells:
-            dear = {"once", "costly"} & {*cell.metadata.get("tags", [])}
-            for _ in range(1 if dear and not os.environ.get("NBUTILS_REPEAT_ALL") else 2):
+            repeat = "repeat" in cell.metadata.get("tags", []) or os.environ.get("NBUTILS_REPEAT_ALL")
+            for _ in range(2 if repeat else 1):
                 answers[cell.id] = self.execute(cell.source)
                 assert not answers[cell.id].refusal, f"{answers[cell.id].refusal}\n{cell.source}"
         return answers

@@ -1,18 +1,44 @@
+import contextlib
+import importlib
+import itertools
 import re
 import socket
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.notebooks import reader
 from tests.notebooks.running import DOWNLOADS
 from tools.commands import find_notebooks
 
 
+class Started(Exception):
+    pass
+
+
 @pytest.mark.parametrize("notebook", find_notebooks(), ids=lambda path: path.stem)
-def test_a_reader_runs_all_of_it(notebook):
-    assert ".run_all()" in Path(__file__).with_name(f"test_{notebook.name[:2]}_reader.py").read_text("utf-8")
+def test_a_reader_runs_all_of_it(notebook, tmp_path, monkeypatch):
+    """Runs the reader's test with no kernel, as far as the end of its Run All, and notes what it sends."""
+    sent, run_all = [], reader.Reader.run_all
+
+    def run_and_stop(self):
+        run_all(self)
+        raise Started
+
+    monkeypatch.setattr(reader, "offline_variables", lambda *_: {})
+    monkeypatch.setattr(NotebookClient, "setup_kernel", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(reader.Reader, "execute", lambda _, code: sent.append(code) or reader.Answer("", ""))
+    monkeypatch.setattr(reader.Reader, "run_all", run_and_stop)
+    monkeypatch.delenv("NBUTILS_REPEAT_ALL", raising=False)
+    module = importlib.import_module(f"tests.notebooks.test_{notebook.name[:2]}_reader")
+    test = next(function for name, function in vars(module).items() if name.startswith("test_"))
+    with pytest.raises(Started):
+        test(tmp_path)
+    cells = [cell for cell in nbformat.read(notebook, 4).cells if cell.cell_type == "code"]
+    assert [code for code, _ in itertools.groupby(sent)] == [cell.source for cell in cells]
+    with_widgets = [cell for cell in cells if re.search(r"nbutils\.(option|device_selector)\(", cell.source)]
+    assert with_widgets and all(sent.count(cell.source) == 2 for cell in with_widgets)
 
 
 def opening(number, last):

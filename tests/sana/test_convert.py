@@ -73,13 +73,16 @@ def test_a_half_finished_download_is_not_a_cached_copy(hub, monkeypatch):
     assert find_sana("auto").name == "mini"
 
 
-def test_shards_and_variants():
+def test_shards_and_variants(tmp_path):
     plain = ["t/model.safetensors.index.json", "t/model-00001-of-00002.safetensors"]
     plain += ["t/model-00002-of-00002.safetensors"]
     half = ["t/model.safetensors.index.fp16.json", *(name.replace("l-", "l.fp16-") for name in plain[1:])]
-    assert weights_of("t", [*plain, *half, "t/model.int4.safetensors"]) == ("fp16", half)
-    assert weights_of("t", plain + half[:2]) == (None, plain)
-    assert weights_of("t", plain[:2]) == (None, [])
+    (tmp_path / "t").mkdir()
+    for index, *shards in (plain, half):
+        (tmp_path / index).write_text(json.dumps({"weight_map": {shard: shard[2:] for shard in shards}}))
+    assert weights_of("t", [*plain, *half, "t/model.int4.safetensors"], tmp_path) == ("fp16", half)
+    assert weights_of("t", plain + half[:2], tmp_path) == (None, plain)
+    assert weights_of("t", plain[:2], tmp_path) == (None, [])
 
 
 def test_a_changed_folder_has_another_revision(copy_of_mini):

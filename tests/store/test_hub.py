@@ -49,6 +49,21 @@ def test_it_takes_no_pickles_or_code_and_then_needs_no_hub(served, monkeypatch):
         nbutils.fetch_model("other/model")
 
 
+def test_offline_a_file_that_was_never_fetched_does_not_hide_the_rest(served):
+    (served.folder / "README.md").write_text("a card")
+    folder = nbutils.fetch_model("some/model")
+    assert hub.download(hub.Listing("some/model", absence="it is offline"), ["*"]) == folder
+
+
+def test_no_progress_bar_is_left_open(served, monkeypatch):
+    bars, start = [], hub.PassingBar.__init__
+    monkeypatch.setattr(
+        hub.PassingBar, "__init__", lambda bar, *a, **k: bars.append(bar) or start(bar, *a, **k)
+    )
+    nbutils.fetch_model("some/model")
+    assert bars and all(bar.disable for bar in bars)
+
+
 def test_a_download_that_was_cut_short_is_not_taken_for_the_model(served):
     (nbutils.fetch_model("some/model") / "model.safetensors").unlink()
     served.status = 503

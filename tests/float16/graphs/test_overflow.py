@@ -188,7 +188,7 @@ def test_no_false_alarms_in_swin_or_a_diffusion_decoder():
     torch.manual_seed(0)
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
     examples = {
-        SwinModel(SwinConfig(return_dict=False)): torch.randn(1, 3, 224, 224),
+        SwinModel(SwinConfig()): torch.randn(1, 3, 224, 224),
         AutoencoderKL(**blocks, block_out_channels=(128, 256)).decoder: 5 * torch.randn(1, 4, 16, 16),
     }
     for module, example in examples.items():

@@ -61,7 +61,8 @@ def _environment(temporary: str) -> dict[str, str]:
         "WINEPREFIX": str(_HOME / "prefix"),
         "WINEPATH": f"Z:{_PYTHON};Z:{_PYTHON / 'Library' / 'bin'}",
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": f"{_MICROSOFTS}=n,b;mscoree,mshtml,winemenubuilder.exe=",
+        # explorer.exe would outlive the process that needs it, and hold that one's pipes open.
+        "WINEDLLOVERRIDES": f"{_MICROSOFTS}=n,b;mscoree,mshtml,explorer.exe,winemenubuilder.exe=",
         "PYTHONPATH": f"Z:{ROOT}",
         "TMPDIR": temporary,
         "MPLBACKEND": "agg",  # Tk has no screen

@@ -27,7 +27,8 @@ def load_pipeline(folder: Path) -> Any:
             from optimum.intel import OVDiffusionPipeline
     finally:
         logging.disable(silenced)
-    return OVDiffusionPipeline.from_pretrained(str(folder), export=False, compile=False, load_in_8bit=False)
+    loaded = OVDiffusionPipeline.from_pretrained(str(folder), export=False, compile=False, load_in_8bit=False)
+    return configure_pipeline(loaded, "CPU", None) if _cpu_defaults(loaded) else loaded
 
 
 def _parts(pipeline: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 from nbutils.float16.graphs.emulation import EmulatedModel
 from nbutils.float16.graphs.marks import STAMP
 from nbutils.openvino.models import Sample
-from nbutils.openvino.pipelines import configure_pipeline, load_pipeline
+from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices
 from nbutils.sana import resources
 from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
@@ -32,7 +32,7 @@ _EMULATED = "an emulated GPU"
 def _load_pipeline(folder: Path) -> Any:
     if not (folder / "transformer" / "openvino_model.xml").is_file():
         raise FileNotFoundError(f"{folder} holds no converted Sana; pass what nbutils.convert_sana returns")
-    return configure_pipeline(load_pipeline(folder), "CPU", None)
+    return load_pipeline(folder)
 
 
 def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 1) -> None:

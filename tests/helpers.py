@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -47,6 +48,14 @@ def python(*arguments, env=None, timeout=900):
         env=os.environ | {"PYTHONUTF8": "1"} | (env or {}),
         timeout=timeout,
     )
+
+
+def link_to_folder(link, folder):
+    """Whether it worked: Windows allows links only to developers, and Wine makes none."""
+    with contextlib.suppress(OSError):
+        link.symlink_to(folder, target_is_directory=True)
+    assert link.exists() or os.name == "nt"
+    return link.exists()
 
 
 def needed_by(extras):

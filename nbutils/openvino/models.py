@@ -31,7 +31,7 @@ def load_model(model: ModelSource) -> ov.Model:
     path = as_path(model)
     if not os.path.isfile(path):
         hint = what_instead(path) if os.path.isdir(path) else where_to_look(as_text(model))
-        raise FileNotFoundError(f"there is no model file (.xml or .onnx) at {as_text(model)!r}{hint}")
+        raise FileNotFoundError(f"there is no model file (.xml or .onnx) at '{as_text(model)}'{hint}")
     if path.suffix.lower() in _NO_GRAPHS:
         raise ValueError(
             f"cannot read {path} as a model: it holds no graph. Give an .xml or .onnx file, "

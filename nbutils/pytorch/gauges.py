@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ import torch
 
 _STATUS, _CLEAR_REFS = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_PURGE_DELAY = 0.12  # seconds
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,11 @@ def _status(field: str) -> int:
 
 
 def _resident() -> Gauge:
-    if os.access(_CLEAR_REFS, os.W_OK) and b"VmHWM" in _STATUS.read_bytes():
+    if sys.platform == "win32":
+        # There torch allocates with mimalloc, which keeps freed memory resident for the next block to reuse.
+        time.sleep(_PURGE_DELAY)
+        torch.empty(2**26, dtype=torch.uint8)  # it gives that back when it next frees a large block
+    elif os.access(_CLEAR_REFS, os.W_OK) and b"VmHWM" in _STATUS.read_bytes():
         now, peak = partial(_status, "VmRSS"), partial(_status, "VmHWM")
         return Gauge("process memory", now, peak, partial(_CLEAR_REFS.write_text, "5"), reserve=True)
     process = psutil.Process()

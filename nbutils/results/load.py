@@ -45,13 +45,13 @@ def _files_under(folder: Path) -> Iterator[Path]:
 def _not_found(text: str, path: Path) -> str:
     if re.match(r"(https?|ssh|git)://|git@|(www\.)?github\.com/", text, re.IGNORECASE):
         return f"{text} is a web address: download the results, as with git clone, and give their folder"
-    problem = f"there is no file or folder at {str(path) if text else text!r}"
+    problem = f"there is no file or folder at '{path if text else text}'"
     # The first part that is missing is the one that was mistyped.
     for part in (path, *path.parents):
         if text and os.path.isdir(part.parent) and os.access(part.parent, os.R_OK):
             for name in difflib.get_close_matches(part.name, os.listdir(part.parent), 1):
                 if os.path.exists(meant := part.with_name(name) / path.relative_to(part)):
-                    return f"{problem}; did you mean {str(meant)!r}?"
+                    return f"{problem}; did you mean '{meant}'?"
             break
     return f"{problem}; give the path of a result file, or of a folder that holds some"
 

@@ -32,7 +32,7 @@ def locate(name: Name, others: str = "") -> Path | str:
         raise NotAFolderError(f"{text} is a file; give the folder that holds it")
     if isinstance(name, str) and re.fullmatch(_HUB_ID, text):
         return text
-    raise UnavailableError(f"{text!r} is not a folder or a hub id{others}{where_to_look(text)}")
+    raise UnavailableError(f"'{text}' is not a folder or a hub id{others}{where_to_look(text)}")
 
 
 def where_to_look(text: str) -> str:

@@ -39,7 +39,7 @@ def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(text) if text else None
     except ValueError as error:
-        raise ValueError(f"{variable}={text!r}: {error}") from None
+        raise ValueError(f"{variable}='{text}': {error}") from None
 
 
 def _parse(text: str, kind: type) -> Any:

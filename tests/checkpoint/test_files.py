@@ -18,7 +18,7 @@ from nbutils.__main__ import main
 from nbutils.checkpoint import tensor_files
 
 from tests.checkpoint.models import contents, edit_json, edit_tensors
-from tests.helpers import python
+from tests.helpers import link_to_folder, python
 from tests.mock_hub import serving
 
 INDEX, LAYER = "model.safetensors.index.json", "model.layers.1.mlp.up_proj.weight"
@@ -145,10 +145,10 @@ def test_a_bad_weight_is_located(llama, refuses, monkeypatch, dtype, value, caus
 
 
 def test_bad_arguments(llama, tmp_path, refuses):
-    (tmp_path / "link").symlink_to(llama)
+    linked = [tmp_path / "link" / "int8"] if link_to_folder(tmp_path / "link", llama) else []
     for into in (llama, llama / "config.json"):
         refuses(llama, "already exists", FileExistsError, into)
-    for into in (llama / "int8", llama / "a" / "b", tmp_path / "link" / "int8"):
+    for into in (llama / "int8", llama / "a" / "b", *linked):
         refuses(llama, "inside the source", into=into)
     refuses(llama, "is a file", into=llama / "config.json" / "int8")
     refuses(llama / "model.safetensors", "give the folder")

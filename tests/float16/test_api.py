@@ -186,7 +186,7 @@ def test_an_openvino_that_the_emulation_was_not_compared_with_is_named(monkeypat
         ]
 
     assert said() == [False] * 3
-    monkeypatch.setattr(ov, "get_version", lambda: "2027.0.0-23000-abcdef-releases/2027/0")
+    monkeypatch.setattr("nbutils.float16.graphs.release._INSTALLED", "2027.0")
     assert said() == [True] * 3
 
 

@@ -25,8 +25,9 @@ def test_the_peak_is_the_blocks_own():
         with nbutils.measure("cpu") as cost:
             fill(megabytes)
         assert cost.peak_bytes == pytest.approx(megabytes * MB, rel=0.1)
-    assert (cost.device, cost.memory_kind, len(held)) == ("cpu", "process memory", 100 * MB)
-    assert "MB (process memory)" in str(cost)
+    kind = "process memory" if sys.platform == "linux" else "process memory, sampled"
+    assert (cost.device, cost.memory_kind, len(held)) == ("cpu", kind, 100 * MB)
+    assert f"MB ({kind})" in str(cost)
 
 
 REUSING_THE_HEAP = """

@@ -23,9 +23,8 @@ def on_gpu(model, inputs, settings=None):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_case_is_wrong_as_listed_and_right_once_repaired(name, tmp_path):
-    """tests/float16 holds the verdict against the same list."""
     model, inputs = converted(name)
-    assert on_gpu(model, inputs).ok == (name not in WRONG)
+    assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == (name not in WRONG)
     if name in WRONG:
         assert on_gpu(repair_float16(model, inputs, save_to=tmp_path / "repaired.xml"), inputs).ok
 
@@ -69,20 +68,24 @@ INSIDES = {
     "squares in a length": (lambda x: ops.reduce_l2(x, LAST, True), np.full((2, 8), 1000)),
     "a norm with no kernel": (
         lambda x: ops.mvn(x, np.array([1]), True, 1e-3, "inside_sqrt"),
+        1000 * np.arange(64).reshape(1, 16, 4),
+    ),
+    "a norm over the channels": (
+        lambda x: ops.mvn(x, np.array([1]), True, 1e-3, "inside_sqrt"),
         1000 * np.arange(64).reshape(1, 16, 2, 2),
     ),
     "float32 inside a layer's kernel": (lambda x: kept(ops.exp(dense(x, np.eye(8)))), np.full((2, 8), 15)),
     "SoftPlus in float32": (lambda x: kept(ops.softplus(x)), [[1, 100]]),
     "skipped activations": (lambda x: ops.softmax(ops.exp(ops.tanh(x)), 1), [[-2, -1, 0.5, 1.5]]),
 }
+MENDED = () if ov.get_version().startswith("2026.4") else ("a norm over the channels", "SoftPlus in float32")
 
 
 @pytest.mark.parametrize("name", INSIDES)
 def test_a_fault_that_no_tensor_of_the_graph_shows(name):
     build, values = INSIDES[name]
     model, inputs = graph(build, np.shape(values)), {"x": np.float32(values)}
-    assert not on_gpu(model, inputs).ok
-    assert not check_float16(model, inputs).ok
+    assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == (name in MENDED)
     assert on_gpu(repair_float16(model, inputs), inputs).ok
 
 

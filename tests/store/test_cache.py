@@ -114,7 +114,10 @@ def test_compiled_models_stay_within_their_limit_and_the_least_recently_used_go(
         file.write_bytes(bytes(1000))
         file.chmod(0o440)
         os.utime(file, tuple(time.time() - days * 86400 for days in ages[name]))
-    for limit, kept in (("", 4), ("0.0000035", 3), (".000002", 2), ("0", 0)):
+    by_age = (
+        [("0.0000035", 3), (".000002", 2)] if "NBUTILS_WINE" not in os.environ else []
+    )  # it sets no atime
+    for limit, kept in (("", 4), *by_age, ("0", 0)):
         monkeypatch.setenv("NBUTILS_COMPILED_GB", limit)
         cache.cached("model", KEY, pytest.fail)
         assert [name for name, file in files.items() if file.exists()] == list(ages)[:kept]

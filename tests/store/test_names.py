@@ -1,5 +1,7 @@
 """Every function that takes a place takes it as it is pasted."""
 
+import shutil
+
 import nbutils
 import numpy as np
 import openvino as ov
@@ -8,7 +10,7 @@ from nbutils.__main__ import main
 from nbutils.store.names import as_path, locate
 
 from tests.checkpoint.models import saved
-from tests.helpers import MINI, X, overflowing_model
+from tests.helpers import MINI, X, link_to_folder, overflowing_model
 from tests.results.samples import peft_result, write
 
 PASTED = ['"~/{}"', " ~/{} ", "'~/{}'\n"]
@@ -28,8 +30,10 @@ def test_sources_and_targets(home, pasted, monkeypatch):
     assert nbutils.fetch_model(typed("my llama")) == home / "my llama"
     assert nbutils.convert_checkpoint(typed("my llama"), typed("small")).target == home / "small"
 
-    (home / "sana").symlink_to(MINI / "sana")
-    assert nbutils.find_sana(typed("sana")).folder == MINI / "sana"
+    sana = MINI / "sana"
+    if not link_to_folder(home / "sana", sana):
+        sana = shutil.copytree(sana, home / "sana")
+    assert nbutils.find_sana(typed("sana")).folder == sana
 
     ov.save_model(overflowing_model(), home / "model.xml")
     np.savez(home / "x.npz", **X)

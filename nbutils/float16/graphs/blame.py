@@ -95,7 +95,7 @@ class Suspect:
         given, result = _largest(self.inputs), _largest(self.results)
         size = max(given, result)
         if self.step.name in self.emulator.plan.skipped:
-            kind, detail = "plugin", "OpenVINO 2026.4 skips two activations that follow a cast or a CumSum"
+            kind, detail = "plugin", "the GPU plugin skips two activations that follow a cast or a CumSum"
         elif kind == "underflow":
             detail = "it needs values too small for float16, which loses digits below 6e-05"
         elif kind == "rounding":

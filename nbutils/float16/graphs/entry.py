@@ -11,7 +11,7 @@ from nbutils.errors import RepairError
 from nbutils.float16.graphs.cures import Repair, cure
 from nbutils.float16.graphs.judging import judge
 from nbutils.float16.graphs.parts import Part, check_target, find_parts, folder_of, writing
-from nbutils.float16.graphs.plugin import release_warning
+from nbutils.float16.graphs.release import release_warning
 from nbutils.float16.graphs.stepping import in_float32
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.verdict import Float16Report

@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from nbutils.float16.graphs.patterns import over_last_axes
+from nbutils.float16.graphs.patterns import has_kernel_axes, over_channels
 from nbutils.float16.graphs.plugin import NORMS
+from nbutils.float16.graphs.release import SINCE_2026_5
 from nbutils.float16.graphs.rounding import Half, peak_of
 from nbutils.float16.graphs.stepping import Step
 from nbutils.float16.limits import FLOAT16_MAX
@@ -25,7 +26,7 @@ _TILE = 16  # a linear layer sums this many terms apart, before it adds them to 
 def even_in_float32(operation: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
     """log(1 + exp(x)) and log(softmax(x)) are computed as they stand, so float32's range ends them too."""
     if operation == "SoftPlus":
-        return np.where(x > _LARGEST_EXPONENT, np.float32(np.inf), result)
+        return result if SINCE_2026_5 else np.where(x > _LARGEST_EXPONENT, np.float32(np.inf), result)
     return np.where(result < 2 - _LARGEST_EXPONENT, np.float32(-np.inf), result)
 
 
@@ -59,8 +60,10 @@ def _norm(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
         axes, eps = tuple(arrays[1].ravel().tolist()), attributes["eps"]
     else:
         return half(exact(arrays))
-    if step.kind == "MVN" and not over_last_axes(step.node):
+    if step.kind == "MVN" and not has_kernel_axes(step.node):
         fails = peak_of(x - x.mean(axes, keepdims=True)) ** 2 > half.largest
+    elif step.kind == "MVN" and over_channels(step.node, 4):
+        fails = False  # this kernel stores no deviation
     else:
         eps = eps**2 if attributes.get("eps_mode") == "OUTSIDE_SQRT" else eps
         smallest = (half.scale / FLOAT16_MAX) ** 2 * half.underflows

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 import openvino as ov
+from nbutils.float16.graphs.release import SINCE_2026_5
 from nbutils.float16.limits import SMALLEST_NORMAL
 from nbutils.openvino.graph import (
     REARRANGING,
@@ -55,13 +56,20 @@ def _axes(node: ov.Node) -> list[int]:
     return sorted(axis if axis < 0 else axis - length for axis in axes.data.ravel().tolist())
 
 
-def over_last_axes(node: ov.Node) -> bool:
-    return bool(axes := _axes(node)) and axes[0] == -len(axes)
+def over_channels(node: ov.Node, *ranks: int) -> bool:
+    """Whether it is over axis 1 at one of these ranks, in a release that has a kernel for that."""
+    rank = node.get_input_partial_shape(0).rank
+    return SINCE_2026_5 and any(rank == ov.Dimension(n) and _axes(node) == [1 - n] for n in ranks)
+
+
+def has_kernel_axes(node: ov.Node) -> bool:
+    """Whether the plugin has a kernel for a layer norm over this node's axes."""
+    return (bool(axes := _axes(node)) and axes[0] == -len(axes)) or over_channels(node, 4)
 
 
 def lacks_kernel(node: ov.Node) -> bool:
     """These are written out in smaller operations, which get no mark."""
-    return kind(node) in ("NormalizeL2", "Einsum") or (kind(node) == "MVN" and not over_last_axes(node))
+    return kind(node) in ("NormalizeL2", "Einsum") or (kind(node) == "MVN" and not has_kernel_axes(node))
 
 
 def epsilon_of(node: ov.Node) -> float | None:
@@ -103,8 +111,9 @@ def fused_from(node: ov.Node) -> list[ov.Node]:
     if not (norm := written_out_norm(node)):
         return []
     if is_layer_norm(norm):
-        return norm if over_last_axes(norm[1]) or divides_by_epsilon(norm[2]) else []
-    return norm if _axes(norm[1]) == [-1] and (kind(norm[3]) == "Sqrt" or _exponent(norm[3]) == -0.5) else []
+        return norm if has_kernel_axes(norm[1]) or divides_by_epsilon(norm[2]) else []
+    has_kernel = _axes(norm[1]) == [-1] or over_channels(norm[1], 4, 5)
+    return norm if has_kernel and (kind(norm[3]) == "Sqrt" or _exponent(norm[3]) == -0.5) else []
 
 
 def divides_by_epsilon(node: ov.Node) -> list[ov.Node]:

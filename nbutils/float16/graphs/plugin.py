@@ -33,7 +33,6 @@ from nbutils.openvino.graph import (
     users,
 )
 
-COMPARED_RELEASES = ("2026.4", "2026.5")  # tests/software_gpu runs on each
 HELPER = "//"  # in the name of a node that the plugin adds, after that of the node that it serves
 NORMS = ("MVN", "GroupNormalization")
 _ACTIVATIONS = {
@@ -199,14 +198,3 @@ def _carried(node: ov.Node, factor: float, scaled: dict[str, float], constants: 
     if kind(node) in ("Add", "Concat"):
         return max(given) if kind(node) == "Add" else min(given)
     return given[0] if kind(node) in _CARRYING_A_FACTOR else 1
-
-
-def release_warning() -> list[str]:
-    """One line if the rules were not compared with the installed plugin, and otherwise none."""
-    release = ".".join(ov.get_version().split(".")[:2])
-    if release in COMPARED_RELEASES:
-        return []
-    return [
-        f"The emulation was compared with OpenVINO {' and '.join(COMPARED_RELEASES)}, not with your "
-        f"{release}: confirm this on your GPU."
-    ]

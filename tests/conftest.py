@@ -25,6 +25,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in _SLOW_FOLDERS or _SLOW_FIXTURES & {*item.fixturenames}:
             item.add_marker(pytest.mark.slow)
+    # Started last, a test of minutes would leave the other worker idle.
+    items.sort(key=lambda item: item.path.name not in ("test_stand_in.py", "test_installs.py"))
     gc.freeze()  # or each gc.collect() walks through every imported framework, for a second
 
 

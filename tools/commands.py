@@ -3,12 +3,13 @@
 import argparse
 import importlib.util
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from tools.install import ROOT, Environment
 
@@ -20,14 +21,15 @@ _NEEDS = {
     "hardware": ("nbclient", "ipykernel", "lazy_loader"),
 }
 _PACKAGES = {"xdist": "pytest-xdist", "importlinter": "import-linter"}
-_PYTEST_INTERRUPTED = 2
+_PYTEST = ("-m", "pytest", "--durations=15")
 _ON_GPU = "tests/software_gpu"
 # The checks that have tests/releases/NAME.txt first on the path.
 _RELEASES = {"newest releases": "newest", "oldest transformers": "oldest", "newest OpenVINO": "openvino"}
 _ON_NEWEST = (
     "tests/releases",
     "tests/checkpoint",
-    "tests/float16/modules",
+    "tests/float16/modules/test_judging.py",
+    "tests/float16/modules/test_repair.py",
     "tests/pytorch/placement",
     "tests/pytorch/shapes",
     "tests/pytorch/swin",
@@ -37,7 +39,7 @@ _ON_NEWEST = (
     "tests/test_docs.py::test_the_examples_run[swin]",
 )
 _ON_OLDEST = ("-m", "not slow", "tests/checkpoint", "tests/pytorch/swin")
-_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py",)
+_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py", "-k", "norm or soft or rms")  # the rules that differ
 
 
 def find_notebooks(names: list[str] | None = None) -> list[Path]:
@@ -82,12 +84,12 @@ def variables(python: Path) -> dict[str, str]:
     }
 
 
-def _call(arguments: list[str], python: Path, first: Path | None = None) -> int:
+def _call(arguments: list[str], python: Path, first: Path | None = None, log: IO[bytes] | None = None) -> int:
     """`first` is a folder of packages that win over the environment's."""
     environment = variables(python)
     if first:
         environment["PYTHONPATH"] = f"{first}{os.pathsep}{environment['PYTHONPATH']}"
-    with subprocess.Popen(arguments, cwd=ROOT, env=environment) as process:
+    with subprocess.Popen(arguments, cwd=ROOT, env=environment, stdout=log, stderr=log) as process:
         while True:
             try:
                 return process.wait()
@@ -95,44 +97,58 @@ def _call(arguments: list[str], python: Path, first: Path | None = None) -> int:
                 continue
 
 
-def _checks(python: Path, fast: bool) -> dict[str, list[str]]:
-    pytest = ["-m", "pytest", "--numprocesses=2", "--dist=worksteal"]
+def _stages(python: Path, fast: bool) -> list[dict[str, list[str]]]:
+    """The checks of a stage run two at a time, the longest first."""
     elsewhere = (_ON_GPU, "tests/releases", "tests/windows/test_jobs.py")
-    here = [*pytest, *(f"--ignore={path}" for path in elsewhere)]
-    checks = {
+    here = [*_PYTEST, "--numprocesses=2", "--dist=worksteal", *(f"--ignore={path}" for path in elsewhere)]
+    static = {
+        "mypy": ["-m", "mypy"],
         "ruff": ["-m", "ruff", "check"],
         "formatting": ["-m", "ruff", "format", "--check"],
         "imports": ["-c", "from importlinter.cli import lint_imports_command as run; run(['--no-logo'])"],
-        "mypy": ["-m", "mypy"],
     }
     if fast:
-        return checks | {"unit tests": [*here, "-m", "not slow"]}
-    on_gpu = ["-m", "tools.software_gpu", str(python), *pytest]
-    return checks | {
-        "tests and notebooks": here,
+        return [static, {"unit tests": [*here, "-m", "not slow"]}]
+    on_gpu = ["-m", "tools.software_gpu", str(python), *_PYTEST]
+    again = {
         "software GPU": [*on_gpu, _ON_GPU],
-        "newest releases": [*pytest, *_ON_NEWEST],
-        "oldest transformers": [*pytest, *_ON_OLDEST],
+        "newest releases": [*_PYTEST, *_ON_NEWEST],
+        "oldest transformers": [*_PYTEST, *_ON_OLDEST],
         "newest OpenVINO": [*on_gpu, *_ON_NEWEST_OPENVINO],
     }
+    return [{"tests and notebooks": here}, again | static]
+
+
+def _check(python: Path, name: str, arguments: list[str], first: Path | None, alone: bool) -> int:
+    """One that runs beside another prints all its output at its end."""
+    start = time.monotonic()
+    print(f"== {name} has started", flush=True)
+    with tempfile.TemporaryFile() as log:
+        status = _call([str(python), *arguments], python, first, None if alone else log)
+        log.seek(0)
+        said = log.read().decode(errors="replace")
+    print(f"{said}== {name} took {time.monotonic() - start:.0f} s\n", flush=True)
+    return status
 
 
 def _test(python: Path, fast: bool, releases: dict[str, Path]) -> int:
-    checks, failed = _checks(python, fast), []
-    if not fast and not releases:
-        checks = {name: arguments for name, arguments in checks.items() if name not in _RELEASES}
+    left_out, failed = _RELEASES.keys() - releases.keys(), []
+    if left_out and not fast:
         print("--current-env installs nothing, so the runs on other releases are left out.")
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("NBUTILS_TEST_CACHE", cache)  # the pytest runs share their conversions
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a spinning thread would starve the other worker
-        for name, arguments in checks.items():
-            print(f"\n== {name}", flush=True)
-            start = time.monotonic()
-            status = _call([str(python), *arguments], python, releases.get(name))
-            print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
-            failed += [name] * bool(status)
-            if status in (-signal.SIGINT, _PYTEST_INTERRUPTED):
-                break
+        pool = ThreadPoolExecutor(2)
+        try:
+            for stage in _stages(python, fast):
+                started = {
+                    name: pool.submit(_check, python, name, arguments, releases.get(name), len(stage) == 1)
+                    for name, arguments in stage.items()
+                    if name not in left_out
+                }
+                failed += [name for name, status in started.items() if status.result()]
+        finally:
+            pool.shutdown(cancel_futures=True)  # after Ctrl-C
     print(f"Failed: {', '.join(failed)}" if failed else "All checks passed.")
     return 1 if failed else 0
 

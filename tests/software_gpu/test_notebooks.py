@@ -4,8 +4,7 @@ from tests.helpers import python
 from tests.notebooks.running import run_copy, uses_openvino
 from tools.commands import find_notebooks
 
-# The later ones take longest, and an idle worker can only take over the end of the other's queue.
-NOTEBOOKS = [*filter(uses_openvino, reversed(find_notebooks()))]
+NOTEBOOKS = [*filter(uses_openvino, find_notebooks()[1:])]  # the last test runs the first
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)

@@ -103,6 +103,13 @@ def test_a_product_squares_the_stored_factor_unless_a_table_was_added(offset, ri
     assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == right
 
 
+@pytest.mark.parametrize("shape", [(2, 16, 4), (2, 16, 4, 4)])
+def test_a_norm_of_zeros_over_the_channels_is_right(shape):
+    model = graph(lambda x: ops.mvn(x, np.array([1]), True, 1e-12, "inside_sqrt"), shape)
+    inputs = {"x": np.float32(np.random.default_rng(0).normal(size=shape) * [0, 1, 1, 1])}
+    assert on_gpu(model, inputs).ok and check_float16(model, inputs).ok
+
+
 def test_t5s_position_buckets_shift_once_its_shapes_are_fixed():
     encoder, inputs = flan_t5("encoder", "Which river flows through Paris, and where does it end?")
     assert check_float16(encoder, inputs).ok

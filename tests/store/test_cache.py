@@ -114,9 +114,8 @@ def test_compiled_models_stay_within_their_limit_and_the_least_recently_used_go(
         file.write_bytes(bytes(1000))
         file.chmod(0o440)
         os.utime(file, tuple(time.time() - days * 86400 for days in ages[name]))
-    by_age = (
-        [("0.0000035", 3), (".000002", 2)] if "NBUTILS_WINE" not in os.environ else []
-    )  # it sets no atime
+    # Wine cannot set the time of reading.
+    by_age = [] if "NBUTILS_WINE" in os.environ else [("0.0000035", 3), (".000002", 2)]
     for limit, kept in (("", 4), *by_age, ("0", 0)):
         monkeypatch.setenv("NBUTILS_COMPILED_GB", limit)
         cache.cached("model", KEY, pytest.fail)

@@ -82,8 +82,8 @@ def test_every_magnitude(backend, dtype, view, bits):
 
 
 def test_ties_go_away_from_zero(backend):
-    below_half = np.nextafter(np.float32(0.5), 0).item()
-    below_tie = np.nextafter(np.float32(2.5), 0).item()
+    below_half = np.nextafter(np.float32(0.5), np.float32(0)).item()
+    below_tie = np.nextafter(np.float32(2.5), np.float32(0)).item()
     row = [127, 0.5, 1.5, 2.5, -0.5, -126.5, below_half, below_tie] * 5
     assert backend.quantize(torch.tensor([row])).values.tolist() == [[127, 1, 2, 3, -1, -127, 0, 2] * 5]
 

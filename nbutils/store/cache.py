@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def list_entries(match: str = "") -> list[Entry]:
     """The entries whose name contains `match`, in any case."""
     entries, root = [], cache_dir()
     for folder in sorted([*root.glob("nbutils-*"), *root.glob(".*partial-*/nbutils-*")]):
-        name = re.sub(r"\.partial-\d+$", "", folder.name)  # what the first release left when it was killed
+        name = re.sub(r"\.partial-\d+$", "", folder.name)  # its removal was cut short
         if _ENTRY_NAME.fullmatch(name) and folder.is_dir() and match.lower() in name.lower():
             path = root / folder.relative_to(root).parts[0]
             finished = path.name == name
@@ -152,8 +153,17 @@ def describe(match: str = "") -> str:
     return f"{text_table(rows)}\n{total} in {cache_dir()} (NBUTILS_CACHE_DIR moves it)".strip()
 
 
+def _remove(entry: Entry) -> None:
+    """Windows does not rename a folder whose files are open, so an entry that is in use stays whole."""
+    folder = entry.path.rename(entry.path.with_name(f"{entry.name}.partial-{time.time_ns()}"))
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            file.chmod(0o600)  # as in trim_compiled
+    shutil.rmtree(folder)
+
+
 def clear(match: str = "") -> str:
-    """Removes entries, except those that a running conversion is writing, and says what it did."""
+    """Removes entries, except those being written or held open on Windows, and says what it did."""
     entries = list_entries(match)
     if match and not entries:
         raise ValueError(f"no cache entry contains {match!r}; `nbutils cache list` shows them")
@@ -161,8 +171,10 @@ def clear(match: str = "") -> str:
     for entry in entries:
         try:
             with _lock(entry.name).acquire(timeout=0):
-                shutil.rmtree(entry.path)
+                _remove(entry)
             freed += entry.nbytes
         except Timeout:
             lines.append(f"Kept {entry.name}: a conversion is writing it.")
+        except OSError as error:
+            lines.append(f"Could not free {entry.name} ({error.strerror}): stop any notebook that uses it.")
     return "\n".join([*lines, f"Freed {byte_size(freed)} in {cache_dir()}"])

@@ -1,5 +1,6 @@
 """Each job that writes files, from start to end. test_stand_in.py runs these under Wine."""
 
+import gc
 import os
 import shutil
 
@@ -35,4 +36,16 @@ def test_the_mini_sana_is_converted_draws_and_is_cleared():
     sana = on_cpu_in_float32(nbutils.Sana(nbutils.convert_sana("mini-sprint")))
     assert read_picture(sana.generate("a red triangle")) == ("red", "triangle")
     del sana
-    assert "Kept" not in cache.clear() and cache.list_entries() == []
+    gc.collect()
+    assert cache.clear().startswith("Freed") and cache.list_entries() == []
+
+
+def test_clearing_takes_read_only_files_and_names_an_entry_that_is_in_use():
+    cache.compiled_dir().mkdir(parents=True)
+    (compiled := cache.compiled_dir() / "model.blob").write_text("as OpenVINO leaves it")
+    compiled.chmod(0o440)
+    entry = cache.cached("model", {}, lambda folder: (folder / "weights").write_text("open"))
+    with (entry / "weights").open():
+        said = cache.clear()
+    assert (f"Could not free {entry.name}" in said) == (os.name == "nt") and not compiled.exists()
+    assert cache.clear().startswith("Freed") and cache.list_entries() == []

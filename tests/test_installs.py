@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -59,12 +58,6 @@ class Clean:
 
     def torch_version(self):
         return next(metadata.distributions(name="torch", path=[str(self.packages)])).version
-
-    def borrow_torch(self):
-        """As on a vendor's image, torch is there first. Links save its gigabytes."""
-        for path in Path(sysconfig.get_path("purelib")).iterdir():
-            if re.match(r"torch(gen|-|$)|functorch|nvidia|triton|cuda", path.name):
-                (self.packages / path.name).symlink_to(path)
 
     def first_cells(self):
         """What the first cell of each notebook raises."""
@@ -139,7 +132,8 @@ def test_from_nothing_to_every_command(sources, kind, tmp_path):
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
     transformers.LlamaModel(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path / "llama")
-    clean.borrow_torch()
+    own_torch = metadata.version("torch").partition("+")[0]
+    clean.install(f"torch=={own_torch}")  # as on a vendor's image, it is there first
     clean.obey(clean.run("nbutils", "int8", "llama", "small", status=2))
     assert "Quantized 7 layers" in clean.run("nbutils", "int8", "llama", "small")
-    assert (clean.packages / "torch").is_symlink()
+    assert clean.torch_version() == own_torch

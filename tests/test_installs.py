@@ -130,6 +130,8 @@ def test_from_nothing_to_every_command(sources, kind, tmp_path):
     assert "grow" in json.dumps(json.loads(clean.run(*check, status=1)))
     assert "AUTO picks" in clean.run("nbutils", "devices")
 
+    if kind == "git":  # the rest does not depend on where the package came from
+        return
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
     transformers.LlamaModel(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path / "llama")
     own_torch = metadata.version("torch").partition("+")[0]

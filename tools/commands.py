@@ -38,7 +38,13 @@ _ON_NEWEST = (
     "tests/test_docs.py::test_the_examples_run[int8]",
     "tests/test_docs.py::test_the_examples_run[swin]",
 )
-_ON_OLDEST = ("-m", "not slow", "tests/checkpoint", "tests/pytorch/swin")
+_ON_OLDEST = (
+    "-m",
+    "not slow",
+    "tests/checkpoint",
+    "tests/pytorch/swin",
+    "--ignore=tests/checkpoint/test_files.py",
+)
 _ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py", "-k", "norm or soft or rms")  # the rules that differ
 
 
@@ -100,7 +106,7 @@ def _call(arguments: list[str], python: Path, first: Path | None = None, log: IO
 def _stages(python: Path, fast: bool) -> list[dict[str, list[str]]]:
     """The checks of a stage run two at a time, the longest first."""
     elsewhere = (_ON_GPU, "tests/releases", "tests/windows/test_jobs.py")
-    here = [*_PYTEST, "--numprocesses=2", "--dist=worksteal", *(f"--ignore={path}" for path in elsewhere)]
+    here = [*_PYTEST, "--dist=worksteal", *(f"--ignore={path}" for path in elsewhere)]
     static = {
         "mypy": ["-m", "mypy"],
         "ruff": ["-m", "ruff", "check"],
@@ -108,7 +114,7 @@ def _stages(python: Path, fast: bool) -> list[dict[str, list[str]]]:
         "imports": ["-c", "from importlinter.cli import lint_imports_command as run; run(['--no-logo'])"],
     }
     if fast:
-        return [static, {"unit tests": [*here, "-m", "not slow"]}]
+        return [static, {"unit tests": [*here, "--numprocesses=2", "-m", "not slow"]}]
     on_gpu = ["-m", "tools.software_gpu", str(python), *_PYTEST]
     again = {
         "software GPU": [*on_gpu, _ON_GPU],
@@ -116,7 +122,8 @@ def _stages(python: Path, fast: bool) -> list[dict[str, list[str]]]:
         "oldest transformers": [*_PYTEST, *_ON_OLDEST],
         "newest OpenVINO": [*on_gpu, *_ON_NEWEST_OPENVINO],
     }
-    return [{"tests and notebooks": here}, again | static]
+    # A third worker has a core while another waits for a browser, Wine or a download.
+    return [{"tests and notebooks": [*here, "--numprocesses=3"]}, again | static]
 
 
 def _check(python: Path, name: str, arguments: list[str], first: Path | None, alone: bool) -> int:

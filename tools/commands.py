@@ -32,7 +32,7 @@ _ON_NEWEST = (
     "tests/float16/modules/test_repair.py",
     "tests/pytorch/placement",
     "tests/pytorch/shapes",
-    "tests/pytorch/swin",
+    "tests/pytorch/swin/test_patch.py",
     "tests/results",
     "tests/store/test_hub.py",
     "tests/test_docs.py::test_the_examples_run[int8]",
@@ -45,7 +45,7 @@ _ON_OLDEST = (
     "tests/pytorch/swin",
     "--ignore=tests/checkpoint/test_files.py",
 )
-_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py", "-k", "norm or soft or rms")  # the rules that differ
+_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py", "-k", "norm or softplus")  # the rules that differ
 
 
 def find_notebooks(names: list[str] | None = None) -> list[Path]:

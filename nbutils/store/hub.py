@@ -10,7 +10,8 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.utils import filter_repo_objects
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
 from nbutils.store.folders import file_sizes, read_object
@@ -66,6 +67,26 @@ def look_up(name: str, *, sizes: bool = False) -> Listing:
         return Listing(name, absence=_absence(error))
 
 
+def _snapshot(
+    listing: Listing, patterns: list[str], ignored: list[str], revision: str | None, bar: Any
+) -> Path:
+    options: dict[str, Any] = {
+        "revision": revision,
+        "local_files_only": bool(listing.absence),
+        "tqdm_class": bar,
+    }
+    chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
+    try:
+        return Path(huggingface_hub.snapshot_download(listing.name, **options, **chosen))
+    except HfHubHTTPError as error:
+        # The client lists the files again, at an address that some mirrors of the hub do not serve.
+        files = [*filter_repo_objects(listing.sizes, **chosen)]
+        if not (files and "/tree/" in error.response.url.path):
+            raise
+    paths = [huggingface_hub.hf_hub_download(listing.name, file, **options) for file in files]
+    return Path(paths[0]).parents[files[0].count("/")]
+
+
 def download(
     listing: Listing, patterns: Sequence[str], ignored: Sequence[str] = (), revision: str | None = None
 ) -> Path:
@@ -78,14 +99,7 @@ def download(
             bars.append(self)
 
     try:
-        folder = huggingface_hub.snapshot_download(
-            listing.name,
-            revision=revision,
-            allow_patterns=list(patterns),
-            ignore_patterns=list(ignored),
-            local_files_only=bool(listing.absence),
-            tqdm_class=Bar,
-        )
+        return _snapshot(listing, list(patterns), list(ignored), revision, Bar)
     except Exception as error:
         if listing.absence and (cached := getattr(error, "snapshot_path", None)):
             return Path(cached)  # the client refuses it for any missing file, even a README
@@ -97,7 +111,6 @@ def download(
     finally:
         for bar in reversed(bars):  # the client leaves its own open
             bar.close()
-    return Path(folder)
 
 
 def snapshots(name: str) -> list[Path]:

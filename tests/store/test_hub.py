@@ -55,6 +55,14 @@ def test_offline_a_file_that_was_never_fetched_does_not_hide_the_rest(served):
     assert hub.download(hub.Listing("some/model", absence="it is offline"), ["*"]) == folder
 
 
+def test_a_mirror_that_lists_a_model_but_serves_no_tree(served):
+    served.tree_status = 404
+    folder = nbutils.fetch_model("some/model")
+    assert {path.name: path.read_text() for path in folder.iterdir()} == MODEL
+    served.status = 503
+    assert nbutils.fetch_model("some/model") == folder
+
+
 def test_no_progress_bar_is_left_open(served, monkeypatch):
     bars, start = [], hub.PassingBar.__init__
     monkeypatch.setattr(

@@ -4,13 +4,19 @@ import glob
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent import futures
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
 from huggingface_hub.utils import filter_repo_objects
 from nbutils.errors import UnavailableError
 from nbutils.store.exporting import PassingBar
@@ -76,13 +82,13 @@ def _snapshot(
         "tqdm_class": bar,
     }
     chosen: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ignored}
-    try:
-        return Path(huggingface_hub.snapshot_download(listing.name, **options, **chosen))
-    except HfHubHTTPError as error:
-        # The client lists the files again, at an address that some mirrors of the hub do not serve.
-        files = [*filter_repo_objects(listing.sizes, **chosen)]
-        if not (files and "/tree/" in error.response.url.path):
-            raise
+    files = [*filter_repo_objects(listing.sizes, **chosen)]
+    # The client lists the files again, at an address that some mirrors of the hub do not serve.
+    # It then raises, or gives whatever is cached.
+    with suppress(HfHubHTTPError, LocalEntryNotFoundError) if files else nullcontext():
+        folder = Path(huggingface_hub.snapshot_download(listing.name, **options, **chosen))
+        if not files or any((folder / file).exists() for file in files):
+            return folder
     paths = [huggingface_hub.hf_hub_download(listing.name, file, **options) for file in files]
     return Path(paths[0]).parents[files[0].count("/")]
 

@@ -23,6 +23,7 @@ _NEEDS = {
 _PACKAGES = {"xdist": "pytest-xdist", "importlinter": "import-linter"}
 _PYTEST = ("-m", "pytest", "--durations=15")
 _ON_GPU = "tests/software_gpu"
+_VERDICTS = f"{_ON_GPU}/test_verdict.py"
 # The checks that have tests/releases/NAME.txt first on the path.
 _RELEASES = {"newest releases": "newest", "oldest transformers": "oldest", "newest OpenVINO": "openvino"}
 _ON_NEWEST = (
@@ -45,7 +46,7 @@ _ON_OLDEST = (
     "tests/pytorch/swin",
     "--ignore=tests/checkpoint/test_files.py",
 )
-_ON_NEWEST_OPENVINO = (f"{_ON_GPU}/test_verdict.py", "-k", "norm or softplus")  # the rules that differ
+_ON_NEWEST_OPENVINO = (_VERDICTS, "-k", "norm or softplus")  # the rules that differ
 
 
 def find_notebooks(names: list[str] | None = None) -> list[Path]:
@@ -117,8 +118,9 @@ def _stages(python: Path, fast: bool) -> list[dict[str, list[str]]]:
         return [static, {"unit tests": [*here, "--numprocesses=2", "-m", "not slow"]}]
     on_gpu = ["-m", "tools.software_gpu", str(python), *_PYTEST]
     again = {
-        "software GPU": [*on_gpu, _ON_GPU],
+        "software GPU": [*on_gpu, _ON_GPU, f"--ignore={_VERDICTS}"],
         "newest releases": [*_PYTEST, *_ON_NEWEST],
+        "verdicts on the software GPU": [*on_gpu, _VERDICTS],
         "oldest transformers": [*_PYTEST, *_ON_OLDEST],
         "newest OpenVINO": [*on_gpu, *_ON_NEWEST_OPENVINO],
     }

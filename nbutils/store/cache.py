@@ -135,7 +135,7 @@ def list_entries(match: str = "") -> list[Entry]:
     """The entries whose name contains `match`, in any case."""
     entries, root = [], cache_dir()
     for folder in sorted([*root.glob("nbutils-*"), *root.glob(".*partial-*/nbutils-*")]):
-        name = re.sub(r"\.partial-\d+$", "", folder.name)  # its removal was cut short
+        name = re.sub(r"\.partial-\d+$", "", folder.name)  # left by an interrupted removal or build
         if _ENTRY_NAME.fullmatch(name) and folder.is_dir() and match.lower() in name.lower():
             path = root / folder.relative_to(root).parts[0]
             finished = path.name == name
@@ -158,7 +158,7 @@ def _remove(entry: Entry) -> None:
     folder = entry.path.rename(entry.path.with_name(f"{entry.name}.partial-{time.time_ns()}"))
     for file in folder.rglob("*"):
         if file.is_file() and not file.is_symlink():
-            file.chmod(0o600)  # as in trim_compiled
+            file.chmod(0o600)  # Windows cannot delete a read-only file
     shutil.rmtree(folder)
 
 

@@ -108,7 +108,7 @@ def download(
         return _snapshot(listing, list(patterns), list(ignored), revision, Bar)
     except Exception as error:
         if listing.absence and (cached := getattr(error, "snapshot_path", None)):
-            return Path(cached)  # the client refuses it for any missing file, even a README
+            return Path(cached)  # offline, the client raises if any file is missing, even a README
         if getattr(error, "errno", None):  # the disk's fault, not the hub's
             raise
         if type(error) in (OSError, RuntimeError):  # Xet's for a full disk; a network fault has a subclass

@@ -50,7 +50,7 @@ def _cured(part: Part, tolerance: float) -> Repair:
 
 
 def _summary(part: Part, repair: Repair, saved: Path | None) -> str:
-    """Holds the repair, or the file that it was saved in, against the original."""
+    """Compares the repair, or the file that it was saved in, with the original."""
     prefix, error = f"{part.name}: " * bool(part.name), percent(repair.verdict.relative_error)
     guessed = f" {part.origin}" * ("GUESSED" in part.origin)
     if not repair.changes:

@@ -4,7 +4,7 @@ import openvino as ov
 
 _COMPARED = ("2026.4", "2026.5")  # by tests/software_gpu/test_verdict.py
 _INSTALLED = ".".join(ov.get_version().split(".")[:2])
-# It made SoftPlus stable, and added kernels for norms over the channels.
+# 2026.5 made SoftPlus stable, and added kernels for norms over the channels.
 SINCE_2026_5 = tuple(map(int, _INSTALLED.split("."))) >= (2026, 5)
 
 

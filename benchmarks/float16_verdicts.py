@@ -11,7 +11,7 @@ from typing import Any
 
 import nbutils
 import openvino as ov
-from nbutils.float16.graphs.parts import find_parts, folder_of
+from nbutils.float16.openvino.parts import find_parts, folder_of
 from nbutils.report import percent
 
 from tests.float16.cases import CASES, converted

@@ -16,8 +16,8 @@ import nbutils
 import numpy as np
 import torch
 import transformers
-from nbutils.float16.material import photograph
-from nbutils.float16.modules.folders import load, made_inputs
+from nbutils.models.inputs import photograph
+from nbutils.models.pytorch_model import load, made_inputs
 from nbutils.report import percent, text_table
 from PIL import Image
 from sklearn.datasets import load_sample_image

@@ -1,3 +1,5 @@
+from .audit.placement.audit import audit_placement as audit_placement
+from .audit.shapes.audit import audit_shapes as audit_shapes
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .checkpoint.load import load_quantized as load_quantized
 from .errors import RepairError as RepairError
@@ -5,11 +7,11 @@ from .errors import expect as expect
 from .extras import require as require
 from .float16.api import check_float16 as check_float16
 from .float16.api import repair_float16 as repair_float16
-from .float16.graphs.emulation import emulate_float16 as emulate_float16
-from .float16.graphs.overflow import find_overflow as find_overflow
-from .float16.graphs.repair import repair_overflow as repair_overflow
-from .float16.modules.arithmetic import gpu_arithmetic as gpu_arithmetic
-from .float16.modules.arithmetic import half_except as half_except
+from .float16.openvino.emulation import emulate_float16 as emulate_float16
+from .float16.openvino.overflow import find_overflow as find_overflow
+from .float16.openvino.repair_overflow import repair_overflow as repair_overflow
+from .float16.pytorch.arithmetic import gpu_arithmetic as gpu_arithmetic
+from .float16.pytorch.arithmetic import half_except as half_except
 from .kernels.group_norm.dispatch import group_norm as group_norm
 from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
 from .kernels.group_norm.layouts import from_blocked as from_blocked
@@ -21,12 +23,12 @@ from .kernels.int8.paddle import weight_dequantize as weight_dequantize
 from .kernels.int8.paddle import weight_quantize as weight_quantize
 from .kernels.int8.paddle import weight_unpack as weight_unpack
 from .kernels.int8.quantized import quantize as quantize
-from .openvino.compare import compare_to_cpu as compare_to_cpu
+from .models.compare_device import compare_to_cpu as compare_to_cpu
+from .models.export import export_model as export_model
 from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config
 from .openvino.devices import Device as Device
 from .openvino.devices import resolve_device as resolve_device
-from .openvino.export import export_model as export_model
 from .openvino.fusion import fuse_group_norm as fuse_group_norm
 from .openvino.pipelines import configure_pipeline as configure_pipeline
 from .openvino.pipelines import record_inputs as record_inputs
@@ -39,8 +41,6 @@ from .pytorch.devices import mark_step as mark_step
 from .pytorch.devices import synchronize as synchronize
 from .pytorch.devices import torch_device as torch_device
 from .pytorch.measuring import measure as measure
-from .pytorch.placement.audit import audit_placement as audit_placement
-from .pytorch.shapes.audit import audit_shapes as audit_shapes
 from .pytorch.swin.patch import patch_swin as patch_swin
 from .results.load import load_results as load_results
 from .results.ranking import pareto_front as pareto_front

@@ -40,9 +40,9 @@ def _check(arguments: argparse.Namespace) -> int:
     as_pytorch = is_pytorch(arguments.model, arguments.runtime, arguments.device)
     with naming_missing_extra("nbutils check", "float16" if as_pytorch else None):
         if as_pytorch:
-            from nbutils.float16.modules.entry import command
+            from nbutils.float16.pytorch.backend import command
         else:
-            from nbutils.float16.graphs.command import command
+            from nbutils.float16.openvino.on_device import command
         outcome = command(
             arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
         )

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.checkpoint.models import IDS, saved
-from tests.float16.modules.models import Lines, changed, half_error, linear, sample, spiked
+from tests.float16.pytorch.models import Lines, changed, half_error, linear, sample, spiked
 from tests.pytorch.swin.models import build, picture
 from tests.pytorch.training import BATCH, network
 

@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 
 import pytest
+from nbutils.audit.placement.report import Event, PlacementReport
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
-from nbutils.float16.graphs.overflow import OverflowReport, TensorPeak
-from nbutils.openvino.compare import Comparison
-from nbutils.pytorch.placement.report import Event, PlacementReport
+from nbutils.float16.openvino.overflow import OverflowReport, TensorPeak
+from nbutils.models.compare_device import Comparison
 
 NAME = "<b>&"
 REPORTS = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbutils.checkpoint.format import with_quantization
-from nbutils.checkpoint.outline import natural_order
+from nbutils.checkpoint.layers import natural_order
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source

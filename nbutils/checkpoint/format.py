@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any
 
-from nbutils.checkpoint.outline import Outline, Place, Tower
+from nbutils.checkpoint.layers import Outline, Place, Tower
 from nbutils.kernels.int8.scheme import Scheme
 
 KEY = "quantization_config"

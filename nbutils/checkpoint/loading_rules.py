@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import transformers
-from nbutils.checkpoint.outline import natural_order
+from nbutils.checkpoint.layers import natural_order
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key

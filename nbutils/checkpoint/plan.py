@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbutils.checkpoint.format import KEY, describe, without_quantization
-from nbutils.checkpoint.outline import CONVERTED, COPY, LLAMA_LIKE, Outline, Place, by_names
+from nbutils.checkpoint.layers import CONVERTED, COPY, LLAMA_LIKE, Outline, Place, by_names
 from nbutils.checkpoint.source import Source, already_quantized
 from nbutils.checkpoint.tensor_files import Tensor, same_bytes
 from nbutils.kernels.int8.scheme import Scheme

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbutils.checkpoint.outline import CONVERTED
+from nbutils.checkpoint.layers import CONVERTED
 from nbutils.report import Report, Rows, byte_size, html_table, text_table
 
 _HOW_TO_LOAD = {

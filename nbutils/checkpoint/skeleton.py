@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import transformers
+from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, Outline, Place, Tower
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
-from nbutils.checkpoint.outline import EMBEDDING, HEAD, UNUSED, VECTOR, Outline, Place, Tower
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
 

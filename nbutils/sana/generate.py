@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import torch
-from nbutils.float16.graphs.emulation import EmulatedModel
-from nbutils.float16.graphs.marks import STAMP
+from nbutils.float16.openvino.emulation import EmulatedModel
+from nbutils.float16.openvino.runtime_info import STAMP
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbutils.float16.graphs.overflow import OverflowReport, find_overflow
-from nbutils.float16.graphs.repair import RepairError, repair_overflow
 from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.openvino.overflow import OverflowReport, find_overflow
+from nbutils.float16.openvino.repair_overflow import RepairError, repair_overflow
 from nbutils.openvino.config import PRECISION, merge_per_device, settings_for
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample

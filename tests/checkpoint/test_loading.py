@@ -8,7 +8,7 @@ import nbutils
 import pytest
 import torch
 import transformers as tf
-from nbutils.checkpoint import outline, plan, skeleton
+from nbutils.checkpoint import layers, plan, skeleton
 from nbutils.checkpoint.loading_rules import LoadingRules
 from nbutils.checkpoint.source import open_source
 from nbutils.checkpoint.tensor_files import read_header
@@ -233,7 +233,7 @@ def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monke
     assert is_close == (TRANSFORMERS > (5, 15))
 
 
-@pytest.mark.parametrize("kind", outline.LLAMA_LIKE)
+@pytest.mark.parametrize("kind", layers.LLAMA_LIKE)
 @pytest.mark.parametrize("auto", [tf.AutoModel, tf.AutoModelForCausalLM], ids=["base", "head"])
 def test_names_alone_agree_with_transformers(kind, auto, tmp_path):
     auto.from_config(tf.AutoConfig.for_model(kind, **DECODER)).save_pretrained(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from nbutils.checkpoint.format import KEY, describe, without_quantization
-from nbutils.checkpoint.outline import Outline, Tower
+from nbutils.checkpoint.layers import Outline, Tower
 from nbutils.kernels.int8.scheme import Scheme
 
 from tests.checkpoint.models import TEXT, VISION, edit_json, outputs, relative_error, saved

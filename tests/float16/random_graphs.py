@@ -3,7 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.float16.graphs.marks import STAMP
+from nbutils.float16.openvino.runtime_info import STAMP
 
 from tests.helpers import rms_norm
 

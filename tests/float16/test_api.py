@@ -120,7 +120,7 @@ def test_a_mistake_is_one_line_in_a_notebook(call, arguments, options, cause, tm
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("nbutils.float16.graphs.entry.judge", lambda *_: int("x"))
+    monkeypatch.setattr("nbutils.float16.openvino.backend.judge", lambda *_: int("x"))
     with pytest.raises(ValueError, match="invalid literal") as raised:
         nbutils.check_float16(overflowing_model(), X)
     assert not hasattr(raised.value, "_render_traceback_")
@@ -186,7 +186,7 @@ def test_an_openvino_that_the_emulation_was_not_compared_with_is_named(monkeypat
         ]
 
     assert said() == [False] * 3
-    monkeypatch.setattr("nbutils.float16.graphs.release._INSTALLED", "2027.0")
+    monkeypatch.setattr("nbutils.float16.openvino.release._INSTALLED", "2027.0")
     assert said() == [True] * 3
 
 

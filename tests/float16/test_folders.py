@@ -9,7 +9,7 @@ import torch
 import transformers
 from nbutils import check_float16, repair_float16
 from nbutils.__main__ import main
-from nbutils.float16.graphs.marks import STAMP
+from nbutils.float16.openvino.runtime_info import STAMP
 
 from tests.helpers import MINI, from_hub, on_cpu_in_float32
 from tests.mock_hub import serving

@@ -19,7 +19,7 @@ def error_at_999(xml, table):
 @pytest.mark.parametrize("steps", [128, 127])
 def test_a_pipeline_exported_in_float16_keeps_its_frequencies(steps, tmp_path, monkeypatch, empty_cache):
     table, part = 1e4 ** (-np.arange(128) / steps), "transformer/openvino_model.xml"
-    monkeypatch.setattr("nbutils.openvino.export.run_exporter", lambda *a: save_sines(table, a[-1] / part))
+    monkeypatch.setattr("nbutils.models.export.run_exporter", lambda *a: save_sines(table, a[-1] / part))
     save_sines(table, tmp_path / "stock.xml")
     folder = nbutils.export_model(MINI / "sana", "text-to-image", weight_format="fp16")
     assert error_at_999(folder / part, table) < 1e-3 < 0.1 < error_at_999(tmp_path / "stock.xml", table)

@@ -9,9 +9,9 @@ import nbutils
 import pytest
 import torch
 import transformers
+from nbutils.audit.call import same_random_state
 from nbutils.checkpoint.weight import QuantizedWeight
 from nbutils.pytorch.devices import present_devices
-from nbutils.pytorch.watching.call import same_random_state
 
 from tests.checkpoint.models import outputs, relative_error, saved
 from tools.commands import find_notebooks

@@ -8,7 +8,7 @@ import openvino.opset13 as ops
 import pytest
 from nbutils import compare_to_cpu, find_overflow, repair_overflow
 from nbutils.__main__ import main
-from nbutils.float16.graphs.marks import STAMP
+from nbutils.float16.openvino.runtime_info import STAMP
 
 from tests.helpers import (
     X,

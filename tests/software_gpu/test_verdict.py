@@ -6,7 +6,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 from nbutils import RepairError, check_float16, compare_to_cpu, repair_float16
-from nbutils.float16.graphs.marks import STAMP, keep_in_float32
+from nbutils.float16.openvino.runtime_info import STAMP, keep_in_float32
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.float16.random_graphs import random_graph

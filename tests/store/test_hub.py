@@ -5,7 +5,7 @@ import socket
 import huggingface_hub
 import nbutils
 import pytest
-from nbutils.openvino import export
+from nbutils.models import export
 from nbutils.store import hub
 
 from tests.helpers import MINI

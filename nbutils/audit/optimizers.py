@@ -1,0 +1,97 @@
+"""Lets `run` step the optimizers, schedulers and gradient scalers around it, and winds them back."""
+
+import copy
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from nbutils.audit.locations import frames, owner_of
+from nbutils.audit.model_state import CONTAINERS, Move, refill, unwatched
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+
+def _family(kind: type) -> set[type]:
+    return {kind}.union(*map(_family, kind.__subclasses__()))
+
+
+def _containers(value: Any, seen: set[int]) -> Iterator[dict | list]:
+    if type(value) in CONTAINERS and id(value) not in seen:
+        seen.add(id(value))
+        yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _containers(item, seen)
+
+
+def _weights(owner: Any) -> list[torch.Tensor]:
+    return [weight for group in vars(owner).get("param_groups", ()) for weight in group["params"]]
+
+
+class _Snapshot:
+    """Of Python's side alone: writes to tensors are undone elsewhere."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.contents = [(container, copy.copy(container)) for container in _containers(vars(owner), set())]
+        self.gradients = [(weight, weight.grad) for weight in _weights(owner)]
+
+    def restore(self, borrowed: set[int]) -> None:
+        for container, contents in self.contents:
+            refill(container, contents)
+        for weight, gradient in self.gradients:
+            if id(weight) not in borrowed:
+                weight.grad = gradient
+
+
+class Optimizers:
+    """Make it before the model is borrowed. `run` can reach these in any way, so it asks the collector."""
+
+    def __init__(self, model: torch.nn.Module, move: Move, until: ExitStack) -> None:
+        kinds = _family(Optimizer) | _family(LRScheduler) | _family(torch.amp.GradScaler)
+        self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
+        self.borrowed, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
+        self.stepped: set[int] = set()
+        self.steps, self.met_idle_scaler = 0, False
+        until.callback(self._restore)
+        for scaler in (s.owner for s in self.snapshots.values() if isinstance(s.owner, torch.amp.GradScaler)):
+            vars(scaler).update({k: move(v.data) for k, v in vars(scaler).items() if torch.is_tensor(v)})
+        until.enter_context(register_optimizer_step_pre_hook(self._before_step))
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if threading.get_ident() != self.thread:
+            return
+        self.steps += 1
+        if id(optimizer) in self.stepped:
+            return
+        self.stepped.add(id(optimizer))
+        scalers = [owner for owner in map(owner_of, frames()) if isinstance(owner, torch.amp.GradScaler)]
+        self.met_idle_scaler |= not all(scaler.is_enabled() for scaler in scalers)
+        with unwatched():
+            if id(optimizer) not in self.snapshots:  # made during the audit, and perhaps kept after it
+                self.snapshots[id(optimizer)] = _Snapshot(optimizer)
+                self.snapshots[id(optimizer)].gradients.clear()
+            self._move_state(optimizer)
+
+    def _move_state(self, optimizer: Optimizer) -> None:
+        """By the rule of `load_state_dict`: the step count stays on the host unless a kernel needs it."""
+        for group in optimizer.param_groups:
+            counts_on_device = group.get("fused") or group.get("capturable")
+            for weight in group["params"]:
+                state = optimizer.state.get(weight, {})
+                for name, value in state.items():
+                    is_elsewhere = isinstance(value, torch.Tensor) and value.device != weight.device
+                    if is_elsewhere and (name != "step" or counts_on_device):
+                        state[name] = self.move(value.data)
+
+    def _restore(self) -> None:
+        """Those of other models, which another thread may be training, are left alone."""
+        for snapshot in self.snapshots.values():
+            optimizer = snapshot.owner
+            while "optimizer" in vars(optimizer):  # a scheduler, or accelerate's wrapper
+                optimizer = optimizer.optimizer
+            is_ours = id(optimizer) in self.stepped or self.borrowed & set(map(id, _weights(optimizer)))
+            if is_ours or isinstance(optimizer, torch.amp.GradScaler):
+                snapshot.restore(self.borrowed)

@@ -1,0 +1,110 @@
+"""Makes a call twice, and records the second."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from nbutils.audit.call import Call, Run, own_copy, same_random_state
+from nbutils.audit.model_state import copied
+from nbutils.audit.placement import stand_in
+from nbutils.audit.placement.captured_tensors import Surroundings
+from nbutils.audit.placement.copies import ExplicitCopies, also_in_backward
+from nbutils.audit.placement.device_alias import as_an_accelerator
+from nbutils.audit.placement.recorder import Recorder
+from nbutils.audit.placement.report import PlacementReport
+from nbutils.pytorch.devices import synchronize, torch_device
+
+
+def _choose_device(call: Call, device: str | torch.device | None) -> torch.device:
+    if device is not None:
+        return torch_device(device)
+    in_use = call.devices
+    if len(in_use) > 1:
+        raise ValueError(f"the model is spread over {sorted(map(str, in_use))}: pass one of them as device")
+    return in_use[0] if in_use else torch_device()
+
+
+def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
+    yield from call.unseen()
+    if recorder.saw_backward and not stepped:
+        yield "an optimizer's step: none was taken"
+    if call.optimizers and call.optimizers.met_idle_scaler:
+        yield "the gradient scaler, which is turned off here. Turned on, it waits once in each step"
+    if stand_in.StandInTensor.used_in_threads:
+        yield "the work of other threads"
+    if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in call.module.modules()):
+        yield "what torch.compile makes of the model, which ran uncompiled"
+    yield from (f"{what}, at {'; '.join(lines)}" for what, lines in recorder.unseen.items())
+
+
+def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = False) -> PlacementReport:
+    on_stand_in = device.type == "cpu"
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
+
+    warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
+    recorder = Recorder(call.places)
+    with ExitStack() as loan, ExitStack() as modes:
+        loan.enter_context(stand_in.running())
+        guard = call.prepare(device, move, loan)
+        if call.run:
+            call.places.count_calls()
+        # Each mode passes its operations on to those that were entered before it.
+        modes.enter_context(stand_in.Kernels(guard) if on_stand_in else guard)
+        if on_stand_in:
+            modes.enter_context(stand_in.DataAssignments())
+        modes.enter_context(recorder)
+        modes.enter_context(ExplicitCopies(recorder))
+        if on_stand_in and call.run:
+            modes.enter_context(Surroundings(recorder, guard, loan))
+        if on_stand_in and not cpu_branches:
+            modes.enter_context(as_an_accelerator(recorder))
+        modes.enter_context(also_in_backward())
+        with same_random_state(device):
+            call(warm_up)
+            synchronize(device)
+        recorder.restart()
+        steps_before = call.optimizers and call.optimizers.steps
+        output = call(measured)
+        modes.close()
+        synchronize(device)
+        stepped = bool(call.optimizers and call.optimizers.steps != steps_before)
+        unseen = list(_unseen(call, recorder, stepped))
+        if on_stand_in or call.run:  # a weight that it returns is about to be wound back
+            output = copied(output, lambda tensor: stand_in.unwrap(tensor).detach().clone())
+    called = "call of run" if call.run else "forward pass"
+    if not call.run and call.model is not call.module:
+        called = f"call of {getattr(call.model, '__name__', 'the method')}"
+    name = "stand-in" if on_stand_in else str(device)
+    return PlacementReport(name, recorder.events, recorder.operations, output, cpu_branches, called, unseen)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def audit_placement(
+    model: torch.nn.Module | Callable[..., Any],
+    inputs: Any,
+    device: str | torch.device | None = None,
+    *,
+    run: Run | None = None,
+) -> PlacementReport:
+    """Records each upload and each forced sync in one warmed-up `model(**inputs)`, without gradients.
+
+    `model` may be a module's method, such as `generate`. `run(model, inputs)` replaces the call, and may
+    do a whole training step, twice. The model, its optimizer and the inputs are left as they were.
+
+    `device` defaults to the accelerator that the model is on, or else the best one present. The CPU has no
+    host traffic, so it means the stand-in device.
+    """
+    call = Call(model, run)
+    call.check(inputs)
+    chosen = _choose_device(call, device)
+    try:
+        return _record(call, inputs, chosen)
+    except (RuntimeError, ImportError) as error:
+        if chosen.type != "cpu" or isinstance(error, stand_in.PlacementError):
+            raise
+    # The model's branch for accelerators may need what the stand-in lacks: a kernel, or a generator.
+    return _record(call, inputs, chosen, cpu_branches=True)

@@ -1,0 +1,73 @@
+"""Moves what `run` closes over to the stand-in, along with the model.
+
+On a machine with no accelerator, a script's `device` is the CPU, and so is all that it has put there. On a
+machine with one, both would be the accelerator. This reads them so, outside the model, and says where.
+"""
+
+import dis
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from types import CodeType
+from typing import Any
+
+import torch
+from nbutils.audit.locations import TORCH, frames
+from nbutils.audit.model_state import lend
+from nbutils.audit.placement.recorder import Recorder
+from nbutils.audit.placement.stand_in import DEVICE, HOST, PlacementError, StandInTensor, wrap
+from nbutils.audit.undo_writes import UndoingWrites
+from nbutils.pytorch.tracing import tensors_in
+from torch.overrides import TorchFunctionMode
+
+_MODULE_TO = os.path.join(TORCH, "nn", "modules", "module.py")
+_GET_DEVICE = torch.Tensor.device.__get__
+
+
+@cache
+def _spells_out_cpu(code: CodeType, line: int, offset: int) -> bool:
+    """Whether the call that starts on that line has the text "cpu" in it. It may have no source file."""
+    start = min(begin for begin, _, number in code.co_lines() if number == line)
+    loads = (step for step in dis.get_instructions(code) if start <= step.offset <= offset)
+    return any(step.opname == "LOAD_CONST" and step.argval == "cpu" for step in loads)
+
+
+class Surroundings(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, guard: UndoingWrites, until: ExitStack) -> None:
+        super().__init__()
+        self.recorder, self.guard, self.until = recorder, guard, until
+
+    def _meaning(self, value: Any) -> Any:
+        if not isinstance(value, str | torch.device) or value is HOST or str(value) != "cpu":
+            return value
+        caller = next((frame for frame in frames() if frame.f_code.co_filename != _MODULE_TO), None)
+        if not caller or caller.f_code.co_filename.startswith(TORCH):
+            return value
+        if _spells_out_cpu(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
+            return value
+        self.recorder.miss("whether a variable that holds the CPU means the device, as the audit took it to")
+        return DEVICE
+
+    def _is_in_the_model(self) -> bool:
+        return self.recorder.places.here().phase == "forward"
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _GET_DEVICE:  # this very object stands for the host, wherever it is passed on
+            return HOST if (device := func(*args)) == HOST else device
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to:
+            args = tuple(map(self._meaning, args))
+        if "device" in kwargs and func is not torch._C._nn._parse_to:
+            kwargs = kwargs | {"device": self._meaning(kwargs["device"])}
+        try:
+            return func(*args, **kwargs)
+        except PlacementError:
+            on_host = [t for t in tensors_in([*args, *kwargs.values()]) if not isinstance(t, StandInTensor)]
+            older = {id(tensor): tensor for tensor in on_host if self.guard.is_old(tensor)}
+            if not older or self._is_in_the_model():
+                raise
+        for tensor in older.values():
+            lend(tensor, wrap, self.until)
+        self.recorder.miss("whether the tensors that run closes over are on the device, as they must be")
+        return func(*args, **kwargs)

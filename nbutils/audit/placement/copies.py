@@ -1,0 +1,93 @@
+"""Spells out the copies that torch makes where a dispatch mode cannot see them."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.utils._device
+from nbutils.audit.placement.recorder import Recorder, on_device
+from nbutils.audit.placement.stand_in import HOST
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_TO_NUMBER = (torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+
+
+def _downloaded(data: Any) -> Any:
+    """Torch reads the tensors inside a list one by one, out of any mode's sight."""
+    if isinstance(data, list | tuple) and any(map(on_device, tree_leaves(data))):
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
+    return data
+
+
+def _host_index(index: list) -> Any:
+    is_flat = index and all(isinstance(item, int) for item in index)
+    return torch.tensor(index, device=HOST) if is_flat else _downloaded(index)
+
+
+def _from_data(func: Callable, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    """`torch.tensor(data, device=d)` and its relatives, as a tensor on the host and then a copy."""
+    is_method = func is torch.Tensor.new_tensor
+    data = args[is_method] if len(args) > is_method else kwargs.get("data", kwargs.get("obj"))
+    if isinstance(data, torch.Tensor):
+        return func(*args, **kwargs)
+    options = {name: value for name, value in kwargs.items() if name != "requires_grad"}
+    tensor = func(*map(_downloaded, args), **options | {"device": HOST})
+    device = kwargs.get("device")
+    if device is None:
+        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE or HOST
+    return tensor.to(device).requires_grad_(bool(kwargs.get("requires_grad")))
+
+
+class ExplicitCopies(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FROM_DATA:
+            return _from_data(func, args, kwargs)
+        if func is torch.Tensor.new and on_device(args[0]):
+            made = func(torch.empty(0, dtype=args[0].dtype), *map(_downloaded, args[1:]))
+            has_data = len(args) == 2 and not isinstance(args[1], int | torch.Size)
+            return made.to(args[0].device) if has_data else args[0].new_empty(made.shape)
+        if func in _TO_NUMBER:  # torch.Tensor([x]) reads x with the dispatch modes turned off
+            keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+            with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+                return func(*args, **kwargs)
+        if func in (torch.Tensor.tolist, torch.Tensor.__repr__) and on_device(args[0]):
+            return func(args[0].cpu(), *args[1:], **kwargs)
+        if func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            parts = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(isinstance(part, list) for part in parts):
+                lists = [_host_index(part) if isinstance(part, list) else part for part in parts]
+                args = (args[0], tuple(lists) if parts is args[1] else lists[0], *args[2:])
+        if func is torch.nn.functional.one_hot and kwargs.get("num_classes", (*args, -1)[1]) > 0:
+            with self.recorder.muting():  # only the CPU's kernel reads the indices to check them
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def also_in_backward() -> Iterator[None]:
+    """Torch runs a backward pass outside the function modes, and with it hooks and checkpointed layers."""
+    modes, thread = _get_current_function_mode_stack(), threading.get_ident()
+    run_backward = torch.autograd._engine_run_backward
+
+    def in_the_modes(*args: Any, **kwargs: Any) -> Any:
+        missing = modes[len(_get_current_function_mode_stack()) :] if threading.get_ident() == thread else []
+        with ExitStack() as stack:
+            for mode in missing:
+                torch._C._push_on_torch_function_stack(mode)
+                stack.callback(torch._C._pop_torch_function_stack)
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = in_the_modes
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = run_backward

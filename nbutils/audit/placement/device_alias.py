@@ -1,0 +1,84 @@
+"""Makes the stand-in look like an accelerator to Python code.
+
+The kernels know it as `cpu:0`. The model is shown `privateuseone`, so that it takes the branches meant for
+an accelerator, and whatever it says with that name, or with `cuda`, is translated back.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from nbutils.audit.locations import TORCH, frames
+from nbutils.audit.placement.recorder import Recorder
+from nbutils.audit.placement.stand_in import DEVICE, HOST, StandInTensor
+from torch.overrides import TorchFunctionMode
+
+_KIND = torch._C._get_privateuse1_backend_name()
+_SHOWN = torch.device(_KIND, 0)
+_MEANINGS = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
+
+
+def _torch_is_asking() -> bool:
+    return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
+
+
+def _inward(value: Any) -> Any:
+    if not isinstance(value, torch.device | str):
+        return value
+    if value == DEVICE and _torch_is_asking():  # its clipping and optimizers get the name from the kernels
+        return value
+    return _MEANINGS.get(str(value), value)
+
+
+def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """`y.type(x.type())` moves y to the device of x."""
+    if name is None and not kwargs and isinstance(tensor, StandInTensor):
+        return tensor.type().replace("torch.", f"torch.{_KIND}.")
+    if isinstance(name, str) and f".{_KIND}." in name:
+        return tensor.to(DEVICE, torch.empty(0).type(name.replace(f".{_KIND}.", ".")).dtype)
+    return tensor.type(*[name] * (name is not None), *args, **kwargs)
+
+
+class _Disguise(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.device, torch._C._nn._parse_to):  # their answers go back to the model's code
+            return func(*args, **kwargs)
+        if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
+            # A checkpoint compares the devices that it read inside an operation and outside one.
+            return DEVICE if sys._getframe(1).f_code.co_name == "_default_meta_extractor" else _SHOWN
+        if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
+            return False
+        if func == torch.Tensor.is_cuda.__get__ and not _torch_is_asking():
+            self.recorder.miss("code that runs only on CUDA")
+        if func is torch.Tensor.type:
+            return _legacy_type(*args, **kwargs)
+        if func is torch.Tensor.pin_memory:
+            return args[0].clone()
+        if func is torch.Tensor.cuda or (func is torch.Tensor.to and [*map(type, args[1:])] == [int]):
+            return args[0].to(DEVICE)
+        casting = torch.is_autocast_enabled(_KIND)
+        with torch.autocast("cpu", torch.get_autocast_dtype(_KIND)) if casting else nullcontext():
+            return func(*map(_inward, args), **{name: _inward(value) for name, value in kwargs.items()})
+
+
+@contextmanager
+def as_an_accelerator(recorder: Recorder) -> Iterator[None]:
+    lacks_module = not hasattr(torch, _KIND)
+    if lacks_module:  # torch.autocast(x.device.type) asks the device's module for its dtypes
+        setattr(
+            torch, _KIND, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
+        )
+    try:
+        with _Disguise(recorder):
+            yield
+    finally:
+        if lacks_module:
+            delattr(torch, _KIND)

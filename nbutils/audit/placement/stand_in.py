@@ -1,0 +1,169 @@
+"""A device for machines that have none: its tensors wrap CPU tensors, so its values are the CPU's.
+
+Nothing is registered with torch, because a registered back end lasts for the process and takes over
+`torch.accelerator`. Torch's kernels know the stand-in as `cpu:0`, which they tell apart from the host's
+`cpu`.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from nbutils.audit.undo_writes import UndoingWrites, written_by
+from nbutils.pytorch.tracing import EagerMode, tensors_in
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+DEVICE = torch.device("cpu", 0)
+HOST = torch.device("cpu")
+_aten = torch.ops.aten
+
+INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_TAKE_HOST_TENSORS = (*INDEXING, _aten.copy_, _aten._pack_padded_sequence, _aten._ctc_loss)
+
+
+class PlacementError(RuntimeError):
+    """The model does something that a real accelerator refuses."""
+
+
+class StandInTensor(torch.Tensor):
+    """One that outlives its audit, as in a global cache, acts as the CPU tensor that it wraps."""
+
+    audits_running: ClassVar[list[int]] = []  # their threads
+    used_in_threads = False
+    values_on_host: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values: torch.Tensor) -> "StandInTensor":
+        if values.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(values.is_inference()):  # or autograd rejects a view of an older tensor
+                return cls.__new__(cls, values)
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
+        )
+        if values.is_conj() or values.is_neg():
+            torch._C._set_conj(tensor, values.is_conj())
+            torch._C._set_neg(tensor, values.is_neg())
+        tensor.values_on_host = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if cls.audits_running:
+            cls.used_in_threads |= threading.get_ident() not in cls.audits_running
+            return _run(op, args, kwargs or {})
+        args, kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self.cpu())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.cpu(), spec)
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.audits_running and not force:
+            raise TypeError("numpy cannot read a tensor on an accelerator: call .cpu() first")
+        return self.detach().cpu().numpy()
+
+
+def wrap(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, on the stand-in. Sparse tensors have no such wrapper, and pass unwatched."""
+    return StandInTensor(tensor) if tensor.layout == torch.strided else tensor
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.values_on_host if isinstance(tensor, StandInTensor) else tensor
+
+
+def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    return type(value)([_mapped(change, item) for item in value]) if type(value) in (list, tuple) else value
+
+
+def _refuse_host_operands(
+    op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]
+) -> None:
+    if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
+        raise PlacementError(
+            "a tensor on the host is indexed by one on the device, which accelerators refuse"
+        )
+    if op.overloadpacket in _TAKE_HOST_TENSORS:
+        return
+    for tensor in on_host:
+        is_number = not tensor.dim() and not any(tensor is target for target in written)
+        if tensor.layout == torch.strided and tensor.numel() and not is_number:
+            raise PlacementError(
+                f"{op.overloadpacket.__name__} mixes a device tensor with a host tensor of shape "
+                f"{tuple(tensor.shape)}, which accelerators refuse: create that tensor with device=, "
+                "or register it as a buffer"
+            )
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None = None) -> Any:
+    tensors = tensors_in([*args, *kwargs.values()])
+    on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
+    on_device = len(on_host) < len(tensors)
+    written = written_by(op, args, kwargs)
+    if on_device and on_host:
+        _refuse_host_operands(op, on_host, args, written)
+    if kwargs.get("device") is not None:
+        on_device = kwargs["device"] == DEVICE
+        kwargs = {**kwargs, "device": HOST} if on_device else kwargs
+    plain_args, plain_kwargs = _mapped(unwrap, args), {k: _mapped(unwrap, v) for k, v in kwargs.items()}
+    result = guard.run(op, plain_args, plain_kwargs) if guard else op(*plain_args, **plain_kwargs)
+
+    def place(values: torch.Tensor) -> torch.Tensor:
+        for tensor in written:
+            if unwrap(tensor) is values:
+                if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as after unsqueeze_
+                    with torch._C.DisableTorchFunction():
+                        tensor.data = wrap(values)
+                return tensor
+        return wrap(values) if on_device else values
+
+    if op.overloadpacket is _aten._pack_padded_sequence:  # its batch sizes belong on the host
+        return place(result[0]), result[1]
+    return _mapped(place, result)
+
+
+class Kernels(EagerMode):
+    """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
+
+    def __init__(self, guard: UndoingWrites) -> None:
+        super().__init__()
+        self.guard = guard  # called, because as one more mode it would add a trip through the dispatcher
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(op, args, kwargs or {}, self.guard)
+
+
+class DataAssignments(TorchFunctionMode):
+    """`Module.to` moves a weight by assigning its `data`, which no kernel sees."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
+            if all(isinstance(tensor, StandInTensor) for tensor in args):  # swapping would drop its gradient
+                args[0].values_on_host = args[1].values_on_host
+                return func(*args)
+            tensor, replacement = args[0], args[1].detach()
+            if isinstance(tensor, torch.nn.Parameter):
+                replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
+            return torch.utils.swap_tensors(tensor, replacement)
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    StandInTensor.audits_running.append(threading.get_ident())
+    StandInTensor.used_in_threads = False
+    try:
+        yield
+    finally:
+        StandInTensor.audits_running.remove(threading.get_ident())

@@ -1,0 +1,109 @@
+"""What the audit of shapes found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbutils.audit.locations import Place
+from nbutils.extras import naming_missing_extra
+from nbutils.report import Report, Rows, counted, percent, without_empty_columns
+
+_MOST_SIZES = 5
+_KINDS = {
+    "values": (
+        "a shape that depends on values",
+        "Keep the shape fixed: multiply by the mask, use torch.where, or pad to an upper bound",
+    ),
+    "growth": (
+        "a tensor that grows",
+        'Make it at its full length and write into it; for generate, cache_implementation="static"',
+    ),
+    "branch": (
+        "code that earlier batches did not run",
+        "None is needed if it happens once, as in an optimizer's second step",
+    ),
+}
+
+
+def _listed(sizes: list[Any]) -> str:
+    texts = [" x ".join(map(str, size)) if isinstance(size, tuple) else str(size) for size in sizes]
+    return ", ".join(texts) if len(texts) <= _MOST_SIZES else f"{len(texts)} from {texts[0]} to {texts[-1]}"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Why some signatures were new: an "input", a shape set by "values", "growth", or a new "branch".
+
+    An input has `sizes`, and `buckets` to pad to, at the cost of `padding`. The others have a `place`.
+    """
+
+    kind: str
+    name: str
+    signatures: int
+    batches: list[int]
+    place: Place | None = None
+    sizes: list[Any] = field(default_factory=list)
+    buckets: list[Any] = field(default_factory=list)
+    padding: float = 0.0
+    is_first_axis: bool = False
+
+    @property
+    def cause(self) -> str:
+        if self.kind != "input":
+            return _KINDS[self.kind][0]
+        what = "the batch size" if self.is_first_axis else "the size" if self.buckets else "the form"
+        return f"{what} of an input: {_listed(self.sizes)}"
+
+    @property
+    def cure(self) -> str:
+        if self.kind != "input":
+            return _KINDS[self.kind][1]
+        if not self.buckets:
+            return "Give every batch the same inputs, with the same ranks and dtypes"
+        padded = f"Pad to {' or '.join(_listed([bucket]) for bucket in self.buckets)}"
+        other = "; or drop the short batch" if self.is_first_axis and len(self.buckets) == 1 else ""
+        return f"{padded}, which adds {percent(self.padding)}{other}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ShapeReport(Report):
+    """`recompiling` lists the batches after the first for which a whole graph must be compiled again."""
+
+    device: str
+    new_per_batch: list[int]
+    sources: list[Source]
+    recompiling: list[int]
+    unseen: list[str]
+    _json = ("device", "new_per_batch", "recompiling", "sources", "unseen")
+
+    @property
+    def finding(self) -> str:
+        first, *later = self.new_per_batch
+        start = f"The first batch has {counted(first, 'signature')}"
+        if not later:
+            return start
+        if not any(later):
+            return f"{start}, and the later ones add none"
+        return f"{start}; {sum(map(bool, later)):,} of the next {len(later):,} add {sum(later):,}"
+
+    def _findings(self) -> list[str]:
+        lines = [f"{self.finding}. Counted on {self.device}: an estimate of what a Gaudi or XLA compiles"]
+        if mixed := sum(not self.new_per_batch[batch] for batch in self.recompiling):
+            lines.append(
+                f"{counted(mixed, 'batch', 'es')} added none, but combined the inputs' shapes in a new way, "
+                "for which a whole graph is compiled again"
+            )
+        return lines + [f"Not seen: {what}" for what in self.unseen]
+
+    def _rows(self) -> Rows:
+        rows = [("cause", "signatures", "batches", "where", "reached from", "usual cure")]
+        for source in self.sources:
+            where, user = source.place.described() if source.place else (source.name, "")
+            counts = f"{source.signatures:,}", f"{len(source.batches):,}"
+            rows.append((source.cause, *counts, where, user, source.cure))
+        return without_empty_columns(rows)
+
+    def plot(self) -> None:
+        """Draws the new signatures of each batch."""
+        with naming_missing_extra("Drawing an audit"):
+            from nbutils.ui.plots import plot_signatures
+        plot_signatures(self.new_per_batch, f"{self.finding}\n(counted on {self.device})")

@@ -1,0 +1,64 @@
+"""Undoes every write to a tensor that is older than the audit: a weight, a running total, an optimizer's."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from nbutils.pytorch.tracing import EagerMode, tensors_in
+
+
+@cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    """Batch norm writes to its running statistics without declaring it."""
+    return [
+        (position, formal.name)
+        for position, formal in enumerate(op._schema.arguments)
+        if (formal.alias_info and formal.alias_info.is_write) or formal.name.startswith("running_")
+    ]
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not (written := _written_arguments(op)):  # as for most operations
+        return []
+    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in written)
+
+
+@cache
+def _allocates(op: Any) -> bool:
+    """`lift_fresh` is how a tensor from Python's or numpy's data first appears."""
+    return op is torch.ops.aten.lift_fresh.default or not any(r.alias_info for r in op._schema.returns)
+
+
+def _memory(tensor: torch.Tensor) -> int | None:
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
+
+
+class UndoingWrites(EagerMode):
+    """Saves a tensor just before the first write to it, so that a forward pass copies no weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: set[int | None] = {None}
+        self.saved: dict[tuple, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def is_old(self, tensor: torch.Tensor) -> bool:
+        return _memory(tensor) not in self.made
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run(op, args, kwargs or {})
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for target in written_by(op, args, kwargs):
+            if self.is_old(target):
+                view = (_memory(target), target.storage_offset(), target.shape, target.stride(), target.dtype)
+                if view not in self.saved:
+                    self.saved[view] = target.data, target.clone()
+        result = op(*args, **kwargs)
+        if _allocates(op):
+            self.made.update(map(_memory, tensors_in([result])))
+        return result
+
+    def undo(self) -> None:
+        with torch.inference_mode():
+            for target, values in reversed(self.saved.values()):  # views may overlap
+                target.copy_(values)

@@ -1,0 +1,122 @@
+"""Runs a graph on the CPU as OpenVINO's GPU plugin would run it in float16."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.openvino import plugin
+from nbutils.float16.openvino.fused_ops import INSIDES, even_in_float32
+from nbutils.float16.openvino.rewrites import reorder
+from nbutils.float16.openvino.rounding import Half, peak_of
+from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
+from nbutils.openvino.interpreter import Step, Stepper
+from nbutils.openvino.models import ModelSource, load_inputs, load_model
+from openvino.utils.data_helpers import OVDict
+
+MOVING = (REARRANGING | SELECTING | {"Concat", "Select", "Pad"}) - {"Convert"}
+_HALF = Half()
+_MANY = 2**16  # a constant of this size is a weight, which is unpacked once and then rounded
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor as the GPU holds it. `rounded` is None in float32, and for a constant that is not yet read."""
+
+    values: np.ndarray
+    rounded: Half | None = None
+    is_constant: bool = False
+
+
+class Emulator:
+    def __init__(self, model: ov.Model) -> None:
+        self.model = private_copy(model)
+        reorder(self.model)
+        self.plan, self.stepper = plugin.plan(self.model), Stepper(self.model)
+
+    def hold(self, step: Step, values: np.ndarray) -> Held:
+        is_half = step.node.get_output_element_type(0) == ov.Type.f16 and step.kind == "Constant"
+        return Held(values, _HALF if is_half else None, step.kind == "Constant")
+
+    def rounding(self, step: Step) -> Half | None:
+        """None for a step that computes in float32."""
+        scaled, source = self.plan.scaled, step.inputs[0][0] if step.inputs else ""
+        if step.kind == "Result":
+            return _HALF if source in scaled and source not in self.plan.wide else None
+        if step.name in self.plan.wide or step.kind == "ShapeOf":
+            return None
+        return Half(scaled.get(source if step.kind in plugin.NORMS else step.name, 1.0))
+
+    def unpacks(self, step: Step, inputs: list[Held]) -> bool:
+        return step.is_constant and (step.kind in REARRANGING or any(x.values.size >= _MANY for x in inputs))
+
+    def read(self, step: Step, held: Held, half: Half | None) -> np.ndarray:
+        """The input as this step gets it. The plugin clips a constant, where a cast would overflow."""
+        values = held.values
+        if half is None or values.dtype.kind != "f" or held.rounded == half:
+            return values
+        if not held.is_constant:
+            return half(values)
+        if held.rounded or (step.kind == "Gather" and values.size >= _MANY):  # its rows are rounded after
+            return values
+        half = half if step.kind == "Add" else _HALF  # a bias is scaled with its layer
+        return half(values if peak_of(values) <= FLOAT16_MAX else values.clip(-FLOAT16_MAX, FLOAT16_MAX))
+
+    def compute(self, step: Step, arrays: list[np.ndarray], half: Half | None) -> list[np.ndarray]:
+        """The step's results, from inputs that it has read."""
+        if step.name in self.plan.skipped:
+            return arrays[:1]
+        if half and step.kind in INSIDES and arrays[0].dtype.kind == "f" and arrays[0].size:
+            return [
+                INSIDES[step.kind](step, arrays, half, lambda given: self.stepper.compute(step, given)[0])
+            ]
+        results = self.stepper.compute(step, arrays)
+        if half is None and step.kind in ("SoftPlus", "LogSoftmax"):
+            return [even_in_float32(step.kind, arrays[0], results[0])]
+        if half is None or (step.kind in MOVING and step.kind != "Gather"):
+            return results
+        return [half(values) if values.dtype.kind == "f" else values for values in results]
+
+    def apply(self, step: Step, inputs: list[Held]) -> list[Held]:
+        if self.unpacks(step, inputs):
+            rounded = inputs[0].rounded if step.kind in REARRANGING else None
+            return [Held(x, rounded, True) for x in self.stepper.compute(step, [x.values for x in inputs])]
+        half = self.rounding(step)
+        if step.name in self.plan.folded:
+            arrays = [self.read(step, held, half if held.is_constant else None) for held in inputs]
+            return [Held(values) for values in self.stepper.compute(step, arrays)]
+        results = self.compute(step, [self.read(step, held, half) for held in inputs], half)
+        if half is None and step.name in self.plan.narrowed:
+            return [Held(_HALF(x), _HALF) if x.dtype.kind == "f" else Held(x) for x in results]
+        return [Held(values, half) for values in results]
+
+
+class EmulatedModel:
+    """Called as a compiled model is. It keeps the model's state until `reset_state`."""
+
+    def __init__(self, model: ov.Model) -> None:
+        self._emulator = Emulator(model)
+        self._states: dict[str, Held] = {}
+
+    def __call__(self, inputs: Any, **_options: Any) -> OVDict:
+        model, stepper = self._emulator.model, self._emulator.stepper
+        if not isinstance(inputs, Mapping):
+            inputs = dict(enumerate(inputs if isinstance(inputs, list | tuple) else [inputs]))
+        samples = load_inputs(model, inputs, finite=False)
+        [results] = stepper.run(samples, self._emulator.apply, self._emulator.hold, self._states)
+        return OVDict({port: held.values.copy() for port, held in zip(model.outputs, results, strict=True)})
+
+    def reset_state(self) -> None:
+        self._states.clear()
+
+    def __repr__(self) -> str:
+        return "An emulation, on the CPU, of OpenVINO's GPU plugin in float16. No GPU runs it."
+
+
+def emulate_float16(model: ModelSource) -> EmulatedModel:
+    """A stand-in for the model compiled for a GPU. It prints that it is one."""
+    emulated = EmulatedModel(load_model(model))
+    print(emulated)
+    return emulated

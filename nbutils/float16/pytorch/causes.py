@@ -1,0 +1,163 @@
+"""Finds where a float16 run leaves the float32 one, and which of those faults reach the outputs."""
+
+import math
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL, SMALLEST_NORMAL
+from nbutils.float16.pytorch.arithmetic import MATRIX_PRODUCTS, NARROW
+from nbutils.float16.pytorch.runner import Observer, Place, Step, peak_of, sketch, typical_of
+from nbutils.float16.report import Cause
+from nbutils.report import percent, relative_error
+
+_SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "log", "log2", "log10"}
+_SUMS_OF_THE_DEVICE = ("cumsum", "cumprod", "index_add", "scatter_add", "scatter_red", "rnn", "lstm", "gru")
+_OURS_AND_TORCHS = (Path(__file__).parents[2], Path(torch.__file__).parent)
+_NARROWED = "the error of its own casts to 16 bits, or of its autocast, which the float32 run has too"
+_RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no harm
+
+
+def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """For whole numbers, such as tokens, it is the share that differ."""
+    if ours.shape != theirs.shape:
+        return math.inf
+    if theirs.dtype.kind != "f":
+        return float(np.mean(ours != theirs)) if ours.size else 0.0
+    masked = (theirs < -1e30) & (ours < MASK_FILL)  # each dtype fills with its own lowest number
+    return relative_error(ours[~masked], theirs[~masked])
+
+
+def _sketch_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
+        # Nearly every step has no mask and no infinity, and the general way is a tenth of a small repair.
+        gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
+        parts = slice(-2), slice(-2, None)
+        return math.sqrt(max(gap[part].sum() / (size[part].sum() or 1.0) for part in parts))
+    is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)  # its softmax will tell
+    ignored = is_mask | ~np.isfinite(theirs)
+    ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)
+    return max(error_of(ours[:-2], theirs[:-2]), error_of(ours[-2:], theirs[-2:]))
+
+
+def _source_line(step: Step) -> str:
+    """Empty inside one of torch's own layers."""
+    for frame in reversed(traceback.extract_stack()):
+        if not any(map(Path(frame.filename).is_relative_to, _OURS_AND_TORCHS)):
+            file = Path(frame.filename)  # a notebook's cell is a file with a number for its name
+            return f" ({file.name}:{frame.lineno})" * (file.suffix == ".py" and not file.stem.isdigit())
+        if frame.name == "_call_impl":
+            break
+    return ""
+
+
+def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) -> tuple[str, str]:
+    operands = [operand for operand in step.operands if operand.dtype == torch.float16]
+    sketches, peak = [sketch(operand) for operand in operands], peak_of(theirs)
+    is_finite = np.isfinite(ours).all()
+    power = step.arguments.get("exponent")
+    is_singular = step.operation in _SINGULAR_AT_ZERO or (isinstance(power, int | float) and power < 0)
+    if not is_finite and is_singular and operands and not operands[-1].all():
+        return "underflow", "it is given a value that float16 has made zero"
+    if peak > FLOAT16_MAX:
+        return "overflow", f"it reaches {peak:,.0f}" if peak < 1e12 else f"it reaches {peak:.1e}"
+    if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in sketches):
+        return "overflow", "a weight, an input or a mask is past 65,504"
+    if min([typical_of(theirs), *map(peak_of, sketches)]) < SMALLEST_NORMAL:
+        return "underflow", f"it works on values below {SMALLEST_NORMAL:.0e}, where float16 loses digits"
+    return "rounding", f"small errors grow to {percent(error)}"
+
+
+def name_of(place: Place) -> str:
+    _, module, operation, count = place
+    return f"{module or ''}/{operation}#{count}"
+
+
+class Reference(Observer):
+    def __init__(self) -> None:
+        self.sketches: dict[Place, np.ndarray] = {}
+        self.is_narrowed = False
+
+    def step(self, step: Step) -> None:
+        if step.sketch is not None:
+            self.sketches[step.place] = step.sketch
+            self.is_narrowed |= step.results[0].dtype in NARROW
+
+
+class Blame(Observer):
+    """A wrong tensor carries its causes on to what is made from it, until that is right again.
+
+    So an infinity that does no harm, in a mask or under a tanh, is not blamed.
+    """
+
+    def __init__(self, reference: Reference, tolerance: float) -> None:
+        self._reference, self._tolerance = reference.sketches, max(tolerance, 0.005)
+        self._carried: WeakKeyDictionary[torch.UntypedStorage, set[Cause]] = WeakKeyDictionary()
+        self._peaks: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
+        self._errors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
+        self.latest: set[Cause] = set()
+        self.steepest: tuple[float, Cause] | None = None  # for an error that only builds up
+        self.fullest = (0.0, "")
+        self.trace: dict[str, float] = {}
+        self.in_float32: set[Place] = set()
+        self.unseen = {_NARROWED} if reference.is_narrowed else set()
+
+    def _causes_of(self, tensors: list[torch.Tensor]) -> set[Cause]:
+        return {cause for tensor in tensors for cause in self._carried.get(tensor.untyped_storage(), ())}
+
+    def _expected(self, step: Step) -> np.ndarray | None:
+        if step.operation != "_to_copy":
+            return self._reference.get(step.place)
+        return None if self._causes_of(step.operands) else sketch(step.operands[0].float())
+
+    def _judge(self, step: Step, ours: np.ndarray, theirs: np.ndarray, causes: set[Cause]) -> set[Cause]:
+        error, name, storage = (
+            _sketch_error(ours, theirs),
+            name_of(step.place),
+            step.results[0].untyped_storage(),
+        )
+        before = max((self._errors.get(t.untyped_storage(), 0.0) for t in step.operands), default=0.0)
+        self._errors[storage] = error = max(error, before) if step.operation == "_to_copy" else error
+        self.trace[name] = max(self.trace.get(name, 0.0), error)
+        if step.results[0].dtype == torch.float16:
+            self._peaks[storage] = peak_of(theirs)
+            if step.operation in MATRIX_PRODUCTS:
+                self.crossing([step.module], step.results)
+        if causes:
+            return causes if error > self._tolerance * _RECOVERED else set()
+        is_steepest = error - before > (self.steepest[0] if self.steepest else 0)
+        if error <= self._tolerance and not is_steepest:
+            return causes
+        kind, detail = _diagnose(step, ours, theirs, error)
+        cause = Cause(kind, name, step.module or "", step.operation, detail + _source_line(step))
+        if error > self._tolerance:
+            return {cause}
+        self.steepest = error - before, cause
+        return causes
+
+    def step(self, step: Step) -> None:
+        causes = self._causes_of(step.operands)
+        if step.sketch is not None:
+            if step.results[0].dtype != torch.float16:
+                self.in_float32.add(step.place)
+            elif step.results[0].is_cpu and any(word in step.operation for word in _SUMS_OF_THE_DEVICE):
+                self.unseen.add(f"how a GPU rounds inside {step.operation}")
+            if (theirs := self._expected(step)) is not None and theirs.shape == step.sketch.shape:
+                causes = self._judge(step, step.sketch, theirs, causes)
+        self.latest = causes
+        for result in step.results:
+            storage = result.untyped_storage()
+            is_a_part = result.numel() * result.element_size() < storage.nbytes()
+            self._carried[storage] = causes | self._carried.get(storage, set()) if is_a_part else causes
+
+    def crossing(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
+        """Peaks count between modules and in products. Others, as in GELU's cube, are often harmless."""
+        for tensor in tensors:
+            if (peak := self._peaks.get(tensor.untyped_storage(), 0.0)) > self.fullest[0]:
+                self.fullest = peak, modules[-1] or "the model's own forward"
+
+    def returned(self, tensors: list[torch.Tensor]) -> None:
+        self.latest = self._causes_of(tensors)

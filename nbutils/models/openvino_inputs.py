@@ -1,0 +1,134 @@
+"""Makes realistic inputs for the parts of an optimum-intel export, from its own tokenizer or processor."""
+
+import inspect
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from nbutils.models.inputs import Material, photograph
+from nbutils.openvino.interpreter import in_float32
+from nbutils.openvino.models import Sample, load_inputs, port_name
+from nbutils.openvino.pipelines import load_pipeline, on_cpu_in_float32, record_inputs
+
+_PROMPT = "a red sailing boat on a calm lake at sunrise"
+_CACHED_STEPS = 2
+_FREE_SIZE = 32  # for an axis of which nothing is known
+_PAST = "past_key_values"
+
+
+def _fitted(array: np.ndarray, port: ov.Output) -> np.ndarray:
+    """Cut or repeated along each axis whose size is fixed."""
+    for axis, size in enumerate(port.partial_shape):
+        if size.is_static:
+            array = array.take(np.arange(size.get_length()), axis, mode="wrap")
+    return array
+
+
+def _guess(port: ov.Output) -> np.ndarray:
+    if port.partial_shape.rank.is_dynamic:
+        raise ValueError(
+            f"input {port_name(port)!r} has no known shape, so it cannot be guessed: give inputs"
+        )
+    free = [1, *[_FREE_SIZE] * len(port.partial_shape)]
+    shape = [
+        size.get_length() if size.is_static else n for size, n in zip(port.partial_shape, free, strict=False)
+    ]
+    rng = np.random.default_rng(0)
+    if "mask" in port_name(port) or port.element_type == ov.Type.boolean:
+        return np.ones(shape, bool)
+    if port.element_type.is_real():
+        return rng.standard_normal(shape)
+    return rng.integers(0, 256 if port.element_type == ov.Type.u8 else 2, shape)
+
+
+class Sampler(Material):
+    """Ask for an encoder's inputs first: its decoder gets what it puts out."""
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__(folder)
+        self.handed_on: dict[str, np.ndarray] = {}
+
+    @cached_property
+    def _recorded(self) -> dict[str, list[Sample]]:
+        """What each part of a diffusion pipeline is fed, at the pipeline's own size."""
+        import torch
+
+        assert self.folder
+        pipeline = load_pipeline(self.folder)
+        pipeline.set_progress_bar_config(disable=True)
+        side = getattr((pipeline.unet or pipeline.transformer).config, "sample_size", None)
+        side = side * pipeline.vae_scale_factor if isinstance(side, int) else 1024
+        picture = photograph().resize((side, side))
+        known = inspect.signature(pipeline.auto_model_class.__call__).parameters
+        wishes = {
+            **dict.fromkeys(("height", "width"), side),
+            **dict.fromkeys(("image", "mask_image"), picture),
+            "num_inference_steps": 2 if "intermediate_timesteps" in known else 3,  # Sprint takes only two
+            "use_resolution_binning": False,
+            "generator": torch.Generator().manual_seed(0),
+        }
+        with on_cpu_in_float32(pipeline), record_inputs(pipeline) as recorded:
+            pipeline(_PROMPT, **{name: value for name, value in wishes.items() if name in known})
+        pixels = np.asarray(picture, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
+        return {"vae_encoder": [{"sample": pixels}]} | recorded
+
+    def _texts(self, model: ov.Model, names: set[str]) -> list[Sample]:
+        if "input_ids" not in names or not self.tokens:
+            return []
+        rows, start = self.tokens, self.config.get("decoder_start_token_id")
+        if "encoder_hidden_states" in self.handed_on and start is not None:
+            rows = [row if row[0] == start else [start, *row] for row in rows]
+        row, prompt = rows[0], len(rows[0]) - _CACHED_STEPS
+        takes_past = any(name.startswith(_PAST) for name in names)
+        if takes_past and any(name.startswith(_PAST) for name in self.handed_on):
+            return [self.text([row[: prompt + 1]], prompt)]
+        if model.get_sinks():
+            steps = (self.text([row[: end + 1]], end) for end in range(prompt, len(row)))
+            return [self.text([row[:prompt]]), *steps]
+        if takes_past or "encoder_hidden_states" in names:
+            return [self.text([row[:prompt]])]
+        return [self.text([row]), self.text(rows)]  # the second has padding
+
+    def _hand_on(self, model: ov.Model, sample: Sample) -> None:
+        [outputs] = in_float32(model, [sample])
+        for port, values in zip(model.outputs, outputs, strict=True):
+            self.handed_on |= {n.replace("present", _PAST): values for n in port.names if "present" in n}
+        if "encoder_hidden_states" not in sample and "last_hidden_state" in model.outputs[0].names:
+            self.handed_on["encoder_hidden_states"] = outputs[0]
+            self.handed_on["encoder_attention_mask"] = np.ones(outputs[0].shape[:2], np.int64)
+
+    def samples(self, part: str, model: ov.Model) -> tuple[list[Sample], str]:
+        """Also says, in a sentence, where they come from."""
+        if self.has("model_index.json") and part in self._recorded:
+            origin = "a photograph" if part == "vae_encoder" else "a few steps of the pipeline, on the CPU"
+            return load_inputs(model, self._recorded[part]), f"Inputs: {origin}."
+        ports = {port_name(port): port for port in model.inputs}
+        media, origin = self.media({*ports})
+        guessed: set[str] = set()
+
+        def complete(text: Sample) -> Sample:
+            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.handed_on | media | text, {}
+            for name, port in ports.items():
+                if name in known and port.partial_shape.rank == known[name].ndim:
+                    sample[name] = _fitted(known[name], port)
+                elif name.startswith(_PAST) and text:  # an empty cache
+                    sample[name] = np.zeros([1, *list(port.partial_shape.get_min_shape())[1:]])
+                else:
+                    sample[name] = _guess(port)
+                    guessed.add(name)
+            return load_inputs(model, sample)[0]
+
+        samples = list(map(complete, (texts := self._texts(model, {*ports})) or [{}]))
+        has_past = any("present" in name for port in model.outputs for name in port.names)
+        if part == "encoder" or (has_past and not any(name.startswith(_PAST) for name in self.handed_on)):
+            self._hand_on(model, samples[0])
+            if texts and any(name.startswith(_PAST) for name in ports):
+                samples += map(complete, self._texts(model, {*ports}))
+        origins = [origin, "sample text, through its tokenizer" * bool(texts)]
+        origins.append("the encoder's output" * ("encoder_hidden_states" in {*ports} - guessed))
+        if guessed:
+            origins.append(
+                f"GUESSED at random for {', '.join(sorted(guessed))}, so give real ones to be sure"
+            )
+        return samples, f"Inputs: {'; '.join(filter(None, origins))}."

@@ -4,7 +4,7 @@ import os
 
 import lazy_loader
 from nbutils.errors import shorten_refusals_in_ipython
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 
 # Both libraries report usage by default, and OpenVINO does so as soon as it is imported.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
@@ -25,5 +25,5 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
-    with naming_missing_extra(f"nbutils.{name}", _EXTRAS.get(name)):
+    with explain_missing_extra(f"nbutils.{name}", _EXTRAS.get(name)):
         return _load(name)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import nbutils
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.float16.runtime import RUNTIMES, is_file, is_pytorch
 from nbutils.report import check_tolerance, say
 from nbutils.store import cache
@@ -38,7 +38,7 @@ def _cache(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> int:
     check_tolerance(arguments.tolerance)
     as_pytorch = is_pytorch(arguments.model, arguments.runtime, arguments.device)
-    with naming_missing_extra("nbutils check", "float16" if as_pytorch else None):
+    with explain_missing_extra("nbutils check", "float16" if as_pytorch else None):
         if as_pytorch:
             from nbutils.float16.pytorch.backend import command
         else:
@@ -54,7 +54,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 def _int8(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill cleans up as Ctrl-C does
-    with naming_missing_extra("nbutils int8", "int8"):
+    with explain_missing_extra("nbutils int8", "int8"):
         from nbutils.checkpoint.convert import convert_checkpoint
     report = convert_checkpoint(
         arguments.source,

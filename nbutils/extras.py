@@ -102,7 +102,7 @@ def require(*extras: str) -> None:
 
 
 @contextmanager
-def naming_missing_extra(feature: str, prefer: str | None = None) -> Iterator[None]:
+def explain_missing_extra(feature: str, prefer: str | None = None) -> Iterator[None]:
     """`prefer` is the extra to name when several hold the library."""
     try:
         yield

@@ -134,10 +134,10 @@ def test_a_vendors_early_build_counts_as_its_release(monkeypatch):
     "error", [ImportError("cannot import name", name="transformers"), AttributeError("x")]
 )
 def test_a_failed_import_is_put_down_to_a_version_only_if_one_is_wrong(monkeypatch, error):
-    with pytest.raises(type(error)) as raised, extras.naming_missing_extra("patch_swin", "swin"):
+    with pytest.raises(type(error)) as raised, extras.explain_missing_extra("patch_swin", "swin"):
         raise error
     assert raised.value is error
     pretend_versions(monkeypatch, transformers="4.57.1")
     said = r'patch_swin needs transformers>=5\.5, not 4\.57\.1: run pip install "\.\[swin\]"'
-    with pytest.raises(ImportError, match=said), extras.naming_missing_extra("patch_swin", "swin"):
+    with pytest.raises(ImportError, match=said), extras.explain_missing_extra("patch_swin", "swin"):
         raise error

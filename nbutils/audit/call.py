@@ -10,10 +10,10 @@ from itertools import chain
 from typing import Any
 
 import torch
-from nbutils.audit.locations import Places
-from nbutils.audit.model_state import Move, borrow, copied
+from nbutils.audit.locations import Locator
+from nbutils.audit.model_state import Move, copied, move_temporarily
 from nbutils.audit.optimizers import Optimizers
-from nbutils.audit.undo_writes import UndoingWrites
+from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import briefly
 from torch.utils._pytree import tree_leaves
 
@@ -49,13 +49,13 @@ def same_random_state(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _let_trainers_step(until: ExitStack) -> None:
+def _let_trainers_step(cleanup: ExitStack) -> None:
     """transformers' `training_step` needs an attribute that only `train` sets."""
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     name = "current_gradient_accumulation_steps"
     if trainer and not hasattr(trainer, name):
         setattr(trainer, name, 1)
-        until.callback(delattr, trainer, name)
+        cleanup.callback(delattr, trainer, name)
 
 
 class Call:
@@ -65,7 +65,7 @@ class Call:
         if run is not None and not callable(run):
             raise TypeError(f"run must be a function of (model, inputs), not a {type(run).__name__}")
         self.model, self.run, self.module = model, run, _module_of(model)
-        self.places = Places(self.module)
+        self.locator = Locator(self.module)
         self.optimizers: Optimizers | None = None
 
     @property
@@ -84,24 +84,24 @@ class Call:
 
     def __call__(self, inputs: Any) -> Any:
         with torch.set_grad_enabled(self.run is not None):
-            return self.places.call(self.run or (lambda model, given: model(**given)), self.model, inputs)
+            return self.locator.call(self.run or (lambda model, given: model(**given)), self.model, inputs)
 
     def unseen(self) -> Iterator[str]:
-        if self.run and not self.places.calls:
+        if self.run and not self.locator.calls:
             yield "the model: run called none of its modules"
 
-    def prepare(self, device: torch.device, move: Move, until: ExitStack) -> UndoingWrites:
+    def prepare(self, device: torch.device, move: Move, cleanup: ExitStack) -> UndoWrites:
         """Borrows the model. Make each call inside the mode that this returns."""
-        until.enter_context(same_random_state(device))
-        until.enter_context(torch.compiler.set_stance("force_eager"))
-        until.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames
-        guard = UndoingWrites()
-        until.callback(guard.undo)
+        cleanup.enter_context(same_random_state(device))
+        cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+        cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames
+        undo_writes = UndoWrites()
+        cleanup.callback(undo_writes.undo)
         if self.run:
-            self.optimizers = Optimizers(self.module, move, until)
-            _let_trainers_step(until)
-        borrow(self.module, move, until)
-        return guard
+            self.optimizers = Optimizers(self.module, move, cleanup)
+            _let_trainers_step(cleanup)
+        move_temporarily(self.module, move, cleanup)
+        return undo_writes
 
 
 def own_copy(inputs: Any, move: Move) -> Any:

@@ -70,7 +70,7 @@ def _is_library(file: str) -> bool:
 def frames() -> Iterator[FrameType]:
     """The audited call's frames, innermost first."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not Places.call.__code__:
+    while frame and frame.f_code is not Locator.call.__code__:
         if not frame.f_code.co_filename.startswith(_AUDITS):
             yield frame
         frame = frame.f_back
@@ -89,14 +89,14 @@ def _line(frame: FrameType) -> tuple[str, int, str]:
     return file, line, linecache.getline(file, line, frame.f_globals).strip()
 
 
-class Places:
+class Locator:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self.names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
         self.calls: Counter[str] = Counter()
         outer = [frame for frame in frames() if not frame.f_code.co_filename.startswith(TORCH)]
         # Where all of a call is a library's, as with `generate`, the user's line is the audit's own.
-        self.asked_at = _line(next((f for f in outer if not _is_library(f.f_code.co_filename)), outer[0]))
+        self.audit_line = _line(next((f for f in outer if not _is_library(f.f_code.co_filename)), outer[0]))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
@@ -131,5 +131,5 @@ class Places:
         inner = next((f for f, file in files if not file.startswith(TORCH) or file.startswith(shown)), None)
         inner = inner or next((frame for frame in stack if id(owner_of(frame)) in self.names), None)
         user = next((frame for frame, file in files if not _is_library(file)), None)
-        user_line = _line(user) if user else self.asked_at
+        user_line = _line(user) if user else self.audit_line
         return Place(*(_line(inner) if inner else user_line), *user_line, module, phase)

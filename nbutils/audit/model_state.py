@@ -42,7 +42,7 @@ def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
+def untraced() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
         yield
 
@@ -55,21 +55,21 @@ def _exchange(one: torch.Tensor, other: torch.Tensor) -> None:
     one.__dict__, other.__dict__ = other.__dict__, one.__dict__
 
 
-def _keep(tensor: torch.Tensor, until: ExitStack) -> None:
+def _keep(tensor: torch.Tensor, cleanup: ExitStack) -> None:
     """One that need not move keeps its class, which may be a quantizer's, or Habana's for shared weights."""
     if not tensor.is_inference():
-        until.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        cleanup.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
         for name in ("grad", "requires_grad", "data"):
-            until.callback(setattr, tensor, name, getattr(tensor, name))
+            cleanup.callback(setattr, tensor, name, getattr(tensor, name))
         tensor.grad = None if tensor.grad is None else tensor.grad.detach()  # Module.to would rewrite it
 
 
-def lend(tensor: torch.Tensor, move: Move, until: ExitStack) -> None:
+def move_tensor_temporarily(tensor: torch.Tensor, move: Move, cleanup: ExitStack) -> None:
     """The same object is on the device until then, and afterwards has its old gradient and version."""
-    with unwatched():
+    with untraced():
         data, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
         if (moved := move(data)) is data:
-            return _keep(tensor, until)
+            return _keep(tensor, cleanup)
         with torch.inference_mode(moved.is_inference()):
             if isinstance(tensor, torch.nn.Parameter):
                 moved = torch.nn.Parameter(moved, tensor.requires_grad)
@@ -78,13 +78,13 @@ def lend(tensor: torch.Tensor, move: Move, until: ExitStack) -> None:
             moved.grad = move(gradient.data)
         vars(moved).update({name: value for name, value in vars(tensor).items() if name not in vars(moved)})
         _exchange(tensor, moved)
-        until.callback(_exchange, tensor, moved)
+        cleanup.callback(_exchange, tensor, moved)
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if hooks := getattr(tensor, name):
                 setattr(tensor, name, hooks)  # which attaches them to the new contents
 
 
-def refill(container: dict | list, contents: Any) -> None:
+def restore_contents(container: dict | list, contents: Any) -> None:
     container.clear()
     if isinstance(container, dict):
         container.update(contents)
@@ -92,7 +92,7 @@ def refill(container: dict | list, contents: Any) -> None:
         container.extend(contents)
 
 
-def borrow(model: torch.nn.Module, move: Move, until: ExitStack) -> None:
+def move_temporarily(model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
     """Moves what `model.to()` would move. Tensors that are plain attributes stay where they are."""
     held = [
         (name, value, copy.copy(value))
@@ -104,9 +104,9 @@ def borrow(model: torch.nn.Module, move: Move, until: ExitStack) -> None:
     memo = {id(value): value for value in kept}
     memo |= {id(buffer): move(buffer.detach().clone()) for buffer in model.buffers()}
     for name, container, contents in held:
-        until.callback(refill, container, contents)
+        cleanup.callback(restore_contents, container, contents)
         if not name.endswith("_hooks"):  # a hook's owner may be as large as a whole trainer
             for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 container[key] = copied(value, lambda tensor: tensor.detach().clone(), memo)
     for weight in model.parameters():
-        lend(weight, move, until)
+        move_tensor_temporarily(weight, move, cleanup)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import frames, owner_of
-from nbutils.audit.model_state import CONTAINERS, Move, refill, unwatched
+from nbutils.audit.model_state import CONTAINERS, Move, restore_contents, untraced
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 
-def _family(kind: type) -> set[type]:
-    return {kind}.union(*map(_family, kind.__subclasses__()))
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 def _containers(value: Any, seen: set[int]) -> Iterator[dict | list]:
@@ -38,27 +38,31 @@ class _Snapshot:
         self.contents = [(container, copy.copy(container)) for container in _containers(vars(owner), set())]
         self.gradients = [(weight, weight.grad) for weight in _weights(owner)]
 
-    def restore(self, borrowed: set[int]) -> None:
+    def restore(self, moved_ids: set[int]) -> None:
         for container, contents in self.contents:
-            refill(container, contents)
+            restore_contents(container, contents)
         for weight, gradient in self.gradients:
-            if id(weight) not in borrowed:
+            if id(weight) not in moved_ids:
                 weight.grad = gradient
 
 
 class Optimizers:
     """Make it before the model is borrowed. `run` can reach these in any way, so it asks the collector."""
 
-    def __init__(self, model: torch.nn.Module, move: Move, until: ExitStack) -> None:
-        kinds = _family(Optimizer) | _family(LRScheduler) | _family(torch.amp.GradScaler)
+    def __init__(self, model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
+        kinds = (
+            _with_subclasses(Optimizer)
+            | _with_subclasses(LRScheduler)
+            | _with_subclasses(torch.amp.GradScaler)
+        )
         self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
-        self.borrowed, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
+        self.moved_ids, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
         self.stepped: set[int] = set()
         self.steps, self.met_idle_scaler = 0, False
-        until.callback(self._restore)
+        cleanup.callback(self._restore)
         for scaler in (s.owner for s in self.snapshots.values() if isinstance(s.owner, torch.amp.GradScaler)):
             vars(scaler).update({k: move(v.data) for k, v in vars(scaler).items() if torch.is_tensor(v)})
-        until.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        cleanup.enter_context(register_optimizer_step_pre_hook(self._before_step))
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if threading.get_ident() != self.thread:
@@ -69,7 +73,7 @@ class Optimizers:
         self.stepped.add(id(optimizer))
         scalers = [owner for owner in map(owner_of, frames()) if isinstance(owner, torch.amp.GradScaler)]
         self.met_idle_scaler |= not all(scaler.is_enabled() for scaler in scalers)
-        with unwatched():
+        with untraced():
             if id(optimizer) not in self.snapshots:  # made during the audit, and perhaps kept after it
                 self.snapshots[id(optimizer)] = _Snapshot(optimizer)
                 self.snapshots[id(optimizer)].gradients.clear()
@@ -92,6 +96,6 @@ class Optimizers:
             optimizer = snapshot.owner
             while "optimizer" in vars(optimizer):  # a scheduler, or accelerate's wrapper
                 optimizer = optimizer.optimizer
-            is_ours = id(optimizer) in self.stepped or self.borrowed & set(map(id, _weights(optimizer)))
+            is_ours = id(optimizer) in self.stepped or self.moved_ids & set(map(id, _weights(optimizer)))
             if is_ours or isinstance(optimizer, torch.amp.GradScaler):
-                snapshot.restore(self.borrowed)
+                snapshot.restore(self.moved_ids)

@@ -33,7 +33,7 @@ def _memory(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
 
 
-class UndoingWrites(EagerMode):
+class UndoWrites(EagerMode):
     """Saves a tensor just before the first write to it, so that a forward pass copies no weights."""
 
     def __init__(self) -> None:

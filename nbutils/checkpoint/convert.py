@@ -14,11 +14,11 @@ from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
 from nbutils.errors import briefly
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
-from nbutils.store.exporting import PassingBar
+from nbutils.store.exporting import ProgressBar
 from nbutils.store.names import as_path, as_text
-from nbutils.store.writing import check_vacant, whole_folder
+from nbutils.store.writing import atomic_write_folder, check_new_or_empty
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -29,7 +29,7 @@ def _write_shards(source: Source, plan: Plan, folder: Path, size: int) -> dict[s
     errors: dict[str, float] = {}
     weight_map: dict[str, str] = {}
     count = len(source.shards)
-    with PassingBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
+    with ProgressBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
         for number, tensors in enumerate(source.shards, start=1):
             name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
             errors.update(convert_shard(tensors, folder / name, plan, bar.update))
@@ -65,16 +65,16 @@ def convert_checkpoint(
     if not as_text(target):  # it would mean the working folder
         raise ValueError("the target is an empty string; name a new or empty folder")
     scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
-    check_vacant(as_path(target).absolute())
+    check_new_or_empty(as_path(target).absolute())
     found = open_source(source)
     start = time.perf_counter()
     if folder.is_relative_to(found.folder):
         raise ValueError(f"the target {target} is inside the source {source}; choose a folder outside it")
-    with naming_missing_extra("Converting this architecture", "int8"):
+    with explain_missing_extra("Converting this architecture", "int8"):
         plan = make_plan(found, scheme, embeddings)
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
     beside = sum(path.stat().st_size for path in found.companions)
-    with whole_folder(folder, size + beside, "config.json") as partial:
+    with atomic_write_folder(folder, size + beside, "config.json") as partial:
         errors = _write_shards(found, plan, partial, size)
         _write_companions(found, plan, partial)
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from functools import reduce
 from typing import Any
 
-from nbutils.checkpoint.layers import Outline, Place, Tower
+from nbutils.checkpoint.layers import ConfigPath, LayerMap, Tower
 from nbutils.kernels.int8.scheme import Scheme
 
 KEY = "quantization_config"
 # transformers leaves a weight that it cannot find random, with only a warning. But it refuses a status that
 # it does not know, and quotes it.
-_ONLY_OURS = "needs nbutils.load_quantized"
-_ONLY_WHOLE = "load the whole model, not this part"
+_NEEDS_OUR_LOADER = "needs nbutils.load_quantized"
+_NEEDS_FULL_MODEL = "load the whole model, not this part"
 # What 5.15 calls the layers of ViT, Swin and towers. It leaves a layer random unless a target has that name.
 _LATER_NAMES = {
     r"attention\.(attention|self)\.([qkv])\w+$": r"attention.\2_proj",
@@ -24,10 +24,10 @@ _LATER_NAMES = {
 }
 
 
-def says_quantized(config: Mapping[str, Any]) -> bool:
+def is_quantized_config(config: Mapping[str, Any]) -> bool:
     if any(config.get(key) for key in (KEY, "compression_config", "quantization")):
         return True
-    return any(says_quantized(value) for value in config.values() if isinstance(value, dict))
+    return any(is_quantized_config(value) for value in config.values() if isinstance(value, dict))
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,9 +35,11 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: without_quantization(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
 
-def with_quantization(config: Mapping[str, Any], said: Mapping[Place, Any], at: Place = ()) -> dict[str, Any]:
-    parts = {k: with_quantization(v, said, (*at, k)) for k, v in config.items() if isinstance(v, dict)}
-    return {**config, **parts, **({KEY: said[at]} if at in said else {})}
+def with_quantization(
+    config: Mapping[str, Any], settings: Mapping[ConfigPath, Any], at: ConfigPath = ()
+) -> dict[str, Any]:
+    parts = {k: with_quantization(v, settings, (*at, k)) for k, v in config.items() if isinstance(v, dict)}
+    return {**config, **parts, **({KEY: settings[at]} if at in settings else {})}
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:
@@ -53,15 +55,15 @@ def _weights(scheme: Scheme) -> dict[str, Any]:
 
 def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
     """None for a model that is not quantized. Refuses what we could not have written."""
-    if not says_quantized(config):
+    if not is_quantized_config(config):
         return None
     try:
-        said = config[KEY]
-        (group,) = said["config_groups"].values()
+        settings = config[KEY]
+        (group,) = settings["config_groups"].values()
         scheme = Scheme(group["weights"]["num_bits"], group["weights"]["group_size"])
-        others = [said.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config")]
+        others = [settings.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config")]
         others += [group.get("input_activations"), group.get("output_activations")]
-        is_ours = said["format"] in ("pack-quantized", "int-quantized") and not any(others)
+        is_ours = settings["format"] in ("pack-quantized", "int-quantized") and not any(others)
         if is_ours and _weights(scheme).items() <= group["weights"].items():
             return scheme
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -72,7 +74,7 @@ def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
     )
 
 
-def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[str], list[str]]:
+def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list[str], list[str]]:
     """Targets are names, not the class Linear, so that a new head is not taken for quantized.
 
     Each class puts the layers under a prefix of its own choice.
@@ -101,18 +103,18 @@ def _selection(model: Outline, keys: Collection[str], tower: str) -> tuple[list[
     return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
-def describe(model: Outline, keys: set[str], scheme: Scheme) -> dict[Place, Any]:
+def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath, Any]:
     """A tower that is loaded alone reads only its own part of config.json, so each part says it all."""
-    stored_as, said = "pack-quantized" if model.packable else "int-quantized", {}
+    stored_as, settings = "pack-quantized" if model.packable else "int-quantized", {}
     # In 5.15 the top level also serves an Auto class's text model, and a lone CLIP tower that has no prefix.
     lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
     for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
         targets, ignore = _selection(model, keys, tower.module)
-        status = _ONLY_OURS if keys & model.tables.keys() else "compressed"
-        said[place] = {
+        status = _NEEDS_OUR_LOADER if keys & model.tables.keys() else "compressed"
+        settings[place] = {
             "quant_method": "compressed-tensors",
             "format": stored_as,
-            "quantization_status": _ONLY_WHOLE if tower.is_lost else status,
+            "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
             # Or the weights return at the first forward() only, which an encoder's generate() bypasses.
             "run_compressed": False,
             "config_groups": {
@@ -120,4 +122,4 @@ def describe(model: Outline, keys: set[str], scheme: Scheme) -> dict[Place, Any]
             },
             "ignore": ignore,
         }
-    return said
+    return settings

@@ -23,7 +23,7 @@ LLAMA_LIKE = (
 _TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "smollm3")
 _TABLES = ("model.embed_tokens.weight", "embed_tokens.weight", "lm_head.weight")
 _PROJECTION = re.compile(r"(?:model\.)?(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
-Place = tuple[str, ...]  # the keys that lead to a part of config.json
+ConfigPath = tuple[str, ...]  # the keys that lead to a part of config.json
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Tower:
     """A part of a model that has a config of its own, and so can be loaded alone."""
 
     module: str = ""
-    is_lost: bool = False  # whether it finds its weights under their original names only
+    needs_original_names: bool = False  # whether it finds its weights under their original names only
 
 
 @dataclass(frozen=True)
-class Outline:
+class LayerMap:
     """Module names are those of the base model, which a model with a head puts under `prefix`."""
 
     prefix: str
@@ -47,14 +47,14 @@ class Outline:
     stacked: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # what is stored in its place
     tables: Mapping[str, str] = field(default_factory=dict)  # as `linear`, for token embeddings and the head
     tied: Mapping[str, str] = field(default_factory=dict)  # the table that another is tied to, by tensor name
-    towers: Mapping[Place, Tower] = field(default_factory=dict)
+    towers: Mapping[ConfigPath, Tower] = field(default_factory=dict)
 
 
 def natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
-def by_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
+def layers_from_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
     linear, left_alone = {}, {}
     for tensor in tensors:
         if len(tensor.shape) < 2:
@@ -68,4 +68,4 @@ def by_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
     tables = {key: key.split(".")[-2] for key in _TABLES if key in left_alone}
     is_tied = config.get("tie_word_embeddings", config["model_type"] in _TIED_BY_DEFAULT)
     tied = {key: next(iter(tables)) for key in list(tables)[1:] if is_tied}
-    return Outline("model", linear, left_alone, tables=tables, tied=tied)
+    return LayerMap("model", linear, left_alone, tables=tables, tied=tied)

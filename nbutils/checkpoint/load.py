@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from nbutils.checkpoint.format import scheme_of, without_quantization
-from nbutils.checkpoint.plan import FLOATS, outline
+from nbutils.checkpoint.plan import FLOATS, find_layers
 from nbutils.checkpoint.skeleton import build, configs, parse_config
 from nbutils.checkpoint.source import Source, open_source
 from nbutils.checkpoint.stored import DTYPES, state_dict
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import briefly, last_line
 from nbutils.pytorch.devices import torch_device
-from nbutils.store.folders import read_object
+from nbutils.store.folders import read_json
 from transformers.models.auto.auto_factory import _get_model_class
 
 
@@ -87,7 +87,7 @@ def _finish(model: Any, source: Source) -> None:
     if model.can_generate():
         settings = source.folder / "generation_config.json"
         model.generation_config = (
-            transformers.GenerationConfig.from_dict(read_object(settings))
+            transformers.GenerationConfig.from_dict(read_json(settings))
             if settings.exists()  # older models keep these settings in config.json
             else transformers.GenerationConfig.from_model_config(without_quantization(source.config))
         )
@@ -118,7 +118,7 @@ def load_quantized(
     found = open_source(source, check=lambda name, config, _tensors: scheme_of(name, config))
     scheme, plain = scheme_of(found.name, found.config), without_quantization(found.config)
     state = state_dict(found, scheme)
-    if not scheme and outline(plain, found.tensors).linear:  # with no such layer, converting only copies
+    if not scheme and find_layers(plain, found.tensors).linear:  # with no such layer, converting only copies
         raise ValueError(f"{found.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
     config = parse_config(plain)
     own = config.dtype or next((DTYPES[t.dtype] for t in found.tensors if t.dtype in FLOATS), torch.float32)

@@ -31,8 +31,8 @@ class LoadingRules:
         """The model's name for it, and the pattern of the rule that reshapes it, if one does."""
         prefix = self._model.base_model_prefix
         route = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
-        is_lost = route[0] not in self._state and key in self._state
-        return rename_source_key(key, [], [], prefix, self._state) if is_lost else route
+        needs_original_names = route[0] not in self._state and key in self._state
+        return rename_source_key(key, [], [], prefix, self._state) if needs_original_names else route
 
     def rename(self, key: str) -> str | None:
         name, pattern = self._route(key)
@@ -59,7 +59,7 @@ class LoadingRules:
             if [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations] in _STACKING:
                 rows = zip(*(group.get(pattern, []) for pattern in rule.source_patterns), strict=False)
                 members = [tensor for row in rows for tensor in row]
-                stored |= _end_to_end(members, name, tuple(self._state[name].shape))
+                stored |= _concatenated(members, name, tuple(self._state[name].shape))
         return stored
 
     def obstacle(self, unstacked: Sequence[Tensor]) -> str | None:
@@ -77,10 +77,10 @@ class LoadingRules:
         return f"fails to load {lost[0]}; try transformers 5.15" if lost and _DEQUANTIZES_BY_RULES else None
 
 
-def _end_to_end(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:
+def _concatenated(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:
     dtypes, size = {tensor.dtype for tensor in members}, sum(math.prod(tensor.shape) for tensor in members)
     if len(dtypes) != 1 or size != math.prod(shape):
         raise ValueError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
     spans = tuple(span for tensor in members for span in tensor.spans)
-    whole = Tensor(name, members[0].dtype, shape, sum(tensor.nbytes for tensor in members), spans)
-    return {tensor.name: [] for tensor in members} | {members[0].name: [whole]}
+    result = Tensor(name, members[0].dtype, shape, sum(tensor.nbytes for tensor in members), spans)
+    return {tensor.name: [] for tensor in members} | {members[0].name: [result]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbutils.checkpoint.format import KEY, describe, without_quantization
-from nbutils.checkpoint.layers import CONVERTED, COPY, LLAMA_LIKE, Outline, Place, by_names
+from nbutils.checkpoint.layers import CONVERTED, COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
 from nbutils.checkpoint.source import Source, already_quantized
 from nbutils.checkpoint.tensor_files import Tensor, same_bytes
 from nbutils.kernels.int8.scheme import Scheme
@@ -16,9 +16,9 @@ FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 @dataclass(frozen=True)
 class Plan:
     scheme: Scheme
-    model: Outline
+    model: LayerMap
     left_alone: Mapping[str, str]  # reasons by tensor name
-    descriptions: Mapping[Place, Any]  # for config.json; none when every tensor is left alone
+    descriptions: Mapping[ConfigPath, Any]  # for config.json; none when every tensor is left alone
 
     def outputs(self, tensor: Tensor) -> list[Tensor]:
         """What is stored in its place: the values first, and then their scale."""
@@ -36,12 +36,12 @@ class Plan:
         return [values, scale, Tensor(f"{name}_shape", "I64", (2,), 16)]
 
 
-def outline(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
-    if config.get("model_type") in LLAMA_LIKE and (named := by_names(config, tensors)).linear:
+def find_layers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
+    if config.get("model_type") in LLAMA_LIKE and (named := layers_from_names(config, tensors)).linear:
         return named
-    from nbutils.checkpoint.skeleton import ask_transformers
+    from nbutils.checkpoint.skeleton import layers_from_skeleton
 
-    return ask_transformers(config, tensors)
+    return layers_from_skeleton(config, tensors)
 
 
 def _int4_group(layers: list[Tensor]) -> int:
@@ -57,7 +57,7 @@ def _why_not(layer: Tensor, group_size: int | None) -> str | None:
     return None
 
 
-def _with_tables(model: Outline, tensors: Mapping[str, Tensor]) -> Outline:
+def _with_tables(model: LayerMap, tensors: Mapping[str, Tensor]) -> LayerMap:
     """transformers unties weights that are stored twice and differ, so only a true copy is dropped."""
     copies = [key for key, first in model.tied.items() if same_bytes(tensors[key], tensors[first])]
     left_alone = {key: reason for key, reason in model.left_alone.items() if key not in model.tables}
@@ -71,7 +71,7 @@ def _with_tables(model: Outline, tensors: Mapping[str, Tensor]) -> Outline:
 
 def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
     config, earlier = without_quantization(source.config), source.config.get(KEY)
-    model = outline(config, source.tensors)
+    model = find_layers(config, source.tensors)
     if earlier and (embeddings or not model.stacked):
         raise ValueError(already_quantized(source.name, source.config))
     if earlier:  # an earlier release's output, of which only the experts change

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, Outline, Place, Tower
+from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, ConfigPath, LayerMap, Tower
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
 from nbutils.checkpoint.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -20,7 +20,7 @@ _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
 
 @contextmanager
-def _blaming_config(kind: str) -> Iterator[None]:
+def _config_errors(kind: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each architecture rejects a config in its own way
@@ -35,7 +35,7 @@ def parse_config(config: Mapping[str, Any]) -> Any:
             f"config.json has the model_type {kind!r}, which transformers {transformers.__version__} "
             "lacks; a model's own code is never run, so there is no telling which tensors are linear layers"
         )
-    with _blaming_config(kind), tempfile.TemporaryDirectory() as folder:
+    with _config_errors(kind), tempfile.TemporaryDirectory() as folder:
         # from_pretrained alone decodes every special value.
         Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -43,7 +43,7 @@ def parse_config(config: Mapping[str, Any]) -> Any:
 
 def build(config: Any) -> Any:
     """Of the class that the config names, or else the base model."""
-    with _blaming_config(config.model_type):
+    with _config_errors(config.model_type):
         named: Any = getattr(transformers, (config.architectures or ["unnamed"])[0], None)
         with torch.device("meta"):
             if getattr(named, "config_class", None) is type(config):
@@ -51,7 +51,7 @@ def build(config: Any) -> Any:
             return transformers.AutoModel.from_config(config, trust_remote_code=False)
 
 
-def configs(config: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
+def configs(config: Any, at: ConfigPath = ()) -> Iterator[tuple[ConfigPath, Any]]:
     """Itself, and then those of its towers."""
     yield at, config
     for key, part in vars(config).items():
@@ -62,11 +62,11 @@ def configs(config: Any, at: Place = ()) -> Iterator[tuple[Place, Any]]:
 def _tower(model: Any, config: Any, renamed: Mapping[str, str]) -> Tower:
     for name, module in model.named_modules():
         if getattr(module, "config", None) is config:
-            is_lost = False
+            needs_original_names = False
             if renamed and isinstance(module, transformers.PreTrainedModel):
                 finds = LoadingRules(module).finds
-                is_lost = any(finds(old) and not finds(new) for old, new in renamed.items())
-            return Tower(name.removeprefix(f"{model.base_model_prefix}."), is_lost)
+                needs_original_names = any(finds(old) and not finds(new) for old, new in renamed.items())
+            return Tower(name.removeprefix(f"{model.base_model_prefix}."), needs_original_names)
     return Tower()
 
 
@@ -109,7 +109,7 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
     return True
 
 
-def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Outline:
+def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
     model = build(parse_config(config))
     rules = LoadingRules(model)
     stacked = rules.stack(tensors)
@@ -158,7 +158,7 @@ def ask_transformers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> Ou
     towers = {place: _tower(model, part, renamed) for place, part in configs(model.config) if place}
     chosen = set(linear.values())
     others = [name for name, m in modules.items() if isinstance(m, torch.nn.Linear) and name not in chosen]
-    return Outline(
+    return LayerMap(
         prefix,
         {key: name.removeprefix(f"{prefix}.") for key, name in linear.items()},
         left_alone,

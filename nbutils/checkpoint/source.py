@@ -8,10 +8,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from nbutils.checkpoint.format import says_quantized
+from nbutils.checkpoint.format import is_quantized_config
 from nbutils.checkpoint.tensor_files import Tensor, read_header
 from nbutils.store import hub
-from nbutils.store.folders import read_object
+from nbutils.store.folders import read_json
 from nbutils.store.names import Name, locate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -59,7 +59,7 @@ def already_quantized(name: str, config: Mapping[str, Any]) -> str:
 def _refuse_quantized(name: str, config: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
     if _is_our_output(config) and any(_SEPARATE_EXPERT.search(tensor.name) for tensor in tensors):
         return  # an earlier release's, whose experts are still to be stacked
-    if says_quantized(config):
+    if is_quantized_config(config):
         raise ValueError(already_quantized(name, config))
     for tensor in tensors:
         narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
@@ -75,7 +75,7 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
         }
         hint = next((hint for file, hint in hints.items() if (folder / file).exists()), "")
         raise FileNotFoundError(f"{name} has no config.json to say which tensors are linear layers{hint}")
-    return read_object(folder / "config.json")
+    return read_json(folder / "config.json")
 
 
 def _usual_entry(name: str, folder: Path, files: Collection[str]) -> str:
@@ -101,7 +101,7 @@ def _listed_shards(
     entry = str(config.get(WEIGHTS_KEY) or _usual_entry(name, folder, files))
     weight_map: dict[str, str] = {}
     if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
-        weight_map = read_object(folder / entry).get("weight_map") or {}
+        weight_map = read_json(folder / entry).get("weight_map") or {}
         if not weight_map or not isinstance(weight_map, dict):
             raise ValueError(f"{folder / entry} has no weight_map")
     shards = sorted(set(map(str, weight_map.values()))) or [entry]

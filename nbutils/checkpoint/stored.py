@@ -21,11 +21,11 @@ _BLOCK = 2**18  # bytes: each of transformers' threads holds one, and its alloca
 
 def _read(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     stored = DTYPES[tensor.dtype]
-    whole, done = torch.empty(tensor.shape, dtype=dtype or stored), 0
+    result, done = torch.empty(tensor.shape, dtype=dtype or stored), 0
     for block in read_blocks(tensor, stored.itemsize, _BLOCK):
         numbers = torch.from_numpy(block).view(stored)
-        whole.view(-1)[done : (done := done + len(numbers))] = numbers
-    return whole
+        result.view(-1)[done : (done := done + len(numbers))] = numbers
+    return result
 
 
 def _read_codes(tensor: Tensor, bits: int, inputs: int) -> torch.Tensor:
@@ -40,13 +40,13 @@ def _read_codes(tensor: Tensor, bits: int, inputs: int) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Unread:
+class LazyTensor:
     """Stands where transformers expects a safetensors slice, which it reads with `[...].to(...)`."""
 
     values: Tensor
     quantized: tuple[Tensor, Scheme, int] | None = None  # the scale, the scheme and the count of inputs
 
-    def __getitem__(self, _all: Any) -> "Unread":
+    def __getitem__(self, _all: Any) -> "LazyTensor":
         return self
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -57,7 +57,7 @@ class Unread:
         return QuantizedWeight(packed, dtype or packed.scale.dtype)
 
 
-def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> Unread | None:
+def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> LazyTensor | None:
     """None unless its tensors are all there and fit each other."""
     plain, packed, scale, shape = (
         tensors.pop(name + end, None) for end in ("", "_packed", "_scale", "_shape")
@@ -70,11 +70,13 @@ def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> Unread
     else:
         return None
     if scale and scale.dtype in FLOATS and scale.shape == (rows, scheme.groups(inputs)) and values.nbytes:
-        return Unread(values, (scale, scheme, inputs)) if (values.dtype, values.shape) == expected else None
+        return (
+            LazyTensor(values, (scale, scheme, inputs)) if (values.dtype, values.shape) == expected else None
+        )
     return None
 
 
-def state_dict(source: Source, scheme: Scheme | None) -> Mapping[str, Unread]:
+def state_dict(source: Source, scheme: Scheme | None) -> Mapping[str, LazyTensor]:
     """Under the names that the original had."""
     tensors, state = {tensor.name: tensor for tensor in source.tensors}, {}
     for tensor in source.tensors:
@@ -92,4 +94,4 @@ def state_dict(source: Source, scheme: Scheme | None) -> Mapping[str, Unread]:
                     "do not fit each other and config.json; convert the original again"
                 )
             state[name] = layer
-    return state | {name: Unread(tensor) for name, tensor in tensors.items()}
+    return state | {name: LazyTensor(tensor) for name, tensor in tensors.items()}

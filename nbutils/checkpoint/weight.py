@@ -12,7 +12,7 @@ aten = torch.ops.aten
 _READ_ONLY = "a quantized weight cannot be changed in place; change the original model, and convert it again"
 
 
-class _Share(float):
+class _FractionalSize(float):
     """An element's part of a size. Times their count it gives whole bytes, as `get_memory_footprint` must."""
 
     def __rmul__(self, count: float) -> Any:
@@ -66,7 +66,7 @@ class QuantizedWeight(torch.Tensor):
         self._hold(value.packed)
 
     def element_size(self) -> Any:
-        return _Share((self.packed.codes.nbytes + self.packed.scale.nbytes) / self.numel())
+        return _FractionalSize((self.packed.codes.nbytes + self.packed.scale.nbytes) / self.numel())
 
     def _moved(self, device: torch.device, copy: bool) -> Packed:
         """The scale keeps its dtype, since rounding it would change every weight."""

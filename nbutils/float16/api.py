@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbutils.errors import briefly
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.float16.report import Float16Report
 from nbutils.float16.runtime import is_file, is_pytorch
 from nbutils.report import check_tolerance, say
@@ -50,12 +50,12 @@ def check_float16(
     check_tolerance(tolerance)
     if is_pytorch(model, runtime):
         _refuse("PyTorch", keep_state=keep_state)
-        with naming_missing_extra("check_float16", "float16"):
+        with explain_missing_extra("check_float16", "float16"):
             from nbutils.float16.pytorch import backend as modules
 
             return modules.check(modules.subject_of(model, inputs), tolerance, keep_float32)
     _refuse("OpenVINO", keep_float32=keep_float32)
-    with naming_missing_extra("check_float16"):
+    with explain_missing_extra("check_float16"):
         from nbutils.float16.openvino import backend as graphs
     return graphs.check(model, inputs, tolerance, keep_state)
 
@@ -88,14 +88,14 @@ def repair_float16(
         target = _named_after(model, as_path(save_in).absolute(), as_pytorch)
     if as_pytorch:
         _refuse("PyTorch", keep_state=keep_state)
-        with naming_missing_extra("repair_float16", "float16"):
+        with explain_missing_extra("repair_float16", "float16"):
             from nbutils.float16.pytorch import backend as modules
 
             subject = modules.subject_of(model, inputs, target)
             result, summary = modules.repair(subject, tolerance, target, keep_float32, unused)
     else:
         _refuse("OpenVINO", keep_float32=keep_float32, unused=unused)
-        with naming_missing_extra("repair_float16"):
+        with explain_missing_extra("repair_float16"):
             from nbutils.float16.openvino import backend as graphs
         result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
     if not quiet:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, percent
 
 _ROWS_SHOWN = 6
@@ -82,7 +82,7 @@ class Float16Report(Report):
 
     def plot(self) -> None:
         """Draws each tensor's error, from the inputs to the outputs."""
-        with naming_missing_extra("The plot"):
+        with explain_missing_extra("The plot"):
             from nbutils.ui.plots import plot_errors
         for name, part in self.parts.items():
             title, first = f"The outputs are {'within' if part.ok else 'past'} the tolerance", None

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.store.folders import file_sizes, is_export
 from nbutils.store.names import as_path, locate
 
@@ -26,7 +26,7 @@ def _why_not_pytorch(source: str | os.PathLike[str], others: str) -> str:
     if isinstance(found := locate(source, others), Path):
         files = file_sizes(found)
     else:
-        with naming_missing_extra("Checking a hub id", "float16"):
+        with explain_missing_extra("Checking a hub id", "float16"):
             from nbutils.store.hub import known_files, look_up
         files = dict(known_files(look_up(found)))
     if "model_index.json" in files and not is_export(files):

@@ -5,7 +5,7 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -22,7 +22,7 @@ def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, tor
 @cache
 def load_backend(kernel: str, backend: str) -> ModuleType:
     """Each kernel has an extra of its own name."""
-    with naming_missing_extra(f"backend {backend!r}", kernel.partition(".")[0].replace("_", "-")):
+    with explain_missing_extra(f"backend {backend!r}", kernel.partition(".")[0].replace("_", "-")):
         return import_module(f"nbutils.kernels.{kernel}.{backend}_backend")
 
 

@@ -60,8 +60,8 @@ def compare_to_cpu(
     """Runs `inputs` on `device` and on the CPU in float32, and reports the worst output."""
     check_tolerance(tolerance)
     resolve_device(device)
-    model = models.load_model(model)
-    samples = models.load_inputs(model, inputs)
+    model = models.read_model(model)
+    samples = models.read_inputs(model, inputs)
     names = [models.port_name(port) for port in model.outputs]
     actual, devices = _run(model, samples, device, per_device, keep_state)
     expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32}, keep_state)

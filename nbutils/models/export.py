@@ -5,8 +5,8 @@ from pathlib import Path
 from nbutils.extras import check_versions, versions
 from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
-from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
-from nbutils.store.folders import file_sizes, is_export, read_object, revision, what_instead
+from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
+from nbutils.store.folders import file_sizes, is_export, read_json, revision, what_instead
 from nbutils.store.hub import SMALL_FILES, download, download_model, fetch_model, known_files, look_up
 from nbutils.store.names import Name, locate
 
@@ -40,7 +40,7 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     def build(target: Path) -> None:
         # Without a weight format, optimum quantizes a model of a billion parameters to int8.
         options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
-        with PassingBar(total=1, desc=f"Converting {name}"):
+        with ProgressBar(total=1, desc=f"Converting {name}"):
             run_exporter(str(name), _CLI, "export", "openvino", "-m", source, *options, target)
         for xml in target.glob("*/openvino_model.xml"):  # the parts of a diffusion pipeline
             restore_frequencies_in(xml)
@@ -70,7 +70,7 @@ def find_export(name: Name) -> Path:
         return folder
     if "model_index.json" in files:
         return export_model(source, "text-to-image", weight_format="fp16")
-    config = read_object(folder / "config.json") if "config.json" in files else {}
+    config = read_json(folder / "config.json") if "config.json" in files else {}
     if not (classes := config.get("architectures")):
         part = '; check a single part of one with runtime="pytorch"' * ("_class_name" in config)
         hint = part or what_instead(folder)

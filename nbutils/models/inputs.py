@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from nbutils.errors import last_line
-from nbutils.store.folders import read_object
+from nbutils.store.folders import read_json
 
 _TEXTS = (
     "Summarize: The ferry left at 6:45, twenty minutes late. By noon the fog had lifted, and its 312 "
@@ -51,7 +51,7 @@ class Material:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_object(self.folder / "config.json") if self.folder and self.has("config.json") else {}
+        return read_json(self.folder / "config.json") if self.folder and self.has("config.json") else {}
 
     @cached_property
     def tokens(self) -> list[list[int]]:

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 from nbutils.models.inputs import Material, photograph
 from nbutils.openvino.interpreter import in_float32
-from nbutils.openvino.models import Sample, load_inputs, port_name
+from nbutils.openvino.models import Sample, port_name, read_inputs
 from nbutils.openvino.pipelines import load_pipeline, on_cpu_in_float32, record_inputs
 
 _PROMPT = "a red sailing boat on a calm lake at sunrise"
@@ -102,7 +102,7 @@ class Sampler(Material):
         """Also says, in a sentence, where they come from."""
         if self.has("model_index.json") and part in self._recorded:
             origin = "a photograph" if part == "vae_encoder" else "a few steps of the pipeline, on the CPU"
-            return load_inputs(model, self._recorded[part]), f"Inputs: {origin}."
+            return read_inputs(model, self._recorded[part]), f"Inputs: {origin}."
         ports = {port_name(port): port for port in model.inputs}
         media, origin = self.media({*ports})
         guessed: set[str] = set()
@@ -117,7 +117,7 @@ class Sampler(Material):
                 else:
                     sample[name] = _guess(port)
                     guessed.add(name)
-            return load_inputs(model, sample)[0]
+            return read_inputs(model, sample)[0]
 
         samples = list(map(complete, (texts := self._texts(model, {*ports})) or [{}]))
         has_past = any("present" in name for port in model.outputs for name in port.names)

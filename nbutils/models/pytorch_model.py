@@ -12,15 +12,15 @@ import torch
 from nbutils.errors import RepairError, last_line
 from nbutils.models.inputs import Material, photograph
 from nbutils.models.pytorch_inputs import device_of
-from nbutils.store.folders import read_object, what_instead
+from nbutils.store.folders import read_json, what_instead
 from nbutils.store.hub import SMALL_FILES
-from nbutils.store.writing import whole
+from nbutils.store.writing import atomic_write
 
 _SIDE = 160  # pixels
 
 
 def load(folder: Path) -> torch.nn.Module:
-    config = read_object(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     library = "diffusers" if "_class_name" in config else "transformers"
     name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
     if not name:
@@ -96,10 +96,10 @@ def made_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, list[An
 def save(model: Any, source: Path | None, target: Path, settings: dict[str, Any]) -> None:
     """`settings` go into its config. The folder gets its name once it has loaded with the same weights."""
     weights = model.state_dict()
-    with whole(target, sum(parameter.nbytes for parameter in model.parameters())) as unfinished:
+    with atomic_write(target, sum(parameter.nbytes for parameter in model.parameters())) as unfinished:
         model.save_pretrained(unfinished)
         config = unfinished / "config.json"
-        config.write_text(json.dumps(read_object(config) | settings, indent=2), encoding="utf-8")
+        config.write_text(json.dumps(read_json(config) | settings, indent=2), encoding="utf-8")
         for pattern in (*SMALL_FILES, "LICENSE*", "README*"):
             for file in filter(Path.is_file, source.glob(pattern) if source else ()):
                 if not (file.name.endswith(".index.json") or (unfinished / file.name).exists()):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.openvino.strings import DeviceString, covers, family, normalize_device, parse_device, with_index
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ Available = Iterable[str | Device | Mapping[str, str]]
 
 @cache
 def core() -> "ov.Core":
-    with naming_missing_extra("Finding OpenVINO's devices"):
+    with explain_missing_extra("Finding OpenVINO's devices"):
         import openvino as ov
     return ov.Core()
 

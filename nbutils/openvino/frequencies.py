@@ -10,7 +10,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.openvino.graph import kind, plain_constant, users
-from nbutils.store.writing import whole
+from nbutils.store.writing import atomic_write
 
 _LONGEST_PERIOD = 10_000
 
@@ -37,6 +37,6 @@ def restore_frequencies(model: ov.Model) -> int:
 def restore_frequencies_in(xml: Path) -> None:
     model = ov.Core().read_model(xml)
     if restore_frequencies(model):
-        with whole(xml) as unfinished:
+        with atomic_write(xml) as unfinished:
             ov.save_model(model, unfinished, compress_to_fp16=False)
             del model  # Windows cannot replace a file that is still mapped

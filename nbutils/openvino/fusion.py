@@ -8,9 +8,9 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.openvino.folding import Shape, fold, reshaped
 from nbutils.openvino.graph import kind
-from nbutils.openvino.models import ModelSource, load_model
+from nbutils.openvino.models import ModelSource, read_model
 from nbutils.store.names import Name, as_path
-from nbutils.store.writing import check_new, whole
+from nbutils.store.writing import atomic_write, check_new
 from openvino.passes import AnyInput, Manager, Matcher, MatcherPass, WrapType
 
 # Dynamic sizes are tried as large primes, two sets of them, which no wrong Reshape fits by chance.
@@ -179,8 +179,8 @@ def fuse_group_norm(model: ModelSource, *, save_to: Name | None = None) -> int:
         check_new(target.with_suffix(".bin"))
     fusion, manager = _GroupNormFusion(), Manager()
     manager.register_pass(fusion)
-    manager.run_passes(model := load_model(model))
+    manager.run_passes(model := read_model(model))
     if target and fusion.fused:
-        with whole(target) as unfinished:
+        with atomic_write(target) as unfinished:
             ov.save_model(model, unfinished, compress_to_fp16=False)
     return fusion.fused

@@ -81,7 +81,7 @@ def _plain(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
 
-class Stepper:
+class Interpreter:
     """`model` needs unique names, as `private_copy` gives."""
 
     def __init__(self, model: ov.Model) -> None:
@@ -185,6 +185,6 @@ class Stepper:
 
 def in_float32(model: ov.Model, samples: list[Sample], keep_state: bool = False) -> list[list[np.ndarray]]:
     """Each sample's results, in less memory than a compiled model takes."""
-    stepper = Stepper(private_copy(model))
-    runs = stepper.run(samples, stepper.compute, lambda _, array: array, {} if keep_state else None)
+    interpreter = Interpreter(private_copy(model))
+    runs = interpreter.run(samples, interpreter.compute, lambda _, array: array, {} if keep_state else None)
     return [[array.copy() for array in results] for results in runs]  # a constant is a view of the model

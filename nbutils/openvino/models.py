@@ -20,7 +20,7 @@ Inputs = Mapping[str, Any] | Name | Sequence[Mapping[str, Any] | Name]
 _NO_GRAPHS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".json", ".npz")
 
 
-def load_model(model: ModelSource) -> ov.Model:
+def read_model(model: ModelSource) -> ov.Model:
     if isinstance(model, ov.Model):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -55,7 +55,7 @@ def port_name(port: ov.Output) -> str:
     return (port.node.input_value(0) if is_result else port).node.friendly_name
 
 
-def load_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list[Sample]:
+def read_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list[Sample]:
     """Checked samples, each with one array for every input of the model, in the model's order."""
     forms = Mapping | str | os.PathLike
     given: Any = [inputs] if isinstance(inputs, forms) else inputs

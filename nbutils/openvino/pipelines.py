@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.openvino.config import FLOAT32, PRECISION, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.models import Sample, load_model
+from nbutils.openvino.models import Sample, read_model
 from nbutils.openvino.runtime import compile_model
 from nbutils.openvino.strings import family, normalize_device
 from nbutils.store.cache import compiled_dir, trim_compiled
@@ -23,7 +23,7 @@ def load_pipeline(folder: Path) -> Any:
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)  # the import chatters about packages that a pipeline does not use
     try:
-        with naming_missing_extra("Loading a pipeline", "sana"):
+        with explain_missing_extra("Loading a pipeline", "sana"):
             from optimum.intel import OVDiffusionPipeline
     finally:
         logging.disable(silenced)
@@ -75,7 +75,7 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
 
 def saved_model(part: Any) -> ov.Model:
     """A fresh copy of the part's model, as it is on disk."""
-    return load_model(part.model_save_dir / "openvino_model.xml")
+    return read_model(part.model_save_dir / "openvino_model.xml")
 
 
 def _base_config(part: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import openvino as ov
 from nbutils.errors import last_line
 from nbutils.openvino.config import PerDevice, Settings, device_config, merge_per_device, settings_for
 from nbutils.openvino.devices import core, resolve_device
-from nbutils.openvino.models import ModelSource, load_model
+from nbutils.openvino.models import ModelSource, read_model
 from nbutils.openvino.strings import DeviceString, covers, parse_device, with_index
 
 # The Core handles these itself, so a device need not list them.
@@ -32,7 +32,7 @@ def compile_model(
     for name in candidates:
         _refuse_unknown_settings(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
-    model = load_model(model)
+    model = read_model(model)
     try:
         if parsed.mode == "AUTO":
             compiled, failure = _compile_on_first_that_works(model, candidates, config)

@@ -51,10 +51,10 @@ class EagerMode(TorchDispatchMode):
         return False
 
 
-class Watcher(EagerMode):
-    """Runs each operation, and then shows it to `saw`."""
+class Tracer(EagerMode):
+    """Runs each operation, and then shows it to `record`."""
 
-    def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,5 +64,5 @@ class Watcher(EagerMode):
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         result = op(*args, **kwargs)
-        self.saw(op, args, kwargs, result)
+        self.record(op, args, kwargs, result)
         return result

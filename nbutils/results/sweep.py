@@ -22,7 +22,7 @@ from nbutils.results import record
 from nbutils.results.load import load_results
 from nbutils.results.schema import comparable, fingerprint, read_row, to_row
 from nbutils.store.names import Name, as_path
-from nbutils.store.writing import check_new, write_whole
+from nbutils.store.writing import atomic_write_bytes, check_new
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _stored(path: Path) -> dict[str, Any]:
 
 def _write(path: Path, content: dict[str, Any]) -> None:
     if _stored(path)["status"] != "success":  # locks do not reach across every shared drive
-        write_whole(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
+        atomic_write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from nbutils.sana.catalog import SanaSource, find_sana
 from nbutils.sana.files import PARTS
 from nbutils.store import hub
 from nbutils.store.cache import cache_dir, cached
-from nbutils.store.exporting import LIBRARIES, PassingBar, run_exporter
-from nbutils.store.folders import check_safetensors, read_object
+from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
+from nbutils.store.folders import check_safetensors, read_json
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
@@ -60,7 +60,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
     small = [file for file in source.files if file.endswith(".json")]
     folder = source.folder or _download(source, small)
-    configs = {file: read_object(folder / file) for file in small}
+    configs = {file: read_json(folder / file) for file in small}
     if (kind := configs["model_index.json"].get("_class_name")) not in _PIPELINES:
         raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
     if check_room:
@@ -77,7 +77,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
             (target / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder / file, target / file)
     # Tracing never gives its memory back, so each part of a large model gets a process of its own.
-    with PassingBar(_EXPORTED if total > _LARGE else [",".join(_EXPORTED)], unit="step") as steps:
+    with ProgressBar(_EXPORTED if total > _LARGE else [",".join(_EXPORTED)], unit="step") as steps:
         for parts in steps:
             steps.set_description(f"Converting {parts}")
             run_exporter(parts, "nbutils.sana.export", folder, parts, target, compression, str(os.getpid()))

@@ -13,7 +13,7 @@ import numpy as np
 import openvino as ov
 import torch
 from nbutils.float16.openvino.emulation import EmulatedModel
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices
@@ -181,7 +181,7 @@ class Sana:
             part = getattr(self.pipeline, name)
             model = part.model.clone()
             if name in scale_factors:  # the plugin reads a factor in the model as it reads the setting
-                model.set_rt_info(str(scale_factors[name]), STAMP)
+                model.set_rt_info(str(scale_factors[name]), SCALE_FACTOR_KEY)
             part.request = EmulatedModel(model)
 
     def _decode(self, latents: torch.Tensor, tile: tuple[int, int]) -> np.ndarray:

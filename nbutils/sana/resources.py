@@ -13,7 +13,7 @@ from nbutils.openvino.strings import family
 from nbutils.report import byte_size, say
 from nbutils.sana.catalog import SanaSource
 from nbutils.sana.files import PARTS, weights_of
-from nbutils.store.folders import file_sizes, read_object
+from nbutils.store.folders import file_sizes, read_json
 
 _LIBRARIES = 1e9
 _COPIES_OF_LARGEST_PART = 1.6
@@ -69,7 +69,7 @@ def check_for_picture(vae: Mapping[str, Any], width: int, height: int) -> None:
 def check_for_conversion(source: SanaSource, folder: Path, compression: str, cache: Path) -> None:
     """`folder` needs to hold the configs only, so that this can run before the download."""
     parts = [sum(source.files[file] for file in weights_of(part, source.files, folder)[1]) for part in PARTS]
-    vae, transformer = (read_object(folder / part / "config.json") for part in ("vae", "transformer"))
+    vae, transformer = (read_json(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
     drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(decoded_at_once(vae, side, side)))
     memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from nbutils.report import byte_size, text_table
 from nbutils.store.folders import file_sizes
 from nbutils.store.names import as_path, as_text
-from nbutils.store.writing import whole
+from nbutils.store.writing import atomic_write
 
 _MANIFEST = "nbutils-entry.json"
 _FORMAT = 1
@@ -73,11 +73,11 @@ def trim_compiled() -> None:
             file.unlink()
 
 
-def _key_if_whole(folder: Path) -> Mapping[str, Any] | None:
+def _key_if_complete(folder: Path) -> Mapping[str, Any] | None:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        is_whole = all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
-        return manifest["key"] if is_whole else None
+        is_complete = all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
+        return manifest["key"] if is_complete else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
@@ -92,7 +92,7 @@ def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) ->
     digest = hashlib.sha256(json.dumps([_FORMAT, key], sort_keys=True).encode()).hexdigest()[:16]
     entry = cache_dir() / f"nbutils-{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:50]}-{digest}"
     trim_compiled()
-    if _key_if_whole(entry) is not None:
+    if _key_if_complete(entry) is not None:
         return entry
     try:
         holding = _lock(entry.name).acquire(timeout=0)
@@ -100,7 +100,7 @@ def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) ->
         print("Another process is making the same conversion; waiting for it.", flush=True)
         holding = _lock(entry.name).acquire()
     with holding:
-        if _key_if_whole(entry) is None:
+        if _key_if_complete(entry) is None:
             _build_entry(entry, key, build)
     return entry
 
@@ -124,7 +124,7 @@ def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], No
         print("The cached conversion is damaged; converting again.", flush=True)
     for leftover in list_entries(entry.name):
         shutil.rmtree(leftover.path, ignore_errors=True)
-    with whole(entry, remedy=_REMEDY) as folder:
+    with atomic_write(entry, remedy=_REMEDY) as folder:
         _make_folder(folder)
         build(folder)
         manifest = json.dumps({"key": key, "files": file_sizes(folder)}, indent=1)
@@ -139,7 +139,7 @@ def list_entries(match: str = "") -> list[Entry]:
         if _ENTRY_NAME.fullmatch(name) and folder.is_dir() and match.lower() in name.lower():
             path = root / folder.relative_to(root).parts[0]
             finished = path.name == name
-            key = _key_if_whole(path) if finished else None
+            key = _key_if_complete(path) if finished else None
             ready = key is not None or path == compiled_dir()
             state = "ready" if ready else "damaged" if finished else "unfinished"
             entries.append(Entry(name, path, sum(file_sizes(path).values()), state, key or {}))

@@ -14,7 +14,7 @@ LIBRARIES = ("openvino", "optimum-intel", "nncf", "transformers", "torch")
 _FULL_DISK = re.compile("No space left|not enough space|quota exceeded|iostream", re.IGNORECASE)
 
 
-class PassingBar(tqdm):
+class ProgressBar(tqdm):
     """Leaves nothing in a notebook's output once it is done."""
 
     def __init__(self, *args: object, name: str = "", **kwargs: object) -> None:  # the hub client passes name

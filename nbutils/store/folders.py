@@ -36,7 +36,7 @@ def revision(folder: Path, files: Iterable[str]) -> str:
     return hashlib.sha256(json.dumps([str(folder), stamps]).encode()).hexdigest()
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
     except ValueError as error:

@@ -19,11 +19,11 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import filter_repo_objects
 from nbutils.errors import UnavailableError
-from nbutils.store.exporting import PassingBar
-from nbutils.store.folders import file_sizes, read_object
+from nbutils.store.exporting import ProgressBar
+from nbutils.store.folders import file_sizes, read_json
 from nbutils.store.names import Name, locate
 
-_PATIENCE = 8  # seconds
+_TIMEOUT = 8  # seconds
 _WEIGHTS = ("model", "diffusion_pytorch_model")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
@@ -59,7 +59,7 @@ def look_up(name: str, *, sizes: bool = False) -> Listing:
 
     def ask() -> None:
         try:
-            info = huggingface_hub.HfApi().model_info(name, files_metadata=sizes, timeout=_PATIENCE)
+            info = huggingface_hub.HfApi().model_info(name, files_metadata=sizes, timeout=_TIMEOUT)
             files = {file.rfilename: file.size or 0 for file in info.siblings or []}
             answer.set_result(Listing(name, str(info.sha), files))
         except Exception as error:  # refusals, offline mode and network faults share no base class
@@ -68,7 +68,7 @@ def look_up(name: str, *, sizes: bool = False) -> Listing:
     # The client's timeout starts again for each of the hub's addresses, and does not cover the name lookup.
     threading.Thread(target=ask, daemon=True).start()
     try:
-        return answer.result(_PATIENCE)
+        return answer.result(_TIMEOUT)
     except futures.TimeoutError as error:
         return Listing(name, absence=_absence(error))
 
@@ -97,9 +97,9 @@ def download(
     listing: Listing, patterns: Sequence[str], ignored: Sequence[str] = (), revision: str | None = None
 ) -> Path:
     """The folder in the client's cache. With the hub absent, it holds whatever was downloaded before."""
-    bars: list[PassingBar] = []
+    bars: list[ProgressBar] = []
 
-    class Bar(PassingBar):
+    class Bar(ProgressBar):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             bars.append(self)
@@ -135,7 +135,7 @@ def known_files(listing: Listing) -> Mapping[str, int]:
 
 def indexed_shards(index: Path) -> list[str]:
     """Shards follow no one pattern of names. An index that lists a pickle gives none."""
-    weight_map = read_object(index).get("weight_map") if index.is_file() else None
+    weight_map = read_json(index).get("weight_map") if index.is_file() else None
     shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
     return shards if all(shard.endswith(".safetensors") for shard in shards) else []
 

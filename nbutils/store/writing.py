@@ -32,7 +32,7 @@ def check_new(target: Path) -> None:
         raise PermissionError(f"{target} cannot be made, because you may not write in {parent}")
 
 
-def check_vacant(folder: Path) -> None:
+def check_new_or_empty(folder: Path) -> None:
     """As `check_new`, but a folder will do that holds nothing, or only hidden files."""
     if not folder.is_dir():
         check_new(folder)
@@ -61,7 +61,9 @@ def _retry_if_in_use(action: Callable[[Path], object], path: Path) -> object:
 
 
 @contextmanager
-def whole(target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = None) -> Iterator[Path]:
+def atomic_write(
+    target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = None
+) -> Iterator[Path]:
     """Yields a path in a hidden folder. If all goes well, what is made there becomes `target`.
 
     Files made beside that path come along, and first. `nbytes` is the size, where it is known.
@@ -96,20 +98,20 @@ def whole(target: Path, nbytes: int = 0, remedy: str = "", shown: Path | None = 
 
 
 @contextmanager
-def whole_folder(target: Path, nbytes: int, last: str) -> Iterator[Path]:
+def atomic_write_folder(target: Path, nbytes: int, last: str) -> Iterator[Path]:
     """Yields a folder to fill. An empty `target` stays itself, since it may be a mount or someone's working
     folder, and receives the file `last` after all the others.
     """
     exists = target.is_dir()
-    with whole(target / last if exists else target, nbytes, shown=target) as path:
+    with atomic_write(target / last if exists else target, nbytes, shown=target) as path:
         folder = path.parent if exists else path
         folder.mkdir(exist_ok=True)
         yield folder
-        check_vacant(target)  # it may have been filled meanwhile
+        check_new_or_empty(target)  # it may have been filled meanwhile
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    with whole(path) as unfinished:
+def atomic_write_bytes(path: Path, content: bytes) -> None:
+    with atomic_write(path) as unfinished:
         unfinished.write_bytes(content)
 
 
@@ -120,5 +122,5 @@ def free_name(folder: Path, stem: str, suffix: str = "") -> Path:
 
 
 def write_numbered(folder: Path, stem: str, suffix: str, content: bytes) -> Path:
-    write_whole(path := free_name(folder, stem, suffix), content)
+    atomic_write_bytes(path := free_name(folder, stem, suffix), content)
     return path

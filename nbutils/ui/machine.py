@@ -6,7 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
-from nbutils.extras import naming_missing_extra, versions
+from nbutils.extras import explain_missing_extra, versions
 from nbutils.openvino import devices as openvino_devices
 from nbutils.openvino.strings import family
 from nbutils.report import text_table
@@ -64,7 +64,7 @@ def _openvino_lines(advice: bool) -> list[str]:
 
 
 def _torch_lines(advice: bool) -> list[str]:
-    with naming_missing_extra("Finding PyTorch's devices"):
+    with explain_missing_extra("Finding PyTorch's devices"):
         import torch
 
     from nbutils.pytorch.devices import present_devices, torch_device

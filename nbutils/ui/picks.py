@@ -11,7 +11,7 @@ from typing import Any
 import ipywidgets
 from nbutils.errors import expect, running_shell
 from nbutils.store.cache import cache_dir
-from nbutils.store.writing import write_whole
+from nbutils.store.writing import atomic_write_bytes
 
 _picks: dict[str, Any] = {}
 _newest: dict[str, ipywidgets.ValueWidget] = {}  # running a cell again makes a new widget of the same name
@@ -47,7 +47,7 @@ def remembering(widget: ipywidgets.ValueWidget) -> ipywidgets.ValueWidget:
         stored = change.new if isinstance(change.new, str | int | float) else str(change.new)
         with suppress(OSError):  # on a read-only disk, a pick lasts as long as the kernel
             if file := _file():
-                write_whole(file, json.dumps(_stored() | {name: stored}).encode())
+                atomic_write_bytes(file, json.dumps(_stored() | {name: stored}).encode())
 
     name = widget.description
     _newest[name] = widget

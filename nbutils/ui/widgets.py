@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets
 import traitlets
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.ui.picks import recall, remembering
 
 _LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
@@ -124,7 +124,7 @@ def device_selector(
         raise ValueError(f"runtime must be 'openvino' or 'torch', not {runtime!r}")
     default_name, find_choices = runtimes[runtime]
     name = name or default_name
-    with naming_missing_extra(f"device_selector({runtime!r})"):
+    with explain_missing_extra(f"device_selector({runtime!r})"):
         labels, describe = find_choices()
 
     def offer(text: str) -> str:

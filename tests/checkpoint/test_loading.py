@@ -223,11 +223,11 @@ def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monke
     name = "transformer.h.0.mlp.c_fc.weight"
 
     def careless(config, tensors):
-        honest = skeleton.ask_transformers(config, tensors)
+        honest = skeleton.layers_from_skeleton(config, tensors)
         left = {key: reason for key, reason in honest.left_alone.items() if key != name}
         return dataclasses.replace(honest, linear={name: "h.0.mlp.c_fc"}, left_alone=left)
 
-    monkeypatch.setattr(plan, "outline", careless)
+    monkeypatch.setattr(plan, "find_layers", careless)
     loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
     is_close = relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5
     assert is_close == (TRANSFORMERS > (5, 15))
@@ -238,7 +238,9 @@ def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monke
 def test_names_alone_agree_with_transformers(kind, auto, tmp_path):
     auto.from_config(tf.AutoConfig.for_model(kind, **DECODER)).save_pretrained(tmp_path)
     source = open_source(tmp_path)
-    quick, asked = (find(source.config, source.tensors) for find in (plan.outline, skeleton.ask_transformers))
+    quick, asked = (
+        find(source.config, source.tensors) for find in (plan.find_layers, skeleton.layers_from_skeleton)
+    )
     assert quick.linear and quick == dataclasses.replace(asked, other_linear=())
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as tf
 from nbutils.checkpoint.format import KEY, describe, without_quantization
-from nbutils.checkpoint.layers import Outline, Tower
+from nbutils.checkpoint.layers import LayerMap, Tower
 from nbutils.kernels.int8.scheme import Scheme
 
 from tests.checkpoint.models import TEXT, VISION, edit_json, outputs, relative_error, saved
@@ -72,7 +72,7 @@ def test_towers_with_the_same_layer_names_and_different_fates(tmp_path, target):
 
 def test_a_tower_whose_own_head_is_quantized():
     """As Bark's are: they lie within the whole model's body."""
-    model = Outline(
+    model = LayerMap(
         "model", {"voice.lm_head.weight": "voice.lm_head"}, {}, towers={("voice",): Tower("voice")}
     )
     said = describe(model, {*model.linear}, Scheme())

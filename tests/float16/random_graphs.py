@@ -3,7 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 
 from tests.helpers import rms_norm
 
@@ -68,5 +68,5 @@ def random_graph(seed):
         tensors.append(STEPS[index](tensors[-1], other, rng, gain))
     model = ov.Model([linear(tensors[-1], rng)], [x])
     if seed % 5 == 0:
-        model.set_rt_info("8.0", STAMP)
+        model.set_rt_info("8.0", SCALE_FACTOR_KEY)
     return model, {"x": number(rng.normal(size=(1, 8, WIDTH)))}

@@ -120,7 +120,7 @@ def test_a_mistake_is_one_line_in_a_notebook(call, arguments, options, cause, tm
 
 
 def test_a_bug_keeps_its_traceback(monkeypatch):
-    monkeypatch.setattr("nbutils.float16.openvino.backend.judge", lambda *_: int("x"))
+    monkeypatch.setattr("nbutils.float16.openvino.backend.check_model", lambda *_: int("x"))
     with pytest.raises(ValueError, match="invalid literal") as raised:
         nbutils.check_float16(overflowing_model(), X)
     assert not hasattr(raised.value, "_render_traceback_")

@@ -7,7 +7,7 @@ import openvino.opset13 as ops
 import pytest
 import torch
 from nbutils.__main__ import main
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 
 from tests.float16.cases import converted
 from tests.helpers import X, overflowing_model
@@ -37,7 +37,7 @@ def test_exit_status(check):
     assert status == 1
     assert "Smallest safe scale factor: 4" in text
     stamped = overflowing_model()
-    stamped.set_rt_info("8.0", STAMP)
+    stamped.set_rt_info("8.0", SCALE_FACTOR_KEY)
     ov.save_model(stamped, "stamped.xml")
     assert check("stamped.xml --inputs hot.npz")[0] == 0
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from nbutils import check_float16, repair_float16
 from nbutils.__main__ import main
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 
 from tests.helpers import MINI, from_hub, on_cpu_in_float32
 from tests.mock_hub import serving
@@ -51,7 +51,7 @@ def test_t5_from_its_hub_id_and_without_its_stamp(tmp_path, capsys):
 
     folder = shutil.copytree(source, tmp_path / "t5")
     encoder = ov.Core().read_model(source / "openvino_encoder_model.xml")
-    del encoder.get_rt_info()[STAMP[0]]
+    del encoder.get_rt_info()[SCALE_FACTOR_KEY[0]]
     ov.save_model(encoder, folder / "openvino_encoder_model.xml", compress_to_fp16=False)
     status, result = command(capsys, folder, "--repair", tmp_path / "repaired")
     cause = result["verdict"]["causes"][0]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline, SanaTransformer2DModel
 from diffusers.models.embeddings import get_timestep_embedding
-from nbutils.openvino.models import load_model
+from nbutils.openvino.models import read_model
 from nbutils.sana import resources
 from nbutils.sana.tiles import decode_in_tiles
 
@@ -31,7 +31,7 @@ def torch_picture(folder, size=64, **options):
 
 
 def weight_types(folder, part):
-    nodes = load_model(folder / part / "openvino_model.xml").get_ops()
+    nodes = read_model(folder / part / "openvino_model.xml").get_ops()
     weights = [node for node in nodes if node.get_type_name() == "Constant" and np.prod(node.shape) >= 4096]
     return {node.get_element_type().to_string() for node in weights}
 
@@ -109,7 +109,7 @@ def test_the_mini_has_the_real_models_convolutions_and_timesteps(mini):
 
 @pytest.mark.parametrize("compression", ["none", "int8", "int4"])
 def test_no_conversion_rounds_the_timestep_frequencies(compression):
-    model = load_model(nbutils.convert_sana("mini-sprint", compression) / "transformer/openvino_model.xml")
+    model = read_model(nbutils.convert_sana("mini-sprint", compression) / "transformer/openvino_model.xml")
     sines = [node for node in model.get_ordered_ops() if node.get_type_name() == "Sin"]
     inputs = [model.input(name).get_node() for name in ("timestep", "guidance")]
     compiled = nbutils.compile_model(ov.Model(sines, inputs), "CPU", {"CPU": nbutils.FLOAT32})

@@ -8,7 +8,7 @@ import openvino.opset13 as ops
 import pytest
 from nbutils import compare_to_cpu, find_overflow, repair_overflow
 from nbutils.__main__ import main
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 
 from tests.helpers import (
     X,
@@ -51,7 +51,7 @@ def test_the_repaired_mini_is_as_good_as_a_healthy_one(mini):
 def test_flan_t5_is_as_good_as_with_the_best_factor():
     encoder, scanned = flan_t5("encoder", "Translate to German: The weather is lovely today.")
     unseen = flan_t5("encoder", "Which river flows through Paris, and where does it end?")[1]
-    del encoder.get_rt_info()[STAMP[0]]
+    del encoder.get_rt_info()[SCALE_FACTOR_KEY[0]]
     encoder.reshape({name: [1, 32] for name in scanned})
     smallest = find_overflow(encoder, scanned).scale_factor
     by_factor = {factor: error_on_gpu(encoder, unseen, factor) for factor in (smallest, 8 * smallest)}

@@ -6,7 +6,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 from nbutils import RepairError, check_float16, compare_to_cpu, repair_float16
-from nbutils.float16.openvino.runtime_info import STAMP, keep_in_float32
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY, keep_in_float32
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.float16.random_graphs import random_graph
@@ -49,7 +49,7 @@ def kept(node):
     return node
 
 
-INSIDES = {
+FUSED_OPS = {
     "a partial sum": (lambda x: dense(x, [[1000] * 2] * 64 + [[-999] * 2] * 64), np.full((2, 128), 10)),
     "a sum that stalls": (
         lambda x: ops.convolution(x, np.ones((2, 1024, 3, 3), np.float32), [1, 1], [0, 0], [0, 0], [1, 1]),
@@ -81,9 +81,9 @@ INSIDES = {
 MENDED = () if ov.get_version().startswith("2026.4") else ("a norm over the channels", "SoftPlus in float32")
 
 
-@pytest.mark.parametrize("name", INSIDES)
+@pytest.mark.parametrize("name", FUSED_OPS)
 def test_a_fault_that_no_tensor_of_the_graph_shows(name):
-    build, values = INSIDES[name]
+    build, values = FUSED_OPS[name]
     model, inputs = graph(build, np.shape(values)), {"x": np.float32(values)}
     assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == (name in MENDED)
     assert on_gpu(repair_float16(model, inputs), inputs).ok
@@ -99,7 +99,7 @@ def test_a_product_squares_the_stored_factor_unless_a_table_was_added(offset, ri
         return ops.mvn(ops.multiply(gate, y), LAST, True, 1e-6, "inside_sqrt")
 
     model, inputs = graph(gated, (2, 4, 16)), {"x": np.float32(normal(0, 0.3, (2, 4, 16)))}
-    model.set_rt_info("384", STAMP)
+    model.set_rt_info("384", SCALE_FACTOR_KEY)
     assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == right
 
 

@@ -64,9 +64,9 @@ def test_a_mirror_that_lists_a_model_but_serves_no_tree(served):
 
 
 def test_no_progress_bar_is_left_open(served, monkeypatch):
-    bars, start = [], hub.PassingBar.__init__
+    bars, start = [], hub.ProgressBar.__init__
     monkeypatch.setattr(
-        hub.PassingBar, "__init__", lambda bar, *a, **k: bars.append(bar) or start(bar, *a, **k)
+        hub.ProgressBar, "__init__", lambda bar, *a, **k: bars.append(bar) or start(bar, *a, **k)
     )
     nbutils.fetch_model("some/model")
     assert bars and all(bar.disable for bar in bars)
@@ -150,7 +150,7 @@ def test_refusals(served, tmp_path):
 
 @pytest.mark.usefixtures("served")
 def test_a_hub_that_never_answers_is_given_up(monkeypatch):
-    monkeypatch.setattr(hub, "_PATIENCE", 0.2)
+    monkeypatch.setattr(hub, "_TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(
             huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}"

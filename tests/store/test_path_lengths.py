@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from nbutils.store import cache
 from nbutils.store.folders import file_sizes
-from nbutils.store.writing import whole
+from nbutils.store.writing import atomic_write
 
 LIMIT = 259
 # An account's name has at most 20 characters.
@@ -26,7 +26,7 @@ def test_the_longest_conversion_fits_in_the_default_cache(empty_cache, monkeypat
 
     def build(folder):  # a pipeline's part is rewritten inside the unfinished entry
         (folder / "text_encoder_2").mkdir()
-        with whole(folder / "text_encoder_2" / "openvino_model.xml") as unfinished:
+        with atomic_write(folder / "text_encoder_2" / "openvino_model.xml") as unfinished:
             unfinished.touch()
             lengths.extend([longest_below(folder), len(str(folder.relative_to(empty_cache)))])
 
@@ -42,7 +42,7 @@ def test_no_file_of_a_sana_is_longer_than_the_cache_allows_for(mini_folder):
 
 def test_the_hidden_folder_does_not_grow_with_the_name(tmp_path):
     target = tmp_path / ("n" * 120)
-    with whole(target) as unfinished:
+    with atomic_write(target) as unfinished:
         assert len(str(unfinished)) - len(str(target)) <= 36
 
 

@@ -26,7 +26,7 @@ _READS = {
 _LIBRARY_CHECK = "The library's own check: look for an option that skips it, or write that loop yourself"
 
 
-def cure_for(operation: str, phase: str, *, is_own_line: bool) -> str:
+def advice_for(operation: str, phase: str, *, is_own_line: bool) -> str:
     if operation in _ANYWHERE:
         return _ANYWHERE[operation]
     if operation == "download":

@@ -8,7 +8,7 @@ import torch
 from nbutils.audit.call import Call, Run, own_copy, same_random_state
 from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
-from nbutils.audit.placement.captured_tensors import Surroundings
+from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies, also_in_backward
 from nbutils.audit.placement.device_alias import as_an_accelerator
 from nbutils.audit.placement.recorder import Recorder
@@ -45,20 +45,20 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         return stand_in.wrap(tensor.cpu()) if on_stand_in else tensor.to(device)
 
     warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
-    recorder = Recorder(call.places)
-    with ExitStack() as loan, ExitStack() as modes:
-        loan.enter_context(stand_in.running())
-        guard = call.prepare(device, move, loan)
+    recorder = Recorder(call.locator)
+    with ExitStack() as cleanup, ExitStack() as modes:
+        cleanup.enter_context(stand_in.running())
+        undo_writes = call.prepare(device, move, cleanup)
         if call.run:
-            call.places.count_calls()
+            call.locator.count_calls()
         # Each mode passes its operations on to those that were entered before it.
-        modes.enter_context(stand_in.Kernels(guard) if on_stand_in else guard)
+        modes.enter_context(stand_in.Kernels(undo_writes) if on_stand_in else undo_writes)
         if on_stand_in:
             modes.enter_context(stand_in.DataAssignments())
         modes.enter_context(recorder)
         modes.enter_context(ExplicitCopies(recorder))
         if on_stand_in and call.run:
-            modes.enter_context(Surroundings(recorder, guard, loan))
+            modes.enter_context(CapturedTensors(recorder, undo_writes, cleanup))
         if on_stand_in and not cpu_branches:
             modes.enter_context(as_an_accelerator(recorder))
         modes.enter_context(also_in_backward())

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import TORCH, frames
-from nbutils.audit.model_state import lend
+from nbutils.audit.model_state import move_tensor_temporarily
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.stand_in import DEVICE, HOST, PlacementError, StandInTensor, wrap
-from nbutils.audit.undo_writes import UndoingWrites
+from nbutils.audit.undo_writes import UndoWrites
 from nbutils.pytorch.tracing import tensors_in
 from torch.overrides import TorchFunctionMode
 
@@ -33,12 +33,12 @@ def _spells_out_cpu(code: CodeType, line: int, offset: int) -> bool:
     return any(step.opname == "LOAD_CONST" and step.argval == "cpu" for step in loads)
 
 
-class Surroundings(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, guard: UndoingWrites, until: ExitStack) -> None:
+class CapturedTensors(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, undo_writes: UndoWrites, cleanup: ExitStack) -> None:
         super().__init__()
-        self.recorder, self.guard, self.until = recorder, guard, until
+        self.recorder, self.undo_writes, self.cleanup = recorder, undo_writes, cleanup
 
-    def _meaning(self, value: Any) -> Any:
+    def _resolve_device(self, value: Any) -> Any:
         if not isinstance(value, str | torch.device) or value is HOST or str(value) != "cpu":
             return value
         caller = next((frame for frame in frames() if frame.f_code.co_filename != _MODULE_TO), None)
@@ -46,28 +46,32 @@ class Surroundings(TorchFunctionMode):
             return value
         if _spells_out_cpu(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
             return value
-        self.recorder.miss("whether a variable that holds the CPU means the device, as the audit took it to")
+        self.recorder.note_unseen(
+            "whether a variable that holds the CPU means the device, as the audit took it to"
+        )
         return DEVICE
 
     def _is_in_the_model(self) -> bool:
-        return self.recorder.places.here().phase == "forward"
+        return self.recorder.locator.here().phase == "forward"
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _GET_DEVICE:  # this very object stands for the host, wherever it is passed on
             return HOST if (device := func(*args)) == HOST else device
         kwargs = kwargs or {}
         if func is torch.Tensor.to:
-            args = tuple(map(self._meaning, args))
+            args = tuple(map(self._resolve_device, args))
         if "device" in kwargs and func is not torch._C._nn._parse_to:
-            kwargs = kwargs | {"device": self._meaning(kwargs["device"])}
+            kwargs = kwargs | {"device": self._resolve_device(kwargs["device"])}
         try:
             return func(*args, **kwargs)
         except PlacementError:
             on_host = [t for t in tensors_in([*args, *kwargs.values()]) if not isinstance(t, StandInTensor)]
-            older = {id(tensor): tensor for tensor in on_host if self.guard.is_old(tensor)}
+            older = {id(tensor): tensor for tensor in on_host if self.undo_writes.is_old(tensor)}
             if not older or self._is_in_the_model():
                 raise
         for tensor in older.values():
-            lend(tensor, wrap, self.until)
-        self.recorder.miss("whether the tensors that run closes over are on the device, as they must be")
+            move_tensor_temporarily(tensor, wrap, self.cleanup)
+        self.recorder.note_unseen(
+            "whether the tensors that run closes over are on the device, as they must be"
+        )
         return func(*args, **kwargs)

@@ -18,19 +18,19 @@ from torch.overrides import TorchFunctionMode
 
 _KIND = torch._C._get_privateuse1_backend_name()
 _SHOWN = torch.device(_KIND, 0)
-_MEANINGS = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
+_ALIASES = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
 
 
 def _torch_is_asking() -> bool:
     return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
 
 
-def _inward(value: Any) -> Any:
+def _to_kernel_device(value: Any) -> Any:
     if not isinstance(value, torch.device | str):
         return value
     if value == DEVICE and _torch_is_asking():  # its clipping and optimizers get the name from the kernels
         return value
-    return _MEANINGS.get(str(value), value)
+    return _ALIASES.get(str(value), value)
 
 
 def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +42,7 @@ def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: A
     return tensor.type(*[name] * (name is not None), *args, **kwargs)
 
 
-class _Disguise(TorchFunctionMode):
+class _DeviceAlias(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -57,7 +57,7 @@ class _Disguise(TorchFunctionMode):
         if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
             return False
         if func == torch.Tensor.is_cuda.__get__ and not _torch_is_asking():
-            self.recorder.miss("code that runs only on CUDA")
+            self.recorder.note_unseen("code that runs only on CUDA")
         if func is torch.Tensor.type:
             return _legacy_type(*args, **kwargs)
         if func is torch.Tensor.pin_memory:
@@ -66,7 +66,10 @@ class _Disguise(TorchFunctionMode):
             return args[0].to(DEVICE)
         casting = torch.is_autocast_enabled(_KIND)
         with torch.autocast("cpu", torch.get_autocast_dtype(_KIND)) if casting else nullcontext():
-            return func(*map(_inward, args), **{name: _inward(value) for name, value in kwargs.items()})
+            return func(
+                *map(_to_kernel_device, args),
+                **{name: _to_kernel_device(value) for name, value in kwargs.items()},
+            )
 
 
 @contextmanager
@@ -77,7 +80,7 @@ def as_an_accelerator(recorder: Recorder) -> Iterator[None]:
             torch, _KIND, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
         )
     try:
-        with _Disguise(recorder):
+        with _DeviceAlias(recorder):
             yield
     finally:
         if lacks_module:

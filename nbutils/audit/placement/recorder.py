@@ -6,10 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.audit.locations import Places, is_backward
+from nbutils.audit.locations import Locator, is_backward
 from nbutils.audit.placement.report import Event
 from nbutils.audit.placement.stand_in import HOST, INDEXING
-from nbutils.pytorch.tracing import SIZED_BY_VALUES, Watcher, is_foreign, is_mask, reads_its_size
+from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_foreign, is_mask, reads_its_size
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
 _MOST_LINES = 3  # of each thing that was not seen
@@ -74,10 +74,10 @@ def _may_be_traffic(op: Any) -> bool:
     return op.overloadpacket in INDEXING or op.overloadpacket.__name__ in names
 
 
-class Recorder(Watcher):
-    def __init__(self, places: Places) -> None:
+class Recorder(Tracer):
+    def __init__(self, locator: Locator) -> None:
         super().__init__()
-        self.places, self.muted = places, False
+        self.locator, self.muted = locator, False
         self.unseen: dict[str, list[str]] = {}
         self.restart()
 
@@ -85,23 +85,23 @@ class Recorder(Watcher):
         self.events: list[Event] = []
         self.operations, self.saw_backward = 0, False
 
-    def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.operations += 1
         self.saw_backward |= is_backward()
         if is_foreign(op):
-            self.miss(f"the inside of {op.name()}")
+            self.note_unseen(f"the inside of {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
-            self.miss("sparse tensors")
+            self.note_unseen("sparse tensors")
         elif _may_be_traffic(op) and not self.muted:
             for kind, operation, nbytes in _traffic(op, args, kwargs, result):
                 if nbytes:
-                    place = vars(self.places.here())
+                    place = vars(self.locator.here())
                     self.events.append(Event(**place, kind=kind, operation=operation, nbytes=nbytes))
 
-    def miss(self, what: str) -> None:
+    def note_unseen(self, what: str) -> None:
         """Notes something that the audit cannot see, or has to assume, at the present line."""
         lines = self.unseen.setdefault(what, [])
-        if len(lines) < _MOST_LINES and (line := self.places.here().short_location) not in lines:
+        if len(lines) < _MOST_LINES and (line := self.locator.here().short_location) not in lines:
             lines.append(line)
 
     @contextmanager

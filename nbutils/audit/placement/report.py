@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbutils.audit.locations import Place
-from nbutils.audit.placement.advice import cure_for
-from nbutils.extras import naming_missing_extra
+from nbutils.audit.placement.advice import advice_for
+from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, byte_size, counted, without_empty_columns
 
 
@@ -21,7 +21,7 @@ class Event(Place):
 
     @property
     def cure(self) -> str:
-        return cure_for(self.operation, self.phase, is_own_line=self.location == self.user_location)
+        return advice_for(self.operation, self.phase, is_own_line=self.location == self.user_location)
 
 
 def _as_one(group: list[Event]) -> Event:
@@ -102,7 +102,7 @@ class PlacementReport(Report):
 
     def plot(self) -> None:
         """Draws the events and the bytes of each line."""
-        with naming_missing_extra("Drawing an audit"):
+        with explain_missing_extra("Drawing an audit"):
             from nbutils.ui.plots import plot_traffic
         lines = [(g[0].short_location, g[0].kind, len(g), sum(e.nbytes for e in g)) for g in self.by_line()]
         plot_traffic(lines, f"{self.finding},\n{self.where}")

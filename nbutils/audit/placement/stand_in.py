@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from nbutils.audit.undo_writes import UndoingWrites, written_by
+from nbutils.audit.undo_writes import UndoWrites, written_by
 from nbutils.pytorch.tracing import EagerMode, tensors_in
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -106,7 +106,7 @@ def _refuse_host_operands(
             )
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None = None) -> Any:
+def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | None = None) -> Any:
     tensors = tensors_in([*args, *kwargs.values()])
     on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
     on_device = len(on_host) < len(tensors)
@@ -117,7 +117,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None
         on_device = kwargs["device"] == DEVICE
         kwargs = {**kwargs, "device": HOST} if on_device else kwargs
     plain_args, plain_kwargs = _mapped(unwrap, args), {k: _mapped(unwrap, v) for k, v in kwargs.items()}
-    result = guard.run(op, plain_args, plain_kwargs) if guard else op(*plain_args, **plain_kwargs)
+    result = undo_writes.run(op, plain_args, plain_kwargs) if undo_writes else op(*plain_args, **plain_kwargs)
 
     def place(values: torch.Tensor) -> torch.Tensor:
         for tensor in written:
@@ -136,12 +136,14 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], guard: UndoingWrites | None
 class Kernels(EagerMode):
     """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
 
-    def __init__(self, guard: UndoingWrites) -> None:
+    def __init__(self, undo_writes: UndoWrites) -> None:
         super().__init__()
-        self.guard = guard  # called, because as one more mode it would add a trip through the dispatcher
+        self.undo_writes = (
+            undo_writes  # called, because as one more mode it would add a trip through the dispatcher
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(op, args, kwargs or {}, self.guard)
+        return _run(op, args, kwargs or {}, self.undo_writes)
 
 
 class DataAssignments(TorchFunctionMode):

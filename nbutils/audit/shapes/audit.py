@@ -61,13 +61,13 @@ def audit_shapes(
     call = Call(model, run)
     _check(batches, buckets)
     device = next(iter(call.devices), torch.device("cpu"))
-    signatures = Signatures(call.places, counts_host=device.type == "cpu")
+    signatures = Signatures(call.locator, counts_host=device.type == "cpu")
     layouts: list[Layout] = []
     combinations: set[frozenset] = set()
     recompiling = []
-    with ExitStack() as loan:
-        guard = call.prepare(device, lambda tensor: tensor, loan)
-        call.places.count_calls()
+    with ExitStack() as cleanup:
+        undo_writes = call.prepare(device, lambda tensor: tensor, cleanup)
+        call.locator.count_calls()
         for index, inputs in enumerate(batches):
             call.check(inputs, f"batch {index}")
             layouts.append(layout := layout_of(inputs))
@@ -75,7 +75,7 @@ def audit_shapes(
             combinations.add(combination)
             changed = [form[0] for name, form in layout.items() if is_new and form != layouts[0].get(name)]
             signatures.begin(is_new, list(map(torch.Size, changed)))
-            with guard:
+            with undo_writes:
                 own = own_copy(inputs, lambda tensor: tensor.to(device))
                 with signatures:
                     call(own)

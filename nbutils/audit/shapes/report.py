@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbutils.audit.locations import Place
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, counted, percent, without_empty_columns
 
 _MOST_SIZES = 5
@@ -104,6 +104,6 @@ class ShapeReport(Report):
 
     def plot(self) -> None:
         """Draws the new signatures of each batch."""
-        with naming_missing_extra("Drawing an audit"):
+        with explain_missing_extra("Drawing an audit"):
             from nbutils.ui.plots import plot_signatures
         plot_signatures(self.new_per_batch, f"{self.finding}\n(counted on {self.device})")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from nbutils.audit.locations import Place, Places
-from nbutils.pytorch.tracing import Watcher, is_foreign, is_mask, reads_its_size, tensors_in
+from nbutils.audit.locations import Locator, Place
+from nbutils.pytorch.tracing import Tracer, is_foreign, is_mask, reads_its_size, tensors_in
 from torch.utils._pytree import tree_leaves
 
 _aten = torch.ops.aten
@@ -31,12 +31,12 @@ def _sizes(shapes: list[torch.Size]) -> set[int]:
     return {size for shape in shapes for size in shape}
 
 
-class Signatures(Watcher):
+class Signatures(Tracer):
     """A signature is an operation, with the shapes and dtypes of its operands and results."""
 
-    def __init__(self, places: Places, counts_host: bool) -> None:
+    def __init__(self, locator: Locator, counts_host: bool) -> None:
         super().__init__()
-        self.places, self.counts_host = places, counts_host
+        self.locator, self.counts_host = locator, counts_host
         self.new_per_batch: list[int] = []
         self.inputs = Origin("input")
         self.lines: dict[tuple[str, str], Origin] = {}
@@ -56,13 +56,13 @@ class Signatures(Watcher):
         self._by_size: dict[int, Origin] = {}
         self._read: dict[int, Place] = {}
 
-    def saw(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         operands, results = tensors_in([*args, *kwargs.values()]), tensors_in([result])
         tensors = operands + results
         if op is _aten._local_scalar_dense.default and type(result) is int:
-            line = self.places.line()
+            line = self.locator.line()
             if self._first_read.setdefault(line, result) != result:  # a constant changes no shape
-                self._read[result] = self.places.here()
+                self._read[result] = self.locator.here()
         if not any(self.counts_host or not tensor.is_cpu for tensor in tensors):
             return
         signature = hash((op, *[(tensor.shape, tensor.dtype) for tensor in tensors]))
@@ -84,12 +84,12 @@ class Signatures(Watcher):
                 self._by_size |= dict.fromkeys(_sizes(made) - _sizes(given) - {1}, origin)
 
     def _trace(self, op: Any, args: Any, kwargs: Any, given: list, made: list) -> Origin | None:
-        line = (op, self.places.line())
+        line = (op, self.locator.line())
         ran_before = self._first_batch_of_line.setdefault(line, self.batch) < self.batch
         if _is_sized_by_values(op, args, kwargs):
-            origin = self._origin("values", self.places.here())
+            origin = self._origin("values", self.locator.here())
             return origin if self.batch else None
-        if op.overloadpacket is _aten.cat and self._grows(place := self.places.here(), given[0], made[0]):
+        if op.overloadpacket is _aten.cat and self._grows(place := self.locator.here(), given[0], made[0]):
             return self._origin("growth", place)
         numbers = {leaf for leaf in tree_leaves(args) if type(leaf) is int} if self._read else set()
         if read := numbers & self._read.keys() & _sizes(made) - _sizes(given):  # as in x[: length.item()]
@@ -101,14 +101,14 @@ class Signatures(Watcher):
         if inherited or self._default or not self.batch:
             return next(iter(inherited), self._default)
         # One line of these runs many operations, as when a second backward pass adds to the gradients.
-        is_reshaped = ran_before and self.places.here().phase not in ("backward", "optimizer")
+        is_reshaped = ran_before and self.locator.here().phase not in ("backward", "optimizer")
         if not is_reshaped and self._latest and self._latest.kind == "branch":
             return self._latest
-        return self._origin("values" if is_reshaped else "branch", self.places.here())
+        return self._origin("values" if is_reshaped else "branch", self.locator.here())
 
     def _grows(self, place: Place, before: torch.Size, after: torch.Size) -> bool:
         """Whether a line extends what it joined in an earlier call. A dense block does so within one."""
-        calls = self.places.calls
+        calls = self.locator.calls
         clock = calls[place.module] if place.phase == "forward" else calls.total()
         self._joined.setdefault((place.location, place.module, after), clock)
         return before != after and self._joined.get((place.location, place.module, before), clock) < clock

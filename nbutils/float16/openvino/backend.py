@@ -9,28 +9,28 @@ from typing import Any
 import openvino as ov
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
-from nbutils.float16.openvino.check import judge
+from nbutils.float16.openvino.check import check_model
 from nbutils.float16.openvino.parts import Part, check_target, find_parts, folder_of, writing
 from nbutils.float16.openvino.release import release_warning
-from nbutils.float16.openvino.repair import Repair, cure
+from nbutils.float16.openvino.repair import Repair, repair_model
 from nbutils.float16.report import Float16Report
 from nbutils.openvino.devices import core
 from nbutils.openvino.interpreter import in_float32
 from nbutils.openvino.models import ModelSource
 from nbutils.report import percent, relative_error
-from nbutils.store.exporting import PassingBar
+from nbutils.store.exporting import ProgressBar
 
 _RECORD = ["nbutils", "float16_repair"]
 
 
 def _with_progress(parts: list[Part], verb: str) -> Iterator[Part]:
-    yield from PassingBar(parts, desc=verb, unit="part", disable=len(parts) == 1)
+    yield from ProgressBar(parts, desc=verb, unit="part", disable=len(parts) == 1)
 
 
 def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
     verdicts = {}
     for part in _with_progress(parts, "Checking"):
-        verdict = judge(part.model, part.samples, tolerance, part.keep_state)
+        verdict = check_model(part.model, part.samples, tolerance, part.keep_state)
         notes = [part.origin] * bool(part.origin) + verdict.notes + release_warning()
         if part.model.has_rt_info(_RECORD):
             notes.append(f"A repair {part.model.get_rt_info(_RECORD).astype(str)}.")
@@ -41,7 +41,7 @@ def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
 
 def _cured(part: Part, tolerance: float) -> Repair:
     try:
-        repair = cure(part.model, part.samples, tolerance, part.keep_state)
+        repair = repair_model(part.model, part.samples, tolerance, part.keep_state)
     except RepairError as error:
         raise RepairError(f"{part.name}: " * bool(part.name) + str(error)) from None
     if repair.changes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from nbutils.float16.limits import FLOAT16_MAX, SMALLEST_NORMAL
-from nbutils.float16.openvino.emulation import MOVING, Emulator, Held
+from nbutils.float16.openvino.emulation import MOVING, DeviceTensor, Emulator
 from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.rounding import Half, error_of
 from nbutils.float16.report import Cause
@@ -18,7 +18,7 @@ def _largest(arrays: list[np.ndarray]) -> float:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class StepAnalysis:
     """A step with its true inputs and results. `before_softmax` are the tensors that may hold a mask."""
 
     emulator: Emulator
@@ -41,30 +41,34 @@ class Suspect:
         return (result.max(initial=0) if may_hold_mask else finite_peak(result)) > half.largest
 
     def _retry(self, arrays: list[np.ndarray], half: Half) -> float:
-        is_wide = self.emulator.rounding(self.step) is None
+        is_float32_node = self.emulator.rounding(self.step) is None
         try:
-            results = self.emulator.compute(self.step, arrays, None if is_wide else half)
+            results = self.emulator.compute(self.step, arrays, None if is_float32_node else half)
         except ValueError:
             return math.inf
-        is_narrowed = is_wide and self.step.name in self.emulator.plan.narrowed
-        return self.error(list(map(half, results)) if is_narrowed else results)
+        is_stored_as_float16 = is_float32_node and self.step.name in self.emulator.plan.stored_as_float16
+        return self.error(list(map(half, results)) if is_stored_as_float16 else results)
 
-    def first_cause(self, held: list[Held], error: float) -> Cause:
+    def first_cause(self, emulated: list[DeviceTensor], error: float) -> Cause:
         """For a step whose inputs are still good."""
         half = self.emulator.rounding(self.step)
-        return self._explain([self.emulator.read(self.step, tensor, half) for tensor in held], error)
+        return self._explain([self.emulator.read(self.step, tensor, half) for tensor in emulated], error)
 
-    def later_cause(self, held: list[Held | None], tolerance: float) -> Cause | None:
+    def later_cause(self, emulated: list[DeviceTensor | None], tolerance: float) -> Cause | None:
         """A wrong input, given as None, is replaced by the true one: a second fault may hide behind it."""
         half, arrays = self.emulator.rounding(self.step), []
-        for name, tensor, truth in zip(self.step.inputs or self.step.outputs, held, self.inputs, strict=True):
+        for name, tensor, reference in zip(
+            self.step.inputs or self.step.outputs, emulated, self.inputs, strict=True
+        ):
             if (
                 tensor is None
                 and name not in self.before_softmax
-                and _largest([truth]) > (half or Half()).largest
+                and _largest([reference]) > (half or Half()).largest
             ):
                 return None
-            arrays.append(self.emulator.read(self.step, tensor or Held(truth, is_constant=True), half))
+            arrays.append(
+                self.emulator.read(self.step, tensor or DeviceTensor(reference, is_constant=True), half)
+            )
         error = self._retry(arrays, half or Half())
         return self._explain(arrays, error) if error > tolerance else None
 
@@ -76,10 +80,10 @@ class Suspect:
         )
         for kind, relaxed, is_beyond in ends:
             restored = [
-                np.where(is_beyond(np.abs(truth)) | ~np.isfinite(array), truth, array)
-                if array.dtype.kind == "f" and array.shape == truth.shape
+                np.where(is_beyond(np.abs(reference)) | ~np.isfinite(array), reference, array)
+                if array.dtype.kind == "f" and array.shape == reference.shape
                 else array
-                for array, truth in zip(arrays, self.inputs, strict=True)
+                for array, reference in zip(arrays, self.inputs, strict=True)
             ]
             if self._retry(restored, relaxed) < min(error / 2, 10):
                 return self.cause(kind)

@@ -8,21 +8,21 @@ import numpy as np
 import openvino as ov
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino import plugin
-from nbutils.float16.openvino.fused_ops import INSIDES, even_in_float32
+from nbutils.float16.openvino.fused_ops import FUSED_OPS, even_in_float32
 from nbutils.float16.openvino.rewrites import reorder
 from nbutils.float16.openvino.rounding import Half, peak_of
 from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
-from nbutils.openvino.interpreter import Step, Stepper
-from nbutils.openvino.models import ModelSource, load_inputs, load_model
+from nbutils.openvino.interpreter import Interpreter, Step
+from nbutils.openvino.models import ModelSource, read_inputs, read_model
 from openvino.utils.data_helpers import OVDict
 
 MOVING = (REARRANGING | SELECTING | {"Concat", "Select", "Pad"}) - {"Convert"}
 _HALF = Half()
-_MANY = 2**16  # a constant of this size is a weight, which is unpacked once and then rounded
+_MIN_WEIGHT_SIZE = 2**16  # a constant of this size is a weight, which is unpacked once and then rounded
 
 
 @dataclass(frozen=True)
-class Held:
+class DeviceTensor:
     """A tensor as the GPU holds it. `rounded` is None in float32, and for a constant that is not yet read."""
 
     values: np.ndarray
@@ -34,32 +34,36 @@ class Emulator:
     def __init__(self, model: ov.Model) -> None:
         self.model = private_copy(model)
         reorder(self.model)
-        self.plan, self.stepper = plugin.plan(self.model), Stepper(self.model)
+        self.plan, self.interpreter = plugin.plan(self.model), Interpreter(self.model)
 
-    def hold(self, step: Step, values: np.ndarray) -> Held:
+    def wrap(self, step: Step, values: np.ndarray) -> DeviceTensor:
         is_half = step.node.get_output_element_type(0) == ov.Type.f16 and step.kind == "Constant"
-        return Held(values, _HALF if is_half else None, step.kind == "Constant")
+        return DeviceTensor(values, _HALF if is_half else None, step.kind == "Constant")
 
     def rounding(self, step: Step) -> Half | None:
         """None for a step that computes in float32."""
         scaled, source = self.plan.scaled, step.inputs[0][0] if step.inputs else ""
         if step.kind == "Result":
-            return _HALF if source in scaled and source not in self.plan.wide else None
-        if step.name in self.plan.wide or step.kind == "ShapeOf":
+            return _HALF if source in scaled and source not in self.plan.float32 else None
+        if step.name in self.plan.float32 or step.kind == "ShapeOf":
             return None
         return Half(scaled.get(source if step.kind in plugin.NORMS else step.name, 1.0))
 
-    def unpacks(self, step: Step, inputs: list[Held]) -> bool:
-        return step.is_constant and (step.kind in REARRANGING or any(x.values.size >= _MANY for x in inputs))
+    def unpacks(self, step: Step, inputs: list[DeviceTensor]) -> bool:
+        return step.is_constant and (
+            step.kind in REARRANGING or any(x.values.size >= _MIN_WEIGHT_SIZE for x in inputs)
+        )
 
-    def read(self, step: Step, held: Held, half: Half | None) -> np.ndarray:
+    def read(self, step: Step, emulated: DeviceTensor, half: Half | None) -> np.ndarray:
         """The input as this step gets it. The plugin clips a constant, where a cast would overflow."""
-        values = held.values
-        if half is None or values.dtype.kind != "f" or held.rounded == half:
+        values = emulated.values
+        if half is None or values.dtype.kind != "f" or emulated.rounded == half:
             return values
-        if not held.is_constant:
+        if not emulated.is_constant:
             return half(values)
-        if held.rounded or (step.kind == "Gather" and values.size >= _MANY):  # its rows are rounded after
+        if emulated.rounded or (
+            step.kind == "Gather" and values.size >= _MIN_WEIGHT_SIZE
+        ):  # its rows are rounded after
             return values
         half = half if step.kind == "Add" else _HALF  # a bias is scaled with its layer
         return half(values if peak_of(values) <= FLOAT16_MAX else values.clip(-FLOAT16_MAX, FLOAT16_MAX))
@@ -68,29 +72,38 @@ class Emulator:
         """The step's results, from inputs that it has read."""
         if step.name in self.plan.skipped:
             return arrays[:1]
-        if half and step.kind in INSIDES and arrays[0].dtype.kind == "f" and arrays[0].size:
+        if half and step.kind in FUSED_OPS and arrays[0].dtype.kind == "f" and arrays[0].size:
             return [
-                INSIDES[step.kind](step, arrays, half, lambda given: self.stepper.compute(step, given)[0])
+                FUSED_OPS[step.kind](
+                    step, arrays, half, lambda given: self.interpreter.compute(step, given)[0]
+                )
             ]
-        results = self.stepper.compute(step, arrays)
+        results = self.interpreter.compute(step, arrays)
         if half is None and step.kind in ("SoftPlus", "LogSoftmax"):
             return [even_in_float32(step.kind, arrays[0], results[0])]
         if half is None or (step.kind in MOVING and step.kind != "Gather"):
             return results
         return [half(values) if values.dtype.kind == "f" else values for values in results]
 
-    def apply(self, step: Step, inputs: list[Held]) -> list[Held]:
+    def apply(self, step: Step, inputs: list[DeviceTensor]) -> list[DeviceTensor]:
         if self.unpacks(step, inputs):
             rounded = inputs[0].rounded if step.kind in REARRANGING else None
-            return [Held(x, rounded, True) for x in self.stepper.compute(step, [x.values for x in inputs])]
+            return [
+                DeviceTensor(x, rounded, True)
+                for x in self.interpreter.compute(step, [x.values for x in inputs])
+            ]
         half = self.rounding(step)
         if step.name in self.plan.folded:
-            arrays = [self.read(step, held, half if held.is_constant else None) for held in inputs]
-            return [Held(values) for values in self.stepper.compute(step, arrays)]
-        results = self.compute(step, [self.read(step, held, half) for held in inputs], half)
-        if half is None and step.name in self.plan.narrowed:
-            return [Held(_HALF(x), _HALF) if x.dtype.kind == "f" else Held(x) for x in results]
-        return [Held(values, half) for values in results]
+            arrays = [
+                self.read(step, emulated, half if emulated.is_constant else None) for emulated in inputs
+            ]
+            return [DeviceTensor(values) for values in self.interpreter.compute(step, arrays)]
+        results = self.compute(step, [self.read(step, emulated, half) for emulated in inputs], half)
+        if half is None and step.name in self.plan.stored_as_float16:
+            return [
+                DeviceTensor(_HALF(x), _HALF) if x.dtype.kind == "f" else DeviceTensor(x) for x in results
+            ]
+        return [DeviceTensor(values, half) for values in results]
 
 
 class EmulatedModel:
@@ -98,15 +111,17 @@ class EmulatedModel:
 
     def __init__(self, model: ov.Model) -> None:
         self._emulator = Emulator(model)
-        self._states: dict[str, Held] = {}
+        self._states: dict[str, DeviceTensor] = {}
 
     def __call__(self, inputs: Any, **_options: Any) -> OVDict:
-        model, stepper = self._emulator.model, self._emulator.stepper
+        model, interpreter = self._emulator.model, self._emulator.interpreter
         if not isinstance(inputs, Mapping):
             inputs = dict(enumerate(inputs if isinstance(inputs, list | tuple) else [inputs]))
-        samples = load_inputs(model, inputs, finite=False)
-        [results] = stepper.run(samples, self._emulator.apply, self._emulator.hold, self._states)
-        return OVDict({port: held.values.copy() for port, held in zip(model.outputs, results, strict=True)})
+        samples = read_inputs(model, inputs, finite=False)
+        [results] = interpreter.run(samples, self._emulator.apply, self._emulator.wrap, self._states)
+        return OVDict(
+            {port: emulated.values.copy() for port, emulated in zip(model.outputs, results, strict=True)}
+        )
 
     def reset_state(self) -> None:
         self._states.clear()
@@ -117,6 +132,6 @@ class EmulatedModel:
 
 def emulate_float16(model: ModelSource) -> EmulatedModel:
     """A stand-in for the model compiled for a GPU. It prints that it is one."""
-    emulated = EmulatedModel(load_model(model))
+    emulated = EmulatedModel(read_model(model))
     print(emulated)
     return emulated

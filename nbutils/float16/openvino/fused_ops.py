@@ -155,7 +155,7 @@ def _rms(values: np.ndarray) -> float:
 
 
 PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData")
-INSIDES: dict[str, Callable[[Step, Arrays, Half, Exact], np.ndarray]] = {
+FUSED_OPS: dict[str, Callable[[Step, Arrays, Half, Exact], np.ndarray]] = {
     "SoftPlus": _soft_plus,
     "LogSoftmax": _log_softmax,
     "Divide": _divide,

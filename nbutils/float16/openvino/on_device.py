@@ -13,7 +13,7 @@ from nbutils.float16.report import Outcome
 from nbutils.models.compare_device import Comparison, compare_to_cpu
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import resolve_device
-from nbutils.openvino.models import expected_inputs, load_model
+from nbutils.openvino.models import expected_inputs, read_model
 from nbutils.openvino.strings import family
 
 
@@ -63,7 +63,7 @@ def command(
         check_target(target, folder)
     if folder is None and not inputs:  # an exit status must not rest on random numbers alone
         raise ValueError(
-            f"give --inputs FILE.npz, written with numpy.savez: {expected_inputs(load_model(source))}"
+            f"give --inputs FILE.npz, written with numpy.savez: {expected_inputs(read_model(source))}"
         )
     parts = find_parts(source, folder, inputs or None, keep_state=False)
 

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.peaks import Scan, scan
-from nbutils.float16.openvino.runtime_info import has_cache, stamped_factor
+from nbutils.float16.openvino.runtime_info import has_cache, stored_scale_factor
 from nbutils.openvino.graph import kind
-from nbutils.openvino.models import Inputs, ModelSource, load_inputs, load_model
+from nbutils.openvino.models import Inputs, ModelSource, read_inputs, read_model
 from nbutils.report import Report, Rows
 
 _OPAQUE = {
@@ -37,7 +37,7 @@ class OverflowReport(Report):
 
     tensors: list[TensorPeak]
     stamped_factor: float | None
-    stamp_ignored: bool
+    factor_ignored: bool
     unseen: dict[str, int]
     _json = ("ok", "hot", "peak", "scale_factor", "stamped_factor", "covered", "unseen")
 
@@ -62,7 +62,7 @@ class OverflowReport(Report):
     @property
     def covered(self) -> bool:
         """Whether the model overflows, but carries a factor that is large enough."""
-        factor = 1 if self.stamp_ignored else self.stamped_factor or 1
+        factor = 1 if self.factor_ignored else self.stamped_factor or 1
         return FLOAT16_MAX < self.peak <= FLOAT16_MAX * factor
 
     @property
@@ -71,7 +71,7 @@ class OverflowReport(Report):
 
     def plot(self) -> None:
         """Draws each tensor's peak against its depth."""
-        with naming_missing_extra("The plot"):
+        with explain_missing_extra("The plot"):
             from nbutils.ui.plots import plot_peaks
         title = "Every tensor stays within float16"
         if culprit := self.culprit:
@@ -90,7 +90,7 @@ class OverflowReport(Report):
             lines = [f"No overflow in {scanned}. The peak is {self.peak:,.6g}."]
         if self.stamped_factor:
             verdict = "enough" if self.covered else "too small" if self.hot else "not needed for these inputs"
-            verdict = "ignored, as for every language model with a cache" if self.stamp_ignored else verdict
+            verdict = "ignored, as for every language model with a cache" if self.factor_ignored else verdict
             lines.append(f"The model stores a scale factor of {self.stamped_factor:g}, which is {verdict}.")
         if self.unseen:
             counts = ", ".join(f"{count} {operation}" for operation, count in self.unseen.items())
@@ -135,7 +135,7 @@ def report_of(result: Scan) -> OverflowReport:
                     TensorPeak(label, result.peaks[name, index], kind(node), module_of(name), depths[name])
                 )
     unseen = Counter(kind(node) for node in nodes if kind(node) in _OPAQUE)
-    return OverflowReport(tensors, stamped_factor(result.model), has_cache(result.model), dict(unseen))
+    return OverflowReport(tensors, stored_scale_factor(result.model), has_cache(result.model), dict(unseen))
 
 
 def find_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = False) -> OverflowReport:
@@ -143,5 +143,5 @@ def find_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = Fals
 
     A stateful model starts afresh for each sample, unless `keep_state` makes them one sequence.
     """
-    model = load_model(model)
-    return report_of(scan(model, load_inputs(model, inputs), keep_state))
+    model = read_model(model)
+    return report_of(scan(model, read_inputs(model, inputs), keep_state))

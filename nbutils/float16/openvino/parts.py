@@ -10,12 +10,12 @@ from typing import Any
 
 import openvino as ov
 from nbutils.errors import last_line
-from nbutils.extras import naming_missing_extra
+from nbutils.extras import explain_missing_extra
 from nbutils.float16.runtime import is_file
 from nbutils.models.openvino_inputs import Sampler
-from nbutils.openvino.models import ModelSource, Sample, load_inputs, load_model
+from nbutils.openvino.models import ModelSource, Sample, read_inputs, read_model
 from nbutils.store.names import as_path
-from nbutils.store.writing import check_new, whole
+from nbutils.store.writing import atomic_write, check_new
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def folder_of(source: ModelSource) -> Path | None:
     """None for a single model."""
     if not isinstance(source, str | os.PathLike) or is_file(source):
         return None
-    with naming_missing_extra("Checking a folder", "sana"):
+    with explain_missing_extra("Checking a folder", "sana"):
         from nbutils.models.export import find_export
     return find_export(source)
 
@@ -50,13 +50,13 @@ def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state
 
     def part(name: str, file: Path | None, model: ov.Model, given: Any, role: str) -> Part:
         if given is not None:
-            return Part(name, file, model, load_inputs(model, given), keep_state, "")
-        with naming_missing_extra("Making inputs", "sana"):
+            return Part(name, file, model, read_inputs(model, given), keep_state, "")
+        with explain_missing_extra("Making inputs", "sana"):
             samples, origin = sampler.samples(role, model)
         return Part(name, file, model, samples, bool(model.get_sinks()), origin)
 
     if folder is None:
-        model = load_model(source)
+        model = read_model(source)
         sampler = Sampler(None if isinstance(source, ov.Model) else as_path(source).parent)
         return [part("", None, model, inputs, "")]
     sampler = Sampler(folder)
@@ -73,7 +73,7 @@ def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state
             raise ValueError(f"{source} has the parts {', '.join(names)}: give inputs by part, or none")
         by_part = {names[0]: inputs}
     return [
-        part(name, files[name], load_model(folder / files[name]), by_part.get(name), name) for name in names
+        part(name, files[name], read_model(folder / files[name]), by_part.get(name), name) for name in names
     ]
 
 
@@ -98,7 +98,7 @@ def writing(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.
     def left_out(parent: str, names: list[str]) -> list[str]:
         return [n for n in names if Path(parent, n) in replaced or n == "model_cache" or n.startswith(".")]
 
-    with whole(target) as unfinished:
+    with atomic_write(target) as unfinished:
         if folder:
             shutil.copytree(folder, unfinished, ignore=left_out, copy_function=shutil.copyfile)
         for file, model in changed.items():

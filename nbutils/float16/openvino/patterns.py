@@ -16,7 +16,7 @@ from nbutils.openvino.graph import (
 )
 
 
-def reach(
+def reachable(
     start: Iterable[ov.Node], step: Callable[[ov.Node], list[ov.Node]], enters: Callable[[ov.Node], object]
 ) -> dict[str, ov.Node]:
     found = {node.friendly_name: node for node in start}
@@ -77,7 +77,7 @@ def epsilon_of(node: ov.Node) -> float | None:
     return found[0] if found and kind(node) in ("Add", "Maximum") else None
 
 
-def written_out_norm(square: ov.Node) -> list[ov.Node]:
+def decomposed_norm(square: ov.Node) -> list[ov.Node]:
     """The nodes of x / sqrt(mean(x²) + eps) in any spelling, from the square on."""
     mean = only_user(square, "ReduceMean") if _exponent(square) == 2 else None
     with_eps = mean and only_user(mean, "Add")
@@ -108,7 +108,7 @@ def fused_from(node: ov.Node) -> list[ov.Node]:
     if kind(node) == "Exp" and sorted(map(kind, ends := users(node))) == ["Divide", "ReduceSum"]:
         divide, total = sorted(ends, key=kind)
         return [node, total, divide] if key(divide.input_value(1)) == key(total.output(0)) else []
-    if not (norm := written_out_norm(node)):
+    if not (norm := decomposed_norm(node)):
         return []
     if is_layer_norm(norm):
         return norm if has_kernel_axes(norm[1]) or divides_by_epsilon(norm[2]) else []
@@ -130,12 +130,12 @@ def divides_by_epsilon(node: ov.Node) -> list[ov.Node]:
 
 def rotary_angles(cosine: ov.Node) -> list[ov.Node]:
     """Positions times frequencies, on their way to a rotary embedding of queries and keys."""
-    before = reach([cosine], sources, lambda node: kind(node) in ("Concat", "Transpose", "MatMul"))
+    before = reachable([cosine], sources, lambda node: kind(node) in ("Concat", "Transpose", "MatMul"))
     products = [node for node in before.values() if kind(node) == "MatMul"]
-    after = reach([cosine], users, lambda node: kind(node) in ("Multiply", "Unsqueeze", "Reshape"))
+    after = reachable([cosine], users, lambda node: kind(node) in ("Multiply", "Unsqueeze", "Reshape"))
     rotates = any(kind(n) == "Multiply" and n.get_output_partial_shape(0).rank == 4 for n in after.values())
     if len(products) != 1 or len(before) != 4 or not rotates:
         return []
-    positions = reach(products, sources, lambda node: kind(node) in REARRANGING and is_float32(node))
+    positions = reachable(products, sources, lambda node: kind(node) in REARRANGING and is_float32(node))
     ends = [end for joined in sources(cosine) for end in users(joined) if kind(end) in ("Sin", "Cos")]
     return [*before.values(), *ends, *positions.values()]

@@ -7,7 +7,7 @@ import openvino as ov
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.tensor_roles import Roles, find_roles
 from nbutils.openvino.graph import Key, finite_peak, key, kind, plain_constant, private_copy, users
-from nbutils.openvino.interpreter import Step, Stepper
+from nbutils.openvino.interpreter import Interpreter, Step
 from nbutils.openvino.models import Sample, require_finite
 
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "MatMul", "Convolution", "GroupConvolution")
@@ -24,18 +24,18 @@ class Scan:
 
 
 def scan(model: ov.Model, samples: list[Sample], keep_state: bool) -> Scan:
-    stepper = Stepper(model := private_copy(model))
+    interpreter = Interpreter(model := private_copy(model))
     measured: dict[Key, float] = {}
 
     def measure(step: Step, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        results = stepper.compute(step, arrays)
+        results = interpreter.compute(step, arrays)
         for name, values in zip(step.outputs, results, strict=True):
             if values.dtype.kind == "f" and not step.is_constant:
                 # An infinity in float32, such as T5's log(0), is one in float16 too: what counts is the rest.
                 measured[name] = max(measured.get(name, 0.0), finite_peak(values))
         return results
 
-    outputs = list(stepper.run(samples, measure, lambda _, array: array, {} if keep_state else None))
+    outputs = list(interpreter.run(samples, measure, lambda _, array: array, {} if keep_state else None))
     for results in outputs:
         require_finite(model, results)
     roles, peaks = find_roles(model, samples, measured), {}

@@ -14,10 +14,10 @@ from nbutils.float16.openvino.patterns import (
     fused_from,
     is_float32,
     lacks_kernel,
-    reach,
+    reachable,
     rotary_angles,
 )
-from nbutils.float16.openvino.runtime_info import has_cache, is_marked, stamped_factor
+from nbutils.float16.openvino.runtime_info import has_cache, is_marked, stored_scale_factor
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,
@@ -44,7 +44,7 @@ _ELEMENTWISE = _ACTIVATIONS | {
     *("Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum", "SquaredDifference", "Mod", "FloorMod"),
     *("SoftPlus", "SoftSign"),
 }
-_SPREADING_FLOAT32 = _ELEMENTWISE | {
+_PROPAGATING_FLOAT32 = _ELEMENTWISE | {
     *("Squeeze", "Unsqueeze", "Reshape", "Broadcast", "Tile", "Concat", "Slice", "StridedSlice", "Split"),
     *("VariadicSplit", "ReduceSum", "ReduceMean", "MVN", "NormalizeL2"),
 }
@@ -52,7 +52,7 @@ _CARRYING_A_FACTOR = (REARRANGING | SELECTING | {"Relu", "Clamp", "Divide", "Red
 _TAKING_A_SHAPE = ("Reshape", "Broadcast", "Interpolate", "Slice", "StridedSlice", "Tile", "Range")
 
 
-def _is_written_out_in_float32(node: ov.Node) -> bool:
+def _is_decomposed_in_float32(node: ov.Node) -> bool:
     has_small_epsilon = kind(node) == "MVN" and node.get_attributes()["eps"] <= SMALLEST_NORMAL
     return is_float32(node) and lacks_kernel(node) and (has_small_epsilon or kind(node) == "NormalizeL2")
 
@@ -63,7 +63,7 @@ def _sensitive(node: ov.Node) -> list[ov.Node]:
     if keeps_mark or kind(node) in ("Range", "RandomUniform"):
         return [node]
     if kind(node) == "Exp":
-        after = reach([node], users, lambda user: kind(user) in _SPREADING_FLOAT32)
+        after = reachable([node], users, lambda user: kind(user) in _PROPAGATING_FLOAT32)
         return [node] if {"ReduceSum", "ReduceMean"} & {*map(kind, after.values())} else []
     if kind(node) == "Multiply" and {"Sin", "Cos"} <= {*map(kind, users(node))}:
         return [node, *sources(node)]
@@ -83,32 +83,34 @@ def _known_from_sizes(nodes: list[ov.Node], *, fixed: bool) -> set[str]:
 def _computing_shapes(nodes: list[ov.Node]) -> set[str]:
     sizes = _known_from_sizes(nodes, fixed=False)
     wanted = [source for node in nodes if kind(node) in _TAKING_A_SHAPE for source in sources(node)[1:]]
-    return sizes & {*reach(wanted, sources, lambda node: node.friendly_name in sizes)}
+    return sizes & {*reachable(wanted, sources, lambda node: node.friendly_name in sizes)}
 
 
-def _float32_after_product(product: ov.Node, wide: set[str]) -> Iterable[str]:
+def _float32_after_product(product: ov.Node, float32: set[str]) -> Iterable[str]:
     """A layer's kernel takes over the elementwise nodes after it, and runs them in its own precision."""
     node = only_user(product, *_ELEMENTWISE)
-    while node and (node.friendly_name in wide or kind(node) == "Add"):
+    while node and (node.friendly_name in float32 or kind(node) == "Add"):
         yield node.friendly_name
         node = only_user(node, *_ELEMENTWISE)
 
 
-def _skipped(first: ov.Node, wide: set[str]) -> list[ov.Node]:
+def _skipped(first: ov.Node, float32: set[str]) -> list[ov.Node]:
     """A fault of the plugin's: a cast or a CumSum takes over two or more activations, and then runs none."""
     if kind(first) not in (*_ACTIVATIONS, "Swish") or not is_float(first.output(0)):
         return []
-    source, is_wide = sources(first)[0], first.friendly_name in wide
-    is_alone = [user.friendly_name in wide for user in users(source)].count(is_wide) == 1
+    source, is_float32_node = sources(first)[0], first.friendly_name in float32
+    is_alone = [user.friendly_name in float32 for user in users(source)].count(is_float32_node) == 1
     if kind(source) in ("Parameter", "Convert"):
         given = source.input_value(0) if kind(source) == "Convert" else source.output(0)
-        casts = not is_float(given) or (kind(source) == "Parameter" and is_float32(source) and not is_wide)
+        casts = not is_float(given) or (
+            kind(source) == "Parameter" and is_float32(source) and not is_float32_node
+        )
     else:
-        casts = is_wide != (source.friendly_name in wide)
-    casts = casts and (is_alone or is_wide) and first.get_output_partial_shape(0).is_static
+        casts = is_float32_node != (source.friendly_name in float32)
+    casts = casts and (is_alone or is_float32_node) and first.get_output_partial_shape(0).is_static
     chain = [first] if casts or (kind(source) == "CumSum" and is_alone) else []
     while chain and (node := only_user(chain[-1], *_ACTIVATIONS, "Swish")):
-        if (node.friendly_name in wide) != is_wide:
+        if (node.friendly_name in float32) != is_float32_node:
             break
         chain.append(node)
     return chain if chain[1:] else []
@@ -116,14 +118,14 @@ def _skipped(first: ov.Node, wide: set[str]) -> list[ov.Node]:
 
 @dataclass(frozen=True)
 class Plan:
-    """By node name: `wide` nodes compute in float32, but the `narrowed` ones still store float16.
+    """By node name: `float32` nodes compute in float32, but the `stored_as_float16` ones still store float16.
 
     `scaled` nodes work on values divided by `factor` or its square, and `skipped` ones do nothing.
     `folded` nodes are computed while compiling: in float32, but from constants that are already rounded.
     """
 
-    wide: set[str]
-    narrowed: set[str]
+    float32: set[str]
+    stored_as_float16: set[str]
     folded: set[str]
     skipped: set[str]
     scaled: dict[str, float]
@@ -138,41 +140,43 @@ def plan(model: ov.Model) -> Plan:
     def is_open(node: ov.Node) -> bool:  # a fused node loses its mark, and passes none on
         return is_float32(node) and node.friendly_name not in fused
 
-    def spreads(node: ov.Node) -> bool:
-        return kind(node) in _SPREADING_FLOAT32 and is_open(node)
+    def propagates(node: ov.Node) -> bool:
+        return kind(node) in _PROPAGATING_FLOAT32 and is_open(node)
 
     seeds = filter(is_open, (seed for node in nodes for seed in _sensitive(node)))
-    wide = set(reach(reach(seeds, users, spreads).values(), sources, spreads))
-    narrowed = {node.friendly_name for group in groups for node in (group[-1], group[0].input_value(0).node)}
+    float32 = set(reachable(reachable(seeds, users, propagates).values(), sources, propagates))
+    stored_as_float16 = {
+        node.friendly_name for group in groups for node in (group[-1], group[0].input_value(0).node)
+    }
     for node in nodes:
         name = node.friendly_name
-        if kind(node) == "MatMul" and name not in wide and key(node.input_value(1)) in constants:
-            wide -= {*_float32_after_product(node, wide)}
+        if kind(node) == "MatMul" and name not in float32 and key(node.input_value(1)) in constants:
+            float32 -= {*_float32_after_product(node, float32)}
         elif kind(node) == "Cos" and (angles := rotary_angles(node)):
-            narrowed |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - wide
-            wide |= {n.friendly_name for n in angles}
-        elif name not in wide and _is_written_out_in_float32(node):
-            wide.add(name)
-            narrowed.add(name)
-    wide |= fused | _computing_shapes(nodes)
+            stored_as_float16 |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - float32
+            float32 |= {n.friendly_name for n in angles}
+        elif name not in float32 and _is_decomposed_in_float32(node):
+            float32.add(name)
+            stored_as_float16.add(name)
+    float32 |= fused | _computing_shapes(nodes)
     for node in nodes:
         readers = {user.friendly_name for user in users(node) if kind(user) not in ("ShapeOf", "Result")}
-        if kind(node) == "Parameter" and readers <= wide and is_float32(node):
-            wide.add(node.friendly_name)
+        if kind(node) == "Parameter" and readers <= float32 and is_float32(node):
+            float32.add(node.friendly_name)
         elif kind(node) in ("Parameter", "ReadValue", "Assign"):
-            wide.discard(node.friendly_name)
+            float32.discard(node.friendly_name)
 
-    factor = 1.0 if has_cache(model) else stamped_factor(model) or 1.0
+    factor = 1.0 if has_cache(model) else stored_scale_factor(model) or 1.0
     scaled: dict[str, float] = {}
     for node in nodes if factor != 1 else []:
         if node.friendly_name not in fused and (carried := _carried(node, factor, scaled, constants)) != 1:
             scaled[node.friendly_name] = carried
-    wide -= {name for name in scaled if scaled[name] > factor}  # a square's epsilon is scaled in float16
+    float32 -= {name for name in scaled if scaled[name] > factor}  # a square's epsilon is scaled in float16
     folded = {name for name in _known_from_sizes(nodes, fixed=True) if HELPER not in name}
     varying = (node for node in nodes if node.friendly_name not in folded and node.friendly_name not in fused)
-    in_float32 = wide - fused
+    in_float32 = float32 - fused
     skipped = {node.friendly_name for first in varying for node in _skipped(first, in_float32)}
-    return Plan(wide, narrowed, folded, skipped, scaled, factor)
+    return Plan(float32, stored_as_float16, folded, skipped, scaled, factor)
 
 
 def _is_offset(node: ov.Node, constants: set[Key]) -> bool:

@@ -10,12 +10,12 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SMALLEST_NORMAL
-from nbutils.float16.openvino.check import judge
+from nbutils.float16.openvino.check import check_model
 from nbutils.float16.openvino.fused_ops import PRODUCTS
 from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import HELPER, plan
 from nbutils.float16.openvino.repair_overflow import rescaled
-from nbutils.float16.openvino.runtime_info import keep_in_float32, remove_stamp, stamped_factor
+from nbutils.float16.openvino.runtime_info import keep_in_float32, remove_scale_factor, stored_scale_factor
 from nbutils.float16.report import Cause, Verdict
 from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
 from nbutils.openvino.models import Sample
@@ -76,12 +76,12 @@ def _listed(nodes: list[ov.Node]) -> str:
     return ", ".join(places[:4]) + f" and {len(places) - 4} more" * bool(places[4:])
 
 
-class _Healer:
+class _Repairer:
     def __init__(self, samples: list[Sample], tolerance: float, keep_state: bool) -> None:
         self.samples, self.tolerance, self.keep_state = samples, tolerance, keep_state
 
-    def judged(self, model: ov.Model, *changes: str) -> Repair:
-        return Repair(model, judge(model, self.samples, self.tolerance, self.keep_state), changes)
+    def checked(self, model: ov.Model, *changes: str) -> Repair:
+        return Repair(model, check_model(model, self.samples, self.tolerance, self.keep_state), changes)
 
     def rescale(self, before: Repair) -> Repair:
         """A model that is right gains headroom from it, too."""
@@ -94,7 +94,7 @@ class _Healer:
             return before
         if model is None:
             return before
-        after = self.judged(model, *before.changes, "stored its large tensors divided by powers of two")
+        after = self.checked(model, *before.changes, "stored its large tensors divided by powers of two")
         is_better = [cause.kind for cause in after.verdict.causes].count("overflow") < kinds.count("overflow")
         return after if after.verdict.ok or is_better else before
 
@@ -109,16 +109,16 @@ class _Healer:
                 changed.append(node)
         if not changed:
             return before
-        return self.judged(private_copy(model), *before.changes, f"gave a stable form to {_listed(changed)}")
+        return self.checked(private_copy(model), *before.changes, f"gave a stable form to {_listed(changed)}")
 
     def marked(self, before: Repair, names: set[str]) -> Repair:
         model = before.model.clone()
         for node in model.get_ops():
             if node.friendly_name in names:
                 keep_in_float32(node)
-        return self.judged(model, *before.changes)
+        return self.checked(model, *before.changes)
 
-    def widen(self, before: Repair) -> Repair:
+    def add_float32_nodes(self, before: Repair) -> Repair:
         """Keeps ever more of the causes' surroundings in float32, and then takes back what is not needed."""
         if before.verdict.ok:
             return before
@@ -128,14 +128,14 @@ class _Healer:
             for node in before.model.get_ordered_ops()
             if key(node.output(0)) not in constants
         }
-        best, names, reach = before, set[str](), 0
+        best, names, distance = before, set[str](), 0
         while best.verdict.relative_error > self.tolerance / 2 or not best.verdict.ok:
             wider = names | {cause.name.partition(HELPER)[0] for cause in best.verdict.causes}
-            for _ in range(reach):
+            for _ in range(distance):
                 around = (sources(nodes[name]) + users(nodes[name]) for name in wider & {*nodes})
                 wider = wider | {node.friendly_name for group in around for node in group} & {*nodes}
-            reach = 2 * reach or 1
-            if wider == names and reach > 2:
+            distance = 2 * distance or 1
+            if wider == names and distance > 2:
                 break
             trial = self.marked(before, wider)
             if best.verdict.ok and not trial.verdict.relative_error < best.verdict.relative_error / 2:
@@ -143,14 +143,16 @@ class _Healer:
             best, names = trial, wider
         if not best.verdict.ok:
             return best
-        best = self.narrow(before, best, [node for name, node in nodes.items() if name in names])
-        added = plan(best.model).wide - plan(before.model).wide
+        best = self.remove_float32_nodes(
+            before, best, [node for name, node in nodes.items() if name in names]
+        )
+        added = plan(best.model).float32 - plan(before.model).float32
         floats = {name: node for name, node in nodes.items() if is_float(node.output(0))}
         kept = [node for name, node in floats.items() if name in added and kind(node) != "Parameter"]
         change = f"kept {len(kept)} of {len(floats)} nodes in float32 ({_listed(kept)})"
         return Repair(best.model, best.verdict, (*before.changes, change))
 
-    def narrow(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
+    def remove_float32_nodes(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
         """Tries to do without half of the nodes, then a quarter, and so on. The costly ones go first."""
         allowed = min(self.tolerance, max(self.tolerance / 4, 1.2 * best.verdict.relative_error))
         roles: dict[str, set[str]] = {}  # a node and its twins in the other layers go together
@@ -171,18 +173,20 @@ class _Healer:
         return best
 
 
-def cure(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False) -> Repair:
-    healer = _Healer(samples, tolerance, keep_state)
-    best = healer.judged(private_copy(model))
-    if not best.verdict.ok and stamped_factor(model):
-        remove_stamp(best.model)  # its scaling would pull float32 nodes back into float16
-        best = healer.judged(best.model, "removed the stored scale factor")
-    best = healer.rescale(best)
-    stable = healer.stabilize(best, best.verdict.causes)
-    best = healer.widen(stable)
+def repair_model(
+    model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False
+) -> Repair:
+    repairer = _Repairer(samples, tolerance, keep_state)
+    best = repairer.checked(private_copy(model))
+    if not best.verdict.ok and stored_scale_factor(model):
+        remove_scale_factor(best.model)  # its scaling would pull float32 nodes back into float16
+        best = repairer.checked(best.model, "removed the stored scale factor")
+    best = repairer.rescale(best)
+    stable = repairer.stabilize(best, best.verdict.causes)
+    best = repairer.add_float32_nodes(stable)
     # float32 can uncover a fault that needs a stable form.
-    if (again := healer.stabilize(stable, best.verdict.causes)) is not stable:
-        best = healer.widen(again)
+    if (again := repairer.stabilize(stable, best.verdict.causes)) is not stable:
+        best = repairer.add_float32_nodes(again)
     if not best.verdict.ok:
         causes, advice = best.verdict.causes, "compile it with INFERENCE_PRECISION_HINT=f32"
         if any(cause.kind == "plugin" for cause in causes):

@@ -6,8 +6,8 @@ from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.openvino.overflow import report_of
 from nbutils.float16.openvino.peaks import scan
 from nbutils.float16.openvino.rescale import CannotRescaleError, rescale
-from nbutils.float16.openvino.runtime_info import remove_stamp
-from nbutils.openvino.models import Inputs, ModelSource, Sample, load_inputs, load_model, port_name
+from nbutils.float16.openvino.runtime_info import remove_scale_factor
+from nbutils.openvino.models import Inputs, ModelSource, Sample, port_name, read_inputs, read_model
 from nbutils.report import relative_error
 
 
@@ -39,7 +39,7 @@ def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Mod
         for port, result, reference in zip(model.outputs, results, expected, strict=True):
             if (change := relative_error(result, reference)) > SAME_FUNCTION:
                 raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}")
-    remove_stamp(repaired.model)
+    remove_scale_factor(repaired.model)
     return repaired.model
 
 
@@ -49,5 +49,5 @@ def repair_overflow(model: ModelSource, inputs: Inputs, *, keep_state: bool = Fa
     Give it a few inputs that differ. A model that already has that headroom comes back as an
     unchanged copy. Raises `RepairError` rather than return a model that overflows on `inputs`.
     """
-    model = load_model(model)
-    return rescaled(model, load_inputs(model, inputs), keep_state) or model.clone()
+    model = read_model(model)
+    return rescaled(model, read_inputs(model, inputs), keep_state) or model.clone()

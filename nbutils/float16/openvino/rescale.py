@@ -26,7 +26,7 @@ from nbutils.openvino.graph import (
     scalar,
 )
 
-_COMFORTABLE = 2.0**7  # where a peak is put when it has to come back up
+_TARGET_PEAK = 2.0**7  # where a peak is put when it has to come back up
 _SMALLEST_PEAK = 2.0**-4  # below this, a tensor's small values lose digits as subnormals
 _SMALLEST_EPS = 2.0**-31  # a GPU stores 1 / sqrt(eps) in float16, or a row of zeros becomes NaN
 _LARGEST_SHIFT = {"up": 15, "down": 24}  # the factor itself has to be a float16
@@ -58,7 +58,7 @@ _PRODUCTS = (
     "GroupConvolutionBackpropData",
 )
 _NORMS = {"MVN": "eps", "GroupNormalization": "epsilon", "NormalizeL2": "eps"}
-_INDIFFERENT = ("ShapeOf", "IsNaN", "IsInf", "IsFinite", "Sign", "NonZero")
+_SCALE_INVARIANT = ("ShapeOf", "IsNaN", "IsInf", "IsFinite", "Sign", "NonZero")
 
 
 class CannotRescaleError(Exception):
@@ -135,7 +135,7 @@ class _Rescaler:
         node.input(port).replace_source_output(self.copies[key(tensor), shift])
 
     def visit(self, node: ov.Node) -> None:
-        if kind(node) in _INDIFFERENT or all(
+        if kind(node) in _SCALE_INVARIANT or all(
             key(tensor) in self.roles.constants for tensor in node.outputs()
         ):
             return
@@ -160,7 +160,7 @@ class _Rescaler:
             and (operation != "Einsum" or node.get_input_size() == 2)
         ):
             for port in (0, 1):
-                self.tidy_operand(node, port)
+                self.rescale_operand(node, port)
             return (0, 1), self.quotient(node) if operation == "Divide" else self.product(node)
         power = 0.5 if operation == "Sqrt" else scalar(node.input_value(1)) if operation == "Power" else None
         if power and (2 * power).is_integer() and is_float(node.output(0)):
@@ -168,7 +168,7 @@ class _Rescaler:
         ports = _scaled_ports(node)
         return ports, self.align(node, ports) if ports else 0
 
-    def tidy_operand(self, node: ov.Node, port: int) -> None:
+    def rescale_operand(self, node: ov.Node, port: int) -> None:
         """Brings a constant that is too large down, and an activation that has become tiny back up."""
         name = key(node.input_value(port))
         if name in self.roles.constants and name in self.peaks:
@@ -180,7 +180,7 @@ class _Rescaler:
         """`exponent`, or a smaller one if the tensor would be so tiny that it loses digits."""
         peak = self.pooled.get(name, math.inf)
         is_tiny = exponent > 0 and peak * 2.0**-exponent < 1
-        return max(0, _exponent_for(peak, _COMFORTABLE)) if is_tiny else exponent
+        return max(0, _exponent_for(peak, _TARGET_PEAK)) if is_tiny else exponent
 
     def align(self, node: ov.Node, ports: Sequence[int]) -> int:
         names = [key(node.input_value(port)) for port in ports]
@@ -192,7 +192,7 @@ class _Rescaler:
         exponent = max(exponents, default=0)
         if kind(node) in _JOINING:
             exponent = self.lifted(key(node.output(0)), exponent)
-        if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.shielded:
+        if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.protected:
             exponent = 0
         if kind(node) in _GROWING:
             exponent = max(exponent, self.needed(node))
@@ -208,10 +208,10 @@ class _Rescaler:
         excess = self.needed(node) - self.exponent(node, 0) - self.exponent(node, 1)
         if excess > 0:
             peaks = [self.stored_peak(node, port) for port in (0, 1)]
-            roomy = [port for port in (0, 1) if peaks[port] * 2.0**-excess >= _SMALLEST_PEAK]
-            constant = [port for port in roomy if plain_constant(node.input_value(port)) is not None]
+            shrinkable = [port for port in (0, 1) if peaks[port] * 2.0**-excess >= _SMALLEST_PEAK]
+            constant = [port for port in shrinkable if plain_constant(node.input_value(port)) is not None]
             port = constant[0] if constant else int(peaks[1] > peaks[0])
-            share = excess if (roomy and excess <= 14) or not min(peaks) else (excess + 1) // 2
+            share = excess if (shrinkable and excess <= 14) or not min(peaks) else (excess + 1) // 2
             self.feed(node, port, self.exponent(node, port) + share)
             self.feed(node, 1 - port, self.exponent(node, 1 - port) + excess - share)
         return self.exponent(node, 0) + self.exponent(node, 1)

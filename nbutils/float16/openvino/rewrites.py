@@ -3,7 +3,7 @@
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.float16.openvino.patterns import epsilon_of, is_layer_norm, written_out_norm
+from nbutils.float16.openvino.patterns import decomposed_norm, epsilon_of, is_layer_norm
 from nbutils.float16.openvino.plugin import HELPER, plan
 from nbutils.openvino.graph import (
     Key,
@@ -34,7 +34,7 @@ def _with_constant(node: ov.Node, constants: set[Key]) -> tuple[str, ov.Output, 
 def reorder(model: ov.Model) -> None:
     """Rewrites a private copy as the plugin does. Merged constants may overflow where neither did alone."""
     constants, planned = constant_keys(model), plan(model)
-    fixed = planned.wide | planned.folded
+    fixed = planned.float32 | planned.folded
 
     def replace(node: ov.Node, new: ov.Node, *helpers: ov.Node) -> None:
         for index, helper in enumerate(helpers):
@@ -43,7 +43,7 @@ def reorder(model: ov.Model) -> None:
         ov.utils.replace_node(node, new)
 
     for node in model.get_ordered_ops():
-        if (norm := written_out_norm(node)) and is_layer_norm(norm):
+        if (norm := decomposed_norm(node)) and is_layer_norm(norm):
             x, eps = norm[0].input_value(0).node.input_value(0), epsilon_of(norm[2])
             replace(norm[-1], ops.mvn(x, norm[1].input_value(1), True, eps, "inside_sqrt"))
     for node in model.get_ordered_ops():

@@ -67,9 +67,9 @@ def peak_of(values: np.ndarray) -> float:
 
 def _squares(got: np.ndarray, wanted: np.ndarray, may_hold_mask: bool) -> tuple[float, float]:
     difference = got - wanted
-    wrong, whole = float(difference @ difference), float(wanted @ wanted)
-    if 1e-20 < whole < (MASK_FILL**2 if may_hold_mask else 1e30):  # float32 has held the squares
-        return wrong, whole
+    squared_error, total = float(difference @ difference), float(wanted @ wanted)
+    if 1e-20 < total < (MASK_FILL**2 if may_hold_mask else 1e30):  # float32 has held the squares
+        return squared_error, total
     agree = (got == wanted) & np.isinf(wanted) | np.isnan(wanted)
     if may_hold_mask:
         agree |= np.maximum(got, wanted) <= MASK_FILL
@@ -84,10 +84,10 @@ def error_of(actual: np.ndarray, expected: np.ndarray, *, may_hold_mask: bool = 
     if actual.size and np.isnan(actual.flat[0]) and not np.isnan(expected.flat[0]):
         return math.inf
     got, wanted = (np.ravel(x).astype(np.float32, copy=False) for x in (actual, expected))
-    wrong = whole = 0.0
+    squared_error = total = 0.0
     for start in range(0, got.size, _BLOCK):
         squares = _squares(got[start : start + _BLOCK], wanted[start : start + _BLOCK], may_hold_mask)
-        wrong, whole = wrong + squares[0], whole + squares[1]
-        if not math.isfinite(wrong):
+        squared_error, total = squared_error + squares[0], total + squares[1]
+        if not math.isfinite(squared_error):
             return math.inf
-    return math.sqrt(wrong / (whole or 1.0))
+    return math.sqrt(squared_error / (total or 1.0))

@@ -8,7 +8,7 @@ from nbutils.openvino.graph import (
     kind,
 )
 
-STAMP = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
+SCALE_FACTOR_KEY = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _MARKED_XML = b"""<net name="" version="11"><layers>
 <layer id="0" name="x" type="Parameter" version="opset1"><data shape="" element_type="f32"/>
 <rt_info><attribute name="precise" version="0"/></rt_info>
@@ -30,14 +30,16 @@ def keep_in_float32(node: ov.Node) -> None:
     node.set_rt_info(value, name)
 
 
-def stamped_factor(model: ov.Model) -> float | None:
-    factor = float(model.get_rt_info(STAMP).astype(str)) if model.has_rt_info(STAMP) else 0
+def stored_scale_factor(model: ov.Model) -> float | None:
+    factor = (
+        float(model.get_rt_info(SCALE_FACTOR_KEY).astype(str)) if model.has_rt_info(SCALE_FACTOR_KEY) else 0
+    )
     return factor if factor > 0 else None
 
 
-def remove_stamp(model: ov.Model) -> None:
-    if model.has_rt_info(STAMP):
-        section, factor = STAMP
+def remove_scale_factor(model: ov.Model) -> None:
+    if model.has_rt_info(SCALE_FACTOR_KEY):
+        section, factor = SCALE_FACTOR_KEY
         others = {
             name: value for name, value in model.get_rt_info(section).astype(dict).items() if name != factor
         }

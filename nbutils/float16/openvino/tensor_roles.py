@@ -30,15 +30,15 @@ _END_A_MASK = COMPARING | {"Softmax", "ShapeOf", "ReduceMax"}
 
 @dataclass(frozen=True)
 class Roles:
-    """A GPU computes the `shielded` tensors, and all that reads them, in float32."""
+    """A GPU computes the `protected` tensors, and all that reads them, in float32."""
 
     constants: set[Key]
     masks: set[Key]
-    shielded: set[Key]
+    protected: set[Key]
 
     def is_activation(self, tensor: ov.Output) -> bool:
         """Whether a GPU stores this tensor in float16 as it runs, and its true size matters."""
-        groups = (self.constants, self.masks, self.shielded)
+        groups = (self.constants, self.masks, self.protected)
         return (
             is_float(tensor)
             and kind(tensor.node) not in ("Result", "Assign")
@@ -53,17 +53,18 @@ def find_roles(model: ov.Model, samples: list[Sample], peaks: Mapping[Key, float
         for port in model.inputs
         if is_float(port) and any(_fills_a_mask(sample[port_name(port)]) for sample in samples)
     }
-    unrounded = planned.wide - planned.narrowed
-    shielded = {
+    unrounded = planned.float32 - planned.stored_as_float16
+    protected = {
         key(tensor)
         for node in nodes
         if node.friendly_name in unrounded
         and all(
-            user.friendly_name in planned.wide or kind(user) in ("Result", "ShapeOf") for user in users(node)
+            user.friendly_name in planned.float32 or kind(user) in ("Result", "ShapeOf")
+            for user in users(node)
         )
         for tensor in node.outputs()
     }
-    return Roles(constant_keys(model), _find_masks(nodes, mask_inputs, peaks), shielded)
+    return Roles(constant_keys(model), _find_masks(nodes, mask_inputs, peaks), protected)
 
 
 def _fills_a_mask(values: np.ndarray | None) -> bool:

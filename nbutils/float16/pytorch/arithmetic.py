@@ -14,7 +14,7 @@ MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "
 # A CPU's own 16-bit kernels for these are very slow, or round on the way.
 _IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers
-NARROW = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
@@ -34,9 +34,12 @@ class Arithmetic(TorchDispatchMode):
 
     def compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
-        if name in _RANDOM and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in NARROW:
+        if (
+            name in _RANDOM
+            and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in HALF_DTYPES
+        ):
             return func(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
-        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in NARROW and "out" not in kwargs:
+        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in HALF_DTYPES and "out" not in kwargs:
             dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
             if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
                 return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)

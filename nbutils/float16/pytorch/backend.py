@@ -10,7 +10,7 @@ import torch
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAFE_PEAK
 from nbutils.float16.pytorch.arithmetic import check_names, copy_of
-from nbutils.float16.pytorch.check import find_truth, judge
+from nbutils.float16.pytorch.check import check_model, run_in_float32
 from nbutils.float16.pytorch.repair import Repair, Repairer, listed
 from nbutils.float16.report import Float16Report, Outcome
 from nbutils.models.pytorch_inputs import Sample, as_samples, device_of
@@ -78,8 +78,8 @@ def check(subject: Subject, tolerance: float, kept: Collection[str] = ()) -> Flo
     check_names(subject.model, kept)
     verdicts = {}
     for name, samples in subject.parts.items():
-        truth = find_truth(copy_of(subject.model, torch.float32), samples)
-        verdict, _ = judge(subject.model, samples, truth, tolerance, kept)
+        baseline = run_in_float32(copy_of(subject.model, torch.float32), samples)
+        verdict, _ = check_model(subject.model, samples, baseline, tolerance, kept)
         causes = [replace(cause, part=name) for cause in verdict.causes]
         verdicts[name] = replace(verdict, causes=causes, notes=[*subject.notes, *verdict.notes])
     but = f", with {listed(kept)} in float32" * bool(kept)

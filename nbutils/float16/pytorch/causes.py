@@ -9,15 +9,24 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL, SMALLEST_NORMAL
-from nbutils.float16.pytorch.arithmetic import MATRIX_PRODUCTS, NARROW
-from nbutils.float16.pytorch.runner import Observer, Place, Step, peak_of, sketch, typical_of
+from nbutils.float16.pytorch.arithmetic import HALF_DTYPES, MATRIX_PRODUCTS
+from nbutils.float16.pytorch.runner import Location, Observer, Step, peak_of, subsample, typical_of
 from nbutils.float16.report import Cause
 from nbutils.report import percent, relative_error
 
 _SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "log", "log2", "log10"}
-_SUMS_OF_THE_DEVICE = ("cumsum", "cumprod", "index_add", "scatter_add", "scatter_red", "rnn", "lstm", "gru")
-_OURS_AND_TORCHS = (Path(__file__).parents[2], Path(torch.__file__).parent)
-_NARROWED = "the error of its own casts to 16 bits, or of its autocast, which the float32 run has too"
+_DEVICE_DEPENDENT_SUMS = (
+    "cumsum",
+    "cumprod",
+    "index_add",
+    "scatter_add",
+    "scatter_red",
+    "rnn",
+    "lstm",
+    "gru",
+)
+_LIBRARY_FOLDERS = (Path(__file__).parents[2], Path(torch.__file__).parent)
+_OWN_CASTS = "the error of its own casts to 16 bits, or of its autocast, which the float32 run has too"
 _RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no harm
 
 
@@ -31,7 +40,7 @@ def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
     return relative_error(ours[~masked], theirs[~masked])
 
 
-def _sketch_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
         # Nearly every step has no mask and no infinity, and the general way is a tenth of a small repair.
         gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
@@ -46,7 +55,7 @@ def _sketch_error(ours: np.ndarray, theirs: np.ndarray) -> float:
 def _source_line(step: Step) -> str:
     """Empty inside one of torch's own layers."""
     for frame in reversed(traceback.extract_stack()):
-        if not any(map(Path(frame.filename).is_relative_to, _OURS_AND_TORCHS)):
+        if not any(map(Path(frame.filename).is_relative_to, _LIBRARY_FOLDERS)):
             file = Path(frame.filename)  # a notebook's cell is a file with a number for its name
             return f" ({file.name}:{frame.lineno})" * (file.suffix == ".py" and not file.stem.isdigit())
         if frame.name == "_call_impl":
@@ -56,7 +65,7 @@ def _source_line(step: Step) -> str:
 
 def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) -> tuple[str, str]:
     operands = [operand for operand in step.operands if operand.dtype == torch.float16]
-    sketches, peak = [sketch(operand) for operand in operands], peak_of(theirs)
+    subsamples, peak = [subsample(operand) for operand in operands], peak_of(theirs)
     is_finite = np.isfinite(ours).all()
     power = step.arguments.get("exponent")
     is_singular = step.operation in _SINGULAR_AT_ZERO or (isinstance(power, int | float) and power < 0)
@@ -64,59 +73,59 @@ def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) ->
         return "underflow", "it is given a value that float16 has made zero"
     if peak > FLOAT16_MAX:
         return "overflow", f"it reaches {peak:,.0f}" if peak < 1e12 else f"it reaches {peak:.1e}"
-    if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in sketches):
+    if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in subsamples):
         return "overflow", "a weight, an input or a mask is past 65,504"
-    if min([typical_of(theirs), *map(peak_of, sketches)]) < SMALLEST_NORMAL:
+    if min([typical_of(theirs), *map(peak_of, subsamples)]) < SMALLEST_NORMAL:
         return "underflow", f"it works on values below {SMALLEST_NORMAL:.0e}, where float16 loses digits"
     return "rounding", f"small errors grow to {percent(error)}"
 
 
-def name_of(place: Place) -> str:
-    _, module, operation, count = place
+def name_of(location: Location) -> str:
+    _, module, operation, count = location
     return f"{module or ''}/{operation}#{count}"
 
 
 class Reference(Observer):
     def __init__(self) -> None:
-        self.sketches: dict[Place, np.ndarray] = {}
-        self.is_narrowed = False
+        self.subsamples: dict[Location, np.ndarray] = {}
+        self.uses_16_bits = False
 
     def step(self, step: Step) -> None:
-        if step.sketch is not None:
-            self.sketches[step.place] = step.sketch
-            self.is_narrowed |= step.results[0].dtype in NARROW
+        if step.subsample is not None:
+            self.subsamples[step.location] = step.subsample
+            self.uses_16_bits |= step.results[0].dtype in HALF_DTYPES
 
 
-class Blame(Observer):
+class CauseFinder(Observer):
     """A wrong tensor carries its causes on to what is made from it, until that is right again.
 
     So an infinity that does no harm, in a mask or under a tanh, is not blamed.
     """
 
     def __init__(self, reference: Reference, tolerance: float) -> None:
-        self._reference, self._tolerance = reference.sketches, max(tolerance, 0.005)
+        self._reference, self._tolerance = reference.subsamples, max(tolerance, 0.005)
         self._carried: WeakKeyDictionary[torch.UntypedStorage, set[Cause]] = WeakKeyDictionary()
         self._peaks: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self._errors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self.latest: set[Cause] = set()
         self.steepest: tuple[float, Cause] | None = None  # for an error that only builds up
-        self.fullest = (0.0, "")
+        self.peak = (0.0, "")
         self.trace: dict[str, float] = {}
-        self.in_float32: set[Place] = set()
-        self.unseen = {_NARROWED} if reference.is_narrowed else set()
+        self.in_float32: set[Location] = set()
+        self.unseen = {_OWN_CASTS} if reference.uses_16_bits else set()
 
     def _causes_of(self, tensors: list[torch.Tensor]) -> set[Cause]:
         return {cause for tensor in tensors for cause in self._carried.get(tensor.untyped_storage(), ())}
 
     def _expected(self, step: Step) -> np.ndarray | None:
         if step.operation != "_to_copy":
-            return self._reference.get(step.place)
-        return None if self._causes_of(step.operands) else sketch(step.operands[0].float())
+            return self._reference.get(step.location)
+        return None if self._causes_of(step.operands) else subsample(step.operands[0].float())
 
-    def _judge(self, step: Step, ours: np.ndarray, theirs: np.ndarray, causes: set[Cause]) -> set[Cause]:
+    def _compare(self, step: Step, ours: np.ndarray, theirs: np.ndarray, causes: set[Cause]) -> set[Cause]:
         error, name, storage = (
-            _sketch_error(ours, theirs),
-            name_of(step.place),
+            _subsample_error(ours, theirs),
+            name_of(step.location),
             step.results[0].untyped_storage(),
         )
         before = max((self._errors.get(t.untyped_storage(), 0.0) for t in step.operands), default=0.0)
@@ -125,7 +134,7 @@ class Blame(Observer):
         if step.results[0].dtype == torch.float16:
             self._peaks[storage] = peak_of(theirs)
             if step.operation in MATRIX_PRODUCTS:
-                self.crossing([step.module], step.results)
+                self.module_boundary([step.module], step.results)
         if causes:
             return causes if error > self._tolerance * _RECOVERED else set()
         is_steepest = error - before > (self.steepest[0] if self.steepest else 0)
@@ -140,24 +149,24 @@ class Blame(Observer):
 
     def step(self, step: Step) -> None:
         causes = self._causes_of(step.operands)
-        if step.sketch is not None:
+        if step.subsample is not None:
             if step.results[0].dtype != torch.float16:
-                self.in_float32.add(step.place)
-            elif step.results[0].is_cpu and any(word in step.operation for word in _SUMS_OF_THE_DEVICE):
+                self.in_float32.add(step.location)
+            elif step.results[0].is_cpu and any(word in step.operation for word in _DEVICE_DEPENDENT_SUMS):
                 self.unseen.add(f"how a GPU rounds inside {step.operation}")
-            if (theirs := self._expected(step)) is not None and theirs.shape == step.sketch.shape:
-                causes = self._judge(step, step.sketch, theirs, causes)
+            if (theirs := self._expected(step)) is not None and theirs.shape == step.subsample.shape:
+                causes = self._compare(step, step.subsample, theirs, causes)
         self.latest = causes
         for result in step.results:
             storage = result.untyped_storage()
             is_a_part = result.numel() * result.element_size() < storage.nbytes()
             self._carried[storage] = causes | self._carried.get(storage, set()) if is_a_part else causes
 
-    def crossing(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
+    def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
         """Peaks count between modules and in products. Others, as in GELU's cube, are often harmless."""
         for tensor in tensors:
-            if (peak := self._peaks.get(tensor.untyped_storage(), 0.0)) > self.fullest[0]:
-                self.fullest = peak, modules[-1] or "the model's own forward"
+            if (peak := self._peaks.get(tensor.untyped_storage(), 0.0)) > self.peak[0]:
+                self.peak = peak, modules[-1] or "the model's own forward"
 
     def returned(self, tensors: list[torch.Tensor]) -> None:
         self.latest = self._causes_of(tensors)

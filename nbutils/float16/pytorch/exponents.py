@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from nbutils.float16.pytorch.arithmetic import MATRIX_PRODUCTS
-from nbutils.float16.pytorch.runner import Observer, Place, Step, peak_of, sketch, typical_of
+from nbutils.float16.pytorch.runner import Location, Observer, Step, peak_of, subsample, typical_of
 from nbutils.models.pytorch_inputs import tensors_in
 
 Exponent = tuple[tuple[int, float], ...]  # a weight's index, and its multiple
@@ -50,7 +50,7 @@ class Size:
     """A tensor at the operation that makes or uses it. `typical` is infinite where digits do not count."""
 
     exponent: Exponent
-    place: Place | None
+    location: Location | None
     peak: float
     typical: float
 
@@ -70,7 +70,7 @@ class Exponents(Observer):
         self._weights = {t.untyped_storage(): index for index, same in enumerate(weights) for t in same}
         for index, same in enumerate(weights):
             for tensor in same:
-                values = sketch(tensor)
+                values = subsample(tensor)
                 self._exponents[tensor.untyped_storage()] = ((index, 1.0),)
                 self._sizes[tensor.untyped_storage()] = peak_of(values), typical_of(values)
                 self.sizes.append(Size(((index, 1.0),), None, peak_of(values), math.inf))
@@ -155,7 +155,9 @@ class Exponents(Observer):
         for tensor in tensors:
             size, exponent = self._sizes.get(tensor.untyped_storage()), self._of(tensor)
             if size and exponent and step.operation != "_to_copy":
-                self.sizes.append(Size(exponent, step.place, size[0], size[1] if digits_count else math.inf))
+                self.sizes.append(
+                    Size(exponent, step.location, size[0], size[1] if digits_count else math.inf)
+                )
 
     def step(self, step: Step) -> None:
         name = step.operation
@@ -175,13 +177,16 @@ class Exponents(Observer):
             if is_in_place and result.numel() * result.element_size() < storage.nbytes():
                 exponent = self._equal([*self._known(result), exponent])
             self._exponents[storage] = exponent
-        if step.sketch is not None:
-            self._sizes[step.results[0].untyped_storage()] = peak_of(step.sketch), typical_of(step.sketch)
+        if step.subsample is not None:
+            self._sizes[step.results[0].untyped_storage()] = (
+                peak_of(step.subsample),
+                typical_of(step.subsample),
+            )
             self._note_sizes(step, step.results[:1], digits_count=False)
 
-    def crossing(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
+    def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
         for module in modules:
             self.seen_by[module].update(self._known(tensors))
 
     def returned(self, tensors: list[torch.Tensor]) -> None:
-        self.crossing([None], tensors)
+        self.module_boundary([None], tensors)

@@ -9,10 +9,10 @@ import torch
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.pytorch.arithmetic import copy_of, is_within
-from nbutils.float16.pytorch.check import errors_of, find_truth, judge
+from nbutils.float16.pytorch.check import check_model, errors_of, run_in_float32
 from nbutils.float16.pytorch.exponents import Exponents
 from nbutils.float16.pytorch.runner import SampleError
-from nbutils.float16.pytorch.solver import epsilon_in_the_way, solve
+from nbutils.float16.pytorch.solver import limiting_epsilon, solve
 from nbutils.float16.pytorch.weights import Weights, fixed_around, nearest_that_ran
 from nbutils.float16.report import Verdict
 from nbutils.models.pytorch_inputs import Sample
@@ -57,29 +57,29 @@ class Repairer:
         self, model: torch.nn.Module, samples: Sequence[Sample], tolerance: float, unused: Collection[str]
     ) -> None:
         self.model, self.samples, self.tolerance = model, samples, tolerance
-        self.weights, throwaway = Weights(model), copy_of(model, torch.float32)
-        self.found = Exponents(self.weights.within(throwaway))
-        self.truth = find_truth(throwaway, samples, self.found)
-        self.unreached = self.weights.unreached(self.found, self.truth.ran, unused)
+        self.weights, float32_copy = Weights(model), copy_of(model, torch.float32)
+        self.found = Exponents(self.weights.within(float32_copy))
+        self.baseline = run_in_float32(float32_copy, samples, self.found)
+        self.unreached = self.weights.unreached(self.found, self.baseline.ran, unused)
 
     def attempt(self, kept: Collection[str], unreached: dict[str, int]) -> Repair:
-        before, blame = judge(self.model, self.samples, self.truth, self.tolerance, kept)
-        fixed = fixed_around(unreached, self.found, self.truth.ran)
+        before, finder = check_model(self.model, self.samples, self.baseline, self.tolerance, kept)
+        fixed = fixed_around(unreached, self.found, self.baseline.ran)
         lift = any(cause.kind == "underflow" for cause in before.causes)
-        exponents = solve(self.found, len(self.weights.names), fixed, blame.in_float32, lift=lift)
+        exponents = solve(self.found, len(self.weights.names), fixed, finder.in_float32, lift=lift)
         if any(exponents):
             model = self.weights.scaled(exponents)
-            truth = find_truth(copy_of(model, torch.float32, share=True), self.samples)
-            pairs = zip(truth.outputs, self.truth.outputs, strict=True)
+            baseline = run_in_float32(copy_of(model, torch.float32, share=True), self.samples)
+            pairs = zip(baseline.outputs, self.baseline.outputs, strict=True)
             change = max(max(errors_of(*pair).values()) for pair in pairs)
             # Its own tensors show where it goes wrong, but only the original's outputs say whether it does.
-            truth.outputs[:] = self.truth.outputs
-            after, left = judge(model, self.samples, truth, self.tolerance, kept)
+            baseline.outputs[:] = self.baseline.outputs
+            after, left = check_model(model, self.samples, baseline, self.tolerance, kept)
             changed = {names[0]: e for names, e in zip(self.weights.names, exponents, strict=True) if e}
-            repair = Repair(model, before, after, changed, left.fullest[0], change)
+            repair = Repair(model, before, after, changed, left.peak[0], change)
             if repair.works or (not before.ok and change <= SAME_FUNCTION):
                 return repair
-        return Repair(copy_of(self.model), before, before, {}, blame.fullest[0])
+        return Repair(copy_of(self.model), before, before, {}, finder.peak[0])
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
         """Adds the modules at fault and their like in other layers, or the parents of those that are kept.
@@ -89,9 +89,9 @@ class Repairer:
         wider = set(kept)
         for module in {cause.module for cause in verdict.causes} if verdict and verdict.causes else kept:
             inside = {name for name in kept if is_within(module, [name])}
-            for name in {nearest_that_ran(name, self.truth.ran) or "" for name in inside} or {module}:
+            for name in {nearest_that_ran(name, self.baseline.ran) or "" for name in inside} or {module}:
                 pattern = re.sub(r"(?<=\.)\d+\b|^\d+(?=\\\.)", r"\\d+", re.escape(name))
-                wider |= {name, *(other for other in self.truth.ran if re.fullmatch(pattern, other))}
+                wider |= {name, *(other for other in self.baseline.ran if re.fullmatch(pattern, other))}
         return {name for name in wider if not is_within(name, wider - {name})} or {""}
 
     def _advice(self, failed: Repair, kept: set[str]) -> str:
@@ -122,8 +122,8 @@ class Repairer:
         cause, own = failed.after.causes[0], "the model's own forward"
         stays += f", from {cause.kind} at {cause.operation} in {cause.module or own}: {cause.detail}."
         if cause.kind == "overflow":
-            fixed = fixed_around(self.unreached, self.found, self.truth.ran)
-            norm = epsilon_in_the_way(self.found, len(self.weights.names), fixed, cause.name)
+            fixed = fixed_around(self.unreached, self.found, self.baseline.ran)
+            norm = limiting_epsilon(self.found, len(self.weights.names), fixed, cause.name)
             if norm is not None:
                 return f"{stays} Scaled down, it would be changed by the epsilon in {norm or own}."
         if cause.kind == "rounding" and failed.exponents and error < min(failed.before.relative_error, 0.5):

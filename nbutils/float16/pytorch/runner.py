@@ -13,26 +13,30 @@ import torch
 from nbutils.float16.pytorch.arithmetic import Arithmetic
 from nbutils.models.pytorch_inputs import Sample, device_of, outputs_of, tensors_in
 
-Place = tuple[int, str | None, str, int]  # the sample, the module, the operation and its count there
-_PROBES = 256
+Location = tuple[int, str | None, str, int]  # the sample, the module, the operation and its count there
+_SUBSAMPLE_SIZE = 256
 
 
 @lru_cache(256)
-def _probes(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
+def _subsample_indices(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
     """Scattered, because a regular step would keep to one channel. MPS has no `take` before torch 2.15."""
     size = shape.numel()
-    chosen = np.arange(size) if size <= _PROBES else np.random.default_rng(0).integers(size, size=_PROBES)
+    chosen = (
+        np.arange(size)
+        if size <= _SUBSAMPLE_SIZE
+        else np.random.default_rng(0).integers(size, size=_SUBSAMPLE_SIZE)
+    )
     return tuple(torch.tensor(np.array(np.unravel_index(chosen, shape)), device=device))
 
 
-def sketch(tensor: torch.Tensor) -> np.ndarray:
+def subsample(tensor: torch.Tensor) -> np.ndarray:
     """A few of the values, and then the least and the greatest. It stands in for the whole tensor."""
     if not tensor.numel():
         return np.zeros(3, np.float32)
     tensor = torch.atleast_1d(tensor.detach())
     # Reductions are several times as fast in the order of memory.
     stored = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
-    values = [tensor[_probes(tensor.shape, tensor.device)], torch.stack(torch.aminmax(stored))]
+    values = [tensor[_subsample_indices(tensor.shape, tensor.device)], torch.stack(torch.aminmax(stored))]
     return torch.cat(values).float().cpu().numpy()
 
 
@@ -51,31 +55,31 @@ def typical_of(values: np.ndarray) -> float:
 class Step:
     """One operation that has run. Its module is None in code that is outside all of them."""
 
-    place: Place
+    location: Location
     arguments: dict[str, Any]
     operands: list[torch.Tensor]
     results: list[torch.Tensor]
 
     @property
     def module(self) -> str | None:
-        return self.place[1]
+        return self.location[1]
 
     @property
     def operation(self) -> str:
-        return self.place[2]
+        return self.location[2]
 
     @cached_property
-    def sketch(self) -> np.ndarray | None:
+    def subsample(self) -> np.ndarray | None:
         """Of the first result. None unless that holds real numbers."""
         has_values = self.results and self.results[0].is_floating_point() and "empty" not in self.operation
-        return sketch(self.results[0]) if has_values else None
+        return subsample(self.results[0]) if has_values else None
 
 
 class Observer:
     def step(self, step: Step) -> None:
         raise NotImplementedError
 
-    def crossing(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
+    def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
         """These tensors pass between a module and its caller."""
 
     def returned(self, tensors: list[torch.Tensor]) -> None:
@@ -103,14 +107,14 @@ def _repeatable(device: torch.device) -> Iterator[None]:
             yield
 
 
-class Run(Arithmetic):
+class Runner(Arithmetic):
     """It leaves hooks on `model`. `ran` gets the names of the modules that were called."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype, *observers: Observer) -> None:
         super().__init__()
         self.model, self.dtype, self.observers = model.eval(), dtype, observers
         self.ran: set[str] = set()
-        self.closed: set[str] = set()
+        self.opaque_outputs: set[str] = set()
         self._weights = {t.untyped_storage() for t in tensors_in([*model.parameters(), *model.buffers()])}
         self._stack: list[str | None] = [None]
         self._latest: str | None = None
@@ -121,7 +125,7 @@ class Run(Arithmetic):
 
     def _cross(self, values: Any) -> None:
         for observer in self.observers:
-            observer.crossing(self._stack[-2:], list(tensors_in(values)))
+            observer.module_boundary(self._stack[-2:], list(tensors_in(values)))
 
     def _enter(self, name: str, _module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._stack.append(name)
@@ -163,13 +167,13 @@ class Run(Arithmetic):
             raise ValueError(f"sample {number} must run the model that it is given, as in lambda m: m(x)")
         for observer in self.observers:
             observer.returned(list(tensors_in(returned)))
-        arrays, closed = outputs_of(returned)
+        arrays, opaque_outputs = outputs_of(returned)
         if not arrays:
             raise ValueError(
                 f"sample {number} gives a {type(returned).__name__}; write it as a function that returns "
                 "a tensor, or a tuple or dict of them"
             )
-        self.closed |= closed
+        self.opaque_outputs |= opaque_outputs
         return arrays
 
     def all_outputs(self, samples: Sequence[Sample]) -> list[dict[str, np.ndarray]]:

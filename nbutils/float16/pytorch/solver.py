@@ -8,7 +8,7 @@ import numpy as np
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK, SMALLEST_NORMAL
 from nbutils.float16.pytorch.causes import name_of
 from nbutils.float16.pytorch.exponents import Exponent, Exponents
-from nbutils.float16.pytorch.runner import Place
+from nbutils.float16.pytorch.runner import Location
 from scipy import optimize, sparse
 
 # A limit, and the cost of each power of two by which a tensor misses it. Changing a weight costs 1.
@@ -17,12 +17,12 @@ _CEILINGS = ((0.99 * FLOAT16_MAX, 1e6), (SAFE_PEAK, 1e3))
 _FLOORS = ((SMALLEST_NORMAL / 32, 1e4), (SMALLEST_NORMAL, 10.0))
 # A spike that passes a GroupNorm grows with the picture's width: tenfold in SDXL's VAE, from 64 to 1024 px.
 # So what must shrink anyway goes further, while it stays clear of underflow and of the epsilons.
-_ROOMY_CEILING, _ROOMY_FLOOR, _CLEAR_OF_EPSILON = 2.0**9, 16 * SMALLEST_NORMAL, 10
-_WIDEST = 40  # no tensor moves further than float16's whole range
-_PATIENCE = 30  # seconds
+_TARGET_PEAK, _TARGET_FLOOR, _CLEAR_OF_EPSILON = 2.0**9, 16 * SMALLEST_NORMAL, 10
+_MAX_EXPONENT = 40  # no tensor moves further than float16's whole range
+_TIMEOUT = 30  # seconds
 
-Wish = tuple[Exponent, int, float, float]  # (e, sign, n, cost) stands for sign * e >= n
-Rule = tuple[Exponent, float, float]  # e lies between the two
+SoftConstraint = tuple[Exponent, int, float, float]  # (e, sign, n, cost) stands for sign * e >= n
+HardConstraint = tuple[Exponent, float, float]  # e lies between the two
 Ranges = dict[Exponent, tuple[float, float]]  # the largest peak and the smallest typical value
 
 
@@ -34,76 +34,76 @@ def _halvings(value: float, limit: float) -> int:
     return math.ceil(math.log2(value / limit))
 
 
-def _cheapest(
-    count: int, movable: Collection[int], wishes: list[Wish], rules: list[Rule]
+def _solve_milp(
+    count: int, movable: Collection[int], soft: list[SoftConstraint], hard: list[HardConstraint]
 ) -> list[int] | None:
-    wishes = wishes + [(((weight, 1.0),), sign, 0, 1) for weight in movable for sign in (1, -1)]
+    soft = soft + [(((weight, 1.0),), sign, 0, 1) for weight in movable for sign in (1, -1)]
     # Each wish has a column of its own, for how far it is missed.
     rows = [
         ([*((weight, sign * multiple) for weight, multiple in exponent), (count + index, 1)], least, math.inf)
-        for index, (exponent, sign, least, _) in enumerate(wishes)
+        for index, (exponent, sign, least, _) in enumerate(soft)
     ]
-    rows += [(list(exponent), least, most) for exponent, least, most in rules]
+    rows += [(list(exponent), least, most) for exponent, least, most in hard]
     entries = [(value, row, column) for row, (terms, *_) in enumerate(rows) for column, value in terms]
     values, *indices = zip(*entries, strict=True)
-    is_weight = np.arange(count + len(wishes)) < count
-    reach = _WIDEST * np.isin(np.arange(is_weight.size), list(movable))
+    is_weight = np.arange(count + len(soft)) < count
+    reach = _MAX_EXPONENT * np.isin(np.arange(is_weight.size), list(movable))
     matrix = sparse.csr_array((values, np.array(indices, np.int32)), shape=(len(rows), is_weight.size))
     result = optimize.milp(
-        [0] * count + [cost for *_, cost in wishes],
+        [0] * count + [cost for *_, cost in soft],
         integrality=is_weight,
         bounds=optimize.Bounds(-reach, np.where(is_weight, reach, math.inf)),
         constraints=optimize.LinearConstraint(matrix, [row[1] for row in rows], [row[2] for row in rows]),
-        options={"mip_rel_gap": 0, "time_limit": _PATIENCE},
+        options={"mip_rel_gap": 0, "time_limit": _TIMEOUT},
     )
     return None if result.x is None else [round(value) for value in result.x[:count]]
 
 
-def _with_margin(least: list[int], found: Exponents, ranges: Ranges, rules: list[Rule]) -> list[int]:
+def _with_margin(least: list[int], found: Exponents, ranges: Ranges, hard: list[HardConstraint]) -> list[int]:
     """Moves only weights that have moved, and takes no tensor closer to a limit than it may safely be."""
-    movable, rules = {weight for weight, exponent in enumerate(least) if exponent}, list(rules)
-    wishes: list[Wish] = []
+    movable, hard = {weight for weight, exponent in enumerate(least) if exponent}, list(hard)
+    soft: list[SoftConstraint] = []
     for exponent, (peak, typical) in ranges.items():
         if peak and any(weight in movable for weight, _ in exponent):
-            now, wanted = _value_of(exponent, least), _halvings(peak, _ROOMY_CEILING)
-            room = -_halvings(_ROOMY_FLOOR, typical) if typical < math.inf else math.inf
-            rules.append((exponent, min(now, wanted), max(now, room)))
+            now, wanted = _value_of(exponent, least), _halvings(peak, _TARGET_PEAK)
+            room = -_halvings(_TARGET_FLOOR, typical) if typical < math.inf else math.inf
+            hard.append((exponent, min(now, wanted), max(now, room)))
             if now > 0 and peak > SAFE_PEAK:
-                wishes.append((exponent, 1, wanted, 1e3))
+                soft.append((exponent, 1, wanted, 1e3))
     for exponent, (most, _) in found.epsilons.items():
-        rules.append((exponent, -math.inf, max(_value_of(exponent, least), most - _CLEAR_OF_EPSILON)))
-    return (_cheapest(len(least), movable, wishes, rules) if wishes else None) or least
+        hard.append((exponent, -math.inf, max(_value_of(exponent, least), most - _CLEAR_OF_EPSILON)))
+    return (_solve_milp(len(least), movable, soft, hard) if soft else None) or least
 
 
 def solve(
-    found: Exponents, count: int, fixed: Iterable[Exponent], in_float32: Collection[Place], *, lift: bool
+    found: Exponents, count: int, fixed: Iterable[Exponent], in_float32: Collection[Location], *, lift: bool
 ) -> list[int]:
     """An exponent for each of `count` weights. With `lift`, tensors that are too small are raised."""
     ranges: Ranges = {}
     for size in found.sizes:
-        if size.place not in in_float32:
+        if size.location not in in_float32:
             peak, typical = ranges.get(size.exponent, (0.0, math.inf))
             ranges[size.exponent] = max(size.peak, peak), min(size.typical, typical)
-    wishes: list[Wish] = []
+    soft: list[SoftConstraint] = []
     for exponent, (peak, typical) in ranges.items():
-        wishes += [(exponent, 1, _halvings(peak, limit), cost) for limit, cost in _CEILINGS if peak]
+        soft += [(exponent, 1, _halvings(peak, limit), cost) for limit, cost in _CEILINGS if peak]
         for limit, cost in _FLOORS if 0 < typical < math.inf else ():
             short = _halvings(limit, typical)
-            wishes.append((exponent, -1, short if lift else min(short, 0), cost))
-    if all(least <= 0 for _, _, least, _ in wishes):
+            soft.append((exponent, -1, short if lift else min(short, 0), cost))
+    if all(least <= 0 for _, _, least, _ in soft):
         return [0] * count
-    rules: list[Rule] = [(exponent, 0, 0) for exponent in sorted({*found.zero, *fixed})]
+    hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted({*found.zero, *fixed})]
     # An epsilon that counts already would change the result if its tensor grew, too.
-    rules += [(e, 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
-    return _with_margin(_cheapest(count, range(count), wishes, rules) or [0] * count, found, ranges, rules)
+    hard += [(e, 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
+    return _with_margin(_solve_milp(count, range(count), soft, hard) or [0] * count, found, ranges, hard)
 
 
-def epsilon_in_the_way(found: Exponents, count: int, fixed: Iterable[Exponent], name: str) -> str | None:
+def limiting_epsilon(found: Exponents, count: int, fixed: Iterable[Exponent], name: str) -> str | None:
     """The module whose epsilon stops the named tensor from being scaled into range, if nothing else does."""
     without = copy.copy(found)
     without.epsilons = {}
     weights = solve(without, count, fixed, (), lift=False)
-    sizes = [size for size in found.sizes if size.place and name_of(size.place) == name]
+    sizes = [size for size in found.sizes if size.location and name_of(size.location) == name]
     if not sizes or any(size.peak > FLOAT16_MAX * 2 ** _value_of(size.exponent, weights) for size in sizes):
         return None
     limits = ((_value_of(exponent, weights), *limit) for exponent, limit in found.epsilons.items())

@@ -49,8 +49,8 @@ def _undo_state_bug(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Non
         blocks = getattr(stage, "blocks", None)
         if not isinstance(blocks, torch.nn.ModuleList) or not layers.issuperset(blocks):
             continue
-        is_whole = len(blocks) in getattr(getattr(stage, "config", None), "depths", ())  # and not pruned
-        if is_whole and not any(block.shift_size for block in blocks):
+        is_complete = len(blocks) in getattr(getattr(stage, "config", None), "depths", ())  # and not pruned
+        if is_complete and not any(block.shift_size for block in blocks):
             for block in blocks[1::2]:
                 block.shift_size = block.window_size // 2
 

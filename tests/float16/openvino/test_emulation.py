@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nbutils import check_float16
 from nbutils.float16.openvino.rounding import Half
-from nbutils.float16.openvino.runtime_info import STAMP, keep_in_float32
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY, keep_in_float32
 from nbutils.openvino.interpreter import in_float32
 from nbutils.report import relative_error
 
@@ -62,7 +62,7 @@ def test_the_emulated_model_fails_and_says_what_it_is(capsys):
 @pytest.mark.parametrize(("stamp", "ok"), [("2.0", False), ("8.0", True)])
 def test_a_stamp_is_applied(stamp, ok):
     model = overflowing_model()
-    model.set_rt_info(stamp, STAMP)
+    model.set_rt_info(stamp, SCALE_FACTOR_KEY)
     report = check_float16(model, X)
     assert report.ok == ok
     assert "that the model stores" in str(report)
@@ -75,7 +75,7 @@ def test_little_headroom_is_said():
 
 def test_a_stamp_does_not_help_what_is_no_product():
     model = graph(lambda x: ops.sqrt(ops.multiply(x, ops.multiply(x, np.float32(10)))))
-    model.set_rt_info("8.0", STAMP)
+    model.set_rt_info("8.0", SCALE_FACTOR_KEY)
     assert nbutils.find_overflow(model, X).covered
     assert not check_float16(model, X).ok
 

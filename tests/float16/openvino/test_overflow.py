@@ -8,8 +8,8 @@ import torch
 from diffusers import AutoencoderKL
 from nbutils import find_overflow
 from nbutils.float16.openvino.overflow import module_of
-from nbutils.float16.openvino.runtime_info import STAMP
-from nbutils.openvino.models import load_inputs, run_samples
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
+from nbutils.openvino.models import read_inputs, run_samples
 from transformers import SwinConfig, SwinModel
 
 from tests.float16.cases import converted
@@ -54,7 +54,7 @@ def test_the_worst_of_several_samples_of_any_shape():
 @pytest.mark.parametrize(("stamp", "word"), [("4.0", "enough"), ("2.0", "too small")])
 def test_a_stamp_is_judged(stamp, word):
     model = overflowing_model()
-    model.set_rt_info(stamp, STAMP)
+    model.set_rt_info(stamp, SCALE_FACTOR_KEY)
     report = find_overflow(model, X)
     assert (report.stamped_factor, report.ok) == (float(stamp), word == "enough")
     assert word in str(report)
@@ -108,7 +108,7 @@ def test_an_input_is_converted_to_its_element_type(name, dtype):
         return
     assert find_overflow(model, inputs).peak == 72_000
     compiled = nbutils.compile_model(model, "CPU", {"CPU": nbutils.FLOAT32})
-    assert run_samples(compiled, load_inputs(model, inputs))[0][0].tolist() == [[72_000] * 2]
+    assert run_samples(compiled, read_inputs(model, inputs))[0][0].tolist() == [[72_000] * 2]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +179,7 @@ def test_flan_t5s_encoder_overflows_and_its_decoder_does_not():
         "beam_idx": np.array([0]),
     }
     report = find_overflow(flan_t5("decoder", SENTENCE)[0], [step, step], keep_state=True)
-    assert (report.hot, report.stamp_ignored) == ([], True)
+    assert (report.hot, report.factor_ignored) == ([], True)
 
 
 @pytest.mark.slow

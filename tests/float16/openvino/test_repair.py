@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
-from nbutils.float16.openvino.runtime_info import STAMP
+from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 from nbutils.report import relative_error
 
 from tests.helpers import (
@@ -32,20 +32,20 @@ def difference(model, other, inputs):
 def test_the_repair_is_a_new_model_with_the_same_names_and_no_stamp():
     model = overflowing_model()
     model.output().set_names({"answer"})
-    model.set_rt_info("8.0", STAMP)
-    model.set_rt_info("f16", [STAMP[0], "KV_CACHE_PRECISION"])
+    model.set_rt_info("8.0", SCALE_FACTOR_KEY)
+    model.set_rt_info("f16", [SCALE_FACTOR_KEY[0], "KV_CACHE_PRECISION"])
     repaired = repair_overflow(model, X)
     assert find_overflow(repaired, X).peak <= 8192
     assert nbutils.compile_model(repaired, "CPU", {"CPU": nbutils.FLOAT32})(X)["answer"] == pytest.approx(Y)
-    assert not repaired.has_rt_info(STAMP)
-    assert repaired.get_rt_info([STAMP[0], "KV_CACHE_PRECISION"]).astype(str) == "f16"
+    assert not repaired.has_rt_info(SCALE_FACTOR_KEY)
+    assert repaired.get_rt_info([SCALE_FACTOR_KEY[0], "KV_CACHE_PRECISION"]).astype(str) == "f16"
     untouched = find_overflow(model, X)
     assert (untouched.peak, untouched.stamped_factor, model.output().names) == (240_000, 8, {"answer"})
 
 
 def test_a_model_with_headroom_comes_back_unchanged(tmp_path):
     model = convolution_stack(gain=100)
-    model.set_rt_info("8.0", STAMP)
+    model.set_rt_info("8.0", SCALE_FACTOR_KEY)
     for name, saved in (("a", model), ("b", repair_overflow(model, picture_like(0)))):
         ov.save_model(saved, tmp_path / f"{name}.xml")
     for suffix in (".xml", ".bin"):

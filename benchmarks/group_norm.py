@@ -75,7 +75,7 @@ def main() -> None:
     for (channels, side), last, silu in itertools.product(SHAPES, (False, True), (False, True)):
         x = torch.randn(1, channels, side, side)
         times = race(x.contiguous(memory_format=torch.channels_last) if last else x, silu)
-        case = f"{channels}×{side}², {'channels_last' if last else 'planar'}{', SiLU' * silu}"
+        case = f"{channels}×{side}², {'channels_last' if last else 'planar'}{', SiLU' if silu else ''}"
         against = [ratio(times[peer], times["ours"]) for peer in PEERS]
         ours = f"{statistics.median(times['ours']) * 1e3:.2f}"
         rows.append((case, ours, *against, ratio(times["ours"], times["copy"])))

@@ -18,7 +18,8 @@ Run = Callable[[], object]
 def restart_with_huge_pages(keep_heap: bool = False) -> None:
     """With `keep_heap`, glibc never returns memory to the system, so no contestant waits for fresh pages."""
     wanted = dict(ALLOCATOR)
-    wanted["GLIBC_TUNABLES"] += f":glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**32}" * keep_heap
+    if keep_heap:
+        wanted["GLIBC_TUNABLES"] += f":glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**32}"
     if not wanted.items() <= os.environ.items():  # both are read when a process starts
         sys.exit(subprocess.call([sys.executable, *sys.argv], env={**os.environ, **wanted}))
 

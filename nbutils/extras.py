@@ -84,7 +84,7 @@ def check_versions(feature: str, *extras: str) -> None:
 def _missing(feature: str, libraries: Sequence[str], extras: Sequence[str]) -> MissingExtraError:
     command = _command(extras)
     named = " and ".join(map(repr, extras)) + (" extras" if extras[1:] else " extra")
-    listed = ", ".join(libraries[:3]) + " and more" * bool(libraries[3:])
+    listed = ", ".join(libraries[:3]) + (" and more" if libraries[3:] else "")
     return MissingExtraError(f"{feature} needs {listed}, from the {named}: run {command}", name=libraries[0])
 
 

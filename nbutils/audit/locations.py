@@ -55,7 +55,7 @@ class Place:
     def described(self) -> tuple[str, str]:
         """For a table: the line, and the user's line if that is another."""
         user = f"{short_location(self.user_file, self.user_line)}\n{self.user_source}"
-        return f"{self.short_location}\n{self.source}", user * (self.user_location != self.location)
+        return f"{self.short_location}\n{self.source}", (user if self.user_location != self.location else "")
 
 
 @cache

@@ -52,7 +52,7 @@ def _is_our_output(config: Mapping[str, Any]) -> bool:
 
 
 def already_quantized(name: str, config: Mapping[str, Any]) -> str:
-    loading = "load it with nbutils.load_quantized, or " * _is_our_output(config)
+    loading = "load it with nbutils.load_quantized, or " if _is_our_output(config) else ""
     return f"{name} is already quantized, says its config.json; {loading}convert the original"
 
 

@@ -26,7 +26,7 @@ def _named_after(model: Any, folder: Path, as_pytorch: bool) -> Path:
         stem = path.stem if is_single else path.name
     else:
         stem, is_single = type(model).__name__, not as_pytorch
-    check_new(target := free_name(folder, stem, ".xml" * is_single))
+    check_new(target := free_name(folder, stem, (".xml" if is_single else "")))
     folder.mkdir(parents=True, exist_ok=True)
     return target
 
@@ -99,5 +99,5 @@ def repair_float16(
             from nbutils.float16.openvino import backend as graphs
         result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
     if not quiet:
-        say(summary + f"\nSaved as {target}" * bool(target))
+        say(summary + (f"\nSaved as {target}" if target else ""))
     return target or result

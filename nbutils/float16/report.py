@@ -51,7 +51,7 @@ class Verdict(Report):
         lines = [f"{'Right' if self.ok else 'WRONG'} in float16: {result}."]
         if self.ok and error > self.tolerance / 3:
             lines.append("That is too close to the tolerance to be sure: confirm it on your GPU.")
-        return lines + self.notes + [f"Not seen: {'; '.join(self.unseen)}."] * bool(self.unseen)
+        return lines + self.notes + ([f"Not seen: {'; '.join(self.unseen)}."] if self.unseen else [])
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,21 +90,26 @@ class Float16Report(Report):
                 cause = part.causes[0]
                 title = f"{cause.kind.capitalize()} starts in {(cause.module or cause.name)[-60:]}"
                 first = list(part.trace).index(cause.name)
-            plot_errors(list(part.trace.values()), part.tolerance, first, f"{name}: " * bool(name) + title)
+            plot_errors(
+                list(part.trace.values()), part.tolerance, first, (f"{name}: " if name else "") + title
+            )
 
     def _findings(self) -> list[str]:
         tolerance = percent(next(iter(self.parts.values())).tolerance)
         lines = [f"{self.method}, at a tolerance of {tolerance}."]
         for name, part in self.parts.items():
             first, *rest = part._findings()
-            lines += [f"{name}: " * bool(name) + first, *("  " * bool(name) + line for line in rest)]
+            lines += [
+                (f"{name}: " if name else "") + first,
+                *(("  " if name else "") + line for line in rest),
+            ]
         return lines
 
     def _rows(self) -> Rows:
         rows = [("cause", "operation", "where", "why")]
         for part in self.parts.values():
             for cause in part.causes[:_ROWS_SHOWN]:
-                where = f"{cause.part}: " * bool(cause.part) + (cause.module or cause.name)
+                where = (f"{cause.part}: " if cause.part else "") + (cause.module or cause.name)
                 rows.append((cause.kind, cause.operation, where, cause.detail))
             if rest := part.causes[_ROWS_SHOWN:]:
                 rows.append(("", "", f"and {len(rest)} more, in .causes", ""))

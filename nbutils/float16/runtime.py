@@ -31,7 +31,7 @@ def _why_not_pytorch(source: str | os.PathLike[str], others: str) -> str:
         files = dict(known_files(look_up(found)))
     if "model_index.json" in files and not is_export(files):
         return "is a whole pipeline, so give the folder of one part, such as its vae"
-    return f"is an OpenVINO export; {_AS_OPENVINO}" * is_export(files)
+    return f"is an OpenVINO export; {_AS_OPENVINO}" if is_export(files) else ""
 
 
 def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
@@ -43,14 +43,14 @@ def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
     if not isinstance(model, str | os.PathLike):
         is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
         if not is_module and (runtime == "pytorch" or not type(model).__module__.startswith("openvino")):
-            others = ", an ov.Model, a file" * (runtime == "auto")
+            others = ", an ov.Model, a file" if runtime == "auto" else ""
             raise TypeError(
                 f"model must be a torch.nn.Module{others}, a folder or a hub id, not {type(model).__name__}"
             )
         return is_module
     if runtime == "auto" and device and not re.fullmatch(r"(cpu|(?i:cuda|xpu|mps|hpu))(:\d+)?", device):
         return False
-    others = ", nor an .xml or .onnx file" * (runtime == "auto")
+    others = ", nor an .xml or .onnx file" if runtime == "auto" else ""
     if (reason := _why_not_pytorch(model, others)) and runtime == "pytorch":
         raise ValueError(f"PyTorch needs a transformers or diffusers model, and {model} {reason}")
     return not reason

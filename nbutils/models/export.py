@@ -72,7 +72,7 @@ def find_export(name: Name) -> Path:
         return export_model(source, "text-to-image", weight_format="fp16")
     config = read_json(folder / "config.json") if "config.json" in files else {}
     if not (classes := config.get("architectures")):
-        part = '; check a single part of one with runtime="pytorch"' * ("_class_name" in config)
+        part = '; check a single part of one with runtime="pytorch"' if "_class_name" in config else ""
         hint = part or what_instead(folder)
         raise ValueError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline{hint}")
     return export_model(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)))

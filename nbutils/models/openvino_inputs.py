@@ -125,8 +125,8 @@ class Sampler(Material):
             self._hand_on(model, samples[0])
             if texts and any(name.startswith(_PAST) for name in ports):
                 samples += map(complete, self._texts(model, {*ports}))
-        origins = [origin, "sample text, through its tokenizer" * bool(texts)]
-        origins.append("the encoder's output" * ("encoder_hidden_states" in {*ports} - guessed))
+        origins = [origin, ("sample text, through its tokenizer" if texts else "")]
+        origins.append("the encoder's output" if "encoder_hidden_states" in {*ports} - guessed else "")
         if guessed:
             origins.append(
                 f"GUESSED at random for {', '.join(sorted(guessed))}, so give real ones to be sure"

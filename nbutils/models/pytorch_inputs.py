@@ -51,7 +51,7 @@ def as_samples(inputs: Any) -> list[Sample]:
 def tensors_in(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:
     """Also those inside other objects, such as a cache."""
     if isinstance(value, torch.Tensor):
-        yield from [value] * (value.layout == torch.strided)
+        yield from [value] if value.layout == torch.strided else []
     elif depth and not isinstance(value, torch.nn.Module | type):
         inside = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
         for item in inside.values() if isinstance(inside, Mapping) else inside:

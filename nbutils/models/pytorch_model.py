@@ -73,7 +73,9 @@ def _for_transformers(model: Any, folder: Path) -> tuple[list[dict[str, Any]], s
             sample["decoder_input_ids"] = material.text([[start, *row] for row in rows])["input_ids"]
         samples.append({name: value for name, value in sample.items() if name in names})
     has_text = any("input_ids" in name for name in samples[0])
-    return samples, "; ".join(filter(None, [origin, "sample text, through its tokenizer" * has_text]))
+    return samples, "; ".join(
+        filter(None, [origin, ("sample text, through its tokenizer" if has_text else "")])
+    )
 
 
 def made_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, list[Any]], str]:

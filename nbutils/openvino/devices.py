@@ -37,7 +37,7 @@ class Device:
 
     @property
     def label(self) -> str:
-        return self.product + ", not Intel's" * self.is_foreign_gpu
+        return self.product + (", not Intel's" if self.is_foreign_gpu else "")
 
     @property
     def skipped_by_auto(self) -> bool:

@@ -104,7 +104,7 @@ def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
         except ValueError as error:
             problems.append(f"{file}: {error}")
     if problems:
-        more = [f"and {len(problems) - _NAMED_FILES} more"] * (len(problems) > _NAMED_FILES)
+        more = [f"and {len(problems) - _NAMED_FILES} more"] if len(problems) > _NAMED_FILES else []
         listing = "\n".join(problems[:_NAMED_FILES] + more)
         if not rows:
             raise ValueError(f"{listing}\nGive files that run_sweep or PEFT's method comparison wrote.")

@@ -19,7 +19,7 @@ _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch
 def hardware(device: torch.device) -> str:
     product = product_name(device)
     threads = torch.get_num_threads()
-    return f"{product}, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else product
+    return f"{product}, {threads} thread{'s' if threads > 1 else ''}" if device.type == "cpu" else product
 
 
 def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:

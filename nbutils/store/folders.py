@@ -26,7 +26,7 @@ def what_instead(folder: Path) -> str:
         return "; it is an adapter, so merge it into its base model and save that"
     found = [*folder.glob("*.xml"), *folder.glob("*.onnx"), *folder.glob("*/config.json")]
     names = [str(path.parent if path.suffix == ".json" else path) for path in sorted(found)]
-    return f"; did you mean {' or '.join(names[:3])}?" * bool(names)
+    return f"; did you mean {' or '.join(names[:3])}?" if names else ""
 
 
 def revision(folder: Path, files: Iterable[str]) -> str:

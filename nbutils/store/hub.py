@@ -50,7 +50,7 @@ def _absence(error: BaseException) -> str:
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if not status:
         return f"the hub is out of reach ({type(error).__name__}); it needs the network once"
-    hint = "; check the name, and for a gated model run `hf auth login`" * (status in (401, 403, 404))
+    hint = "; check the name, and for a gated model run `hf auth login`" if status in (401, 403, 404) else ""
     return f"the hub answered {status}{hint}"
 
 

@@ -41,4 +41,4 @@ def where_to_look(text: str) -> str:
         return f"; in place of the address, give the id {address[1]}"
     if "://" in text:
         return "; download it, and give its path"
-    return f"; a relative path starts in {Path.cwd()}" * bool(text and not as_path(text).is_absolute())
+    return f"; a relative path starts in {Path.cwd()}" if text and not as_path(text).is_absolute() else ""

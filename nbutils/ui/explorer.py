@@ -67,7 +67,7 @@ def _rows(points: pd.DataFrame, left_out: pd.DataFrame, notes: pd.Series, x: Axi
     points = points.sort_values(["front", "y"], ascending=[False, y.better == "lower"], kind="stable")
     rows = [("experiment", "runs", x.metric, y.metric, "")]
     for p in points.head(_TABLE_ROWS).itertuples():
-        marks = [f"best {y.metric}"] * p.best + ["on the front"] * p.front
+        marks = ([f"best {y.metric}"] if p.best else []) + (["on the front"] if p.front else [])
         rows.append((p.label, str(p.runs), x.cell(p.x, p.x_sd), y.cell(p.y, p.y_sd), ", ".join(marks)))
     for index, name in left_out.experiment_name.head(_TABLE_ROWS + 1 - len(rows)).items():
         rows.append((str(name), "1", "", "", notes[index]))

@@ -93,7 +93,7 @@ def _finding(points: pd.DataFrame, y: Axis) -> str:
     if not points.front.any():
         return "Say which way is better to see the front"
     tied = points.best.sum() - 1
-    best = _line(points.label.iloc[0]) + f" and {tied} more tie for" * bool(tied) + " has" * (not tied)
+    best = _line(points.label.iloc[0]) + (f" and {tied} more tie for" if tied else " has")
     count = f"{points.front.sum()} of {len(points)} {'is' if points.front.sum() == 1 else 'are'}"
     # Matplotlib's own wrapping reads $…$ as mathematics, whatever parse_math says.
     return textwrap.fill(f"{best} the best {_line(y.metric)}; {count} on the Pareto front", 100)

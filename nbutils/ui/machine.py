@@ -55,7 +55,10 @@ def why_no_torch_gpu(build: str, system: str = sys.platform) -> list[str]:
 
 def _openvino_lines(advice: bool) -> list[str]:
     devices = openvino_devices.present_devices()
-    rows = [(d.name, d.label, "(AUTO skips it unless it is named)" * d.skipped_by_auto) for d in devices]
+    rows = [
+        (d.name, d.label, ("(AUTO skips it unless it is named)" if d.skipped_by_auto else ""))
+        for d in devices
+    ]
     lines = [*text_table(rows).splitlines(), f"AUTO picks {openvino_devices.resolve_device('AUTO')[0]}."]
     if advice and not any(family(d.name) == "GPU" and not d.skipped_by_auto for d in devices):
         lines.append("No Intel GPU is listed. If you expected one:")

@@ -70,7 +70,9 @@ def plot_traffic(lines: Sequence[tuple[str, str, int, int]], title: str) -> None
     axes.set_ylim(max(len(shown), 1) - 0.4, -0.6)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.margins(x=0.15)
-    axes.set_xlabel("events" + f" (the busiest {len(shown)} of {len(lines)} lines)" * (shown != lines))
+    axes.set_xlabel(
+        "events" + (f" (the busiest {len(shown)} of {len(lines)} lines)" if shown != lines else "")
+    )
     figure.suptitle(title)
     if shown:
         figure.legend(loc="outside right center", frameon=False)

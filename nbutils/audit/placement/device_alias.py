@@ -39,7 +39,7 @@ def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: A
         return tensor.type().replace("torch.", f"torch.{_KIND}.")
     if isinstance(name, str) and f".{_KIND}." in name:
         return tensor.to(DEVICE, torch.empty(0).type(name.replace(f".{_KIND}.", ".")).dtype)
-    return tensor.type(*[name] * (name is not None), *args, **kwargs)
+    return tensor.type(*([name] if name is not None else []), *args, **kwargs)
 
 
 class _DeviceAlias(TorchFunctionMode):

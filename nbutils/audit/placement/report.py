@@ -26,7 +26,7 @@ class Event(Place):
 
 def _as_one(group: list[Event]) -> Event:
     first, others = group[0], len({event.module for event in group}) - 1
-    module = first.module + f" and {others} more" * bool(others)
+    module = first.module + (f" and {others} more" if others else "")
     return replace(first, count=len(group), nbytes=sum(event.nbytes for event in group), module=module)
 
 
@@ -86,7 +86,7 @@ class PlacementReport(Report):
         operations = counted(self.operations, "operation")
         size = f" of {operations}" if self.called == "forward pass" else f", with {operations}"
         unseen = [f"Not seen: {what}" for what in self.unseen]
-        return [f"{self.finding}{size}, {self.where}{caveat * self.cpu_branches}", *unseen]
+        return [f"{self.finding}{size}, {self.where}{caveat if self.cpu_branches else ''}", *unseen]
 
     def _rows(self) -> Rows:
         heading = ("event", "times", "bytes", "phase", "line", "reached from", "module", "usual cure")

@@ -31,7 +31,7 @@ def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
     verdicts = {}
     for part in _with_progress(parts, "Checking"):
         verdict = check_model(part.model, part.samples, tolerance, part.keep_state)
-        notes = [part.origin] * bool(part.origin) + verdict.notes + release_warning()
+        notes = ([part.origin] if part.origin else []) + verdict.notes + release_warning()
         if part.model.has_rt_info(_RECORD):
             notes.append(f"A repair {part.model.get_rt_info(_RECORD).astype(str)}.")
         causes = [replace(cause, part=part.name) for cause in verdict.causes]
@@ -43,7 +43,7 @@ def _cured(part: Part, tolerance: float) -> Repair:
     try:
         repair = repair_model(part.model, part.samples, tolerance, part.keep_state)
     except RepairError as error:
-        raise RepairError(f"{part.name}: " * bool(part.name) + str(error)) from None
+        raise RepairError((f"{part.name}: " if part.name else "") + str(error)) from None
     if repair.changes:
         repair.model.set_rt_info(", and ".join(repair.changes), _RECORD)
     return repair
@@ -51,8 +51,8 @@ def _cured(part: Part, tolerance: float) -> Repair:
 
 def _summary(part: Part, repair: Repair, saved: Path | None) -> str:
     """Compares the repair, or the file that it was saved in, with the original."""
-    prefix, error = f"{part.name}: " * bool(part.name), percent(repair.verdict.relative_error)
-    guessed = f" {part.origin}" * ("GUESSED" in part.origin)
+    prefix, error = (f"{part.name}: " if part.name else ""), percent(repair.verdict.relative_error)
+    guessed = f" {part.origin}" if "GUESSED" in part.origin else ""
     if not repair.changes:
         return f"{prefix}Needs no repair: it is {error} off in emulated float16.{guessed}"
     # Windows cannot rename or delete a file that is mapped.

@@ -173,7 +173,7 @@ def check_model(
     opaque = Counter(step.kind for step in steps.values() if step.kind in _OPAQUE)
     unseen = [f"the insides of {count} {operation}" for operation, count in opaque.items()]
     factor = checker.emulator.plan.factor
-    notes = [f"The scale factor of {factor:g} that the model stores is applied."] * (factor != 1)
+    notes = [f"The scale factor of {factor:g} that the model stores is applied."] if factor != 1 else []
     if checker.peak_share > 1 / 2 and not found:
         notes.append(
             f"A tensor fills {checker.peak_share:.0%} of float16's range, so other inputs may overflow."

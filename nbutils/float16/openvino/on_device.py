@@ -29,7 +29,9 @@ def _on_device(
         found = compare_to_cpu(
             model, part.samples, device, settings, tolerance=tolerance, keep_state=part.keep_state
         )
-        errors |= {f"{part.name}: " * bool(part.name) + name: error for name, error in found.errors.items()}
+        errors |= {
+            (f"{part.name}: " if part.name else "") + name: error for name, error in found.errors.items()
+        }
     return replace(found, errors=errors)
 
 
@@ -45,7 +47,7 @@ def _diagnose(outcome: Outcome, parts: list[Part], device: str, tolerance: float
     )
     diagnosis = "It is wrong in float32 too, so precision is not the cause: suspect the plugin or the driver."
     if retry.ok:
-        missed = ", in a way that the emulation misses" * outcome.verdict.ok
+        missed = ", in a way that the emulation misses" if outcome.verdict.ok else ""
         diagnosis = (
             f"It is right in float32, so the cause is precision{missed}. "
             "Set INFERENCE_PRECISION_HINT=f32 for this device."

@@ -73,7 +73,7 @@ _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
 
 def _listed(nodes: list[ov.Node]) -> str:
     places = [f"{kind(n)} in {m}" if (m := module_of(n.friendly_name)) else n.friendly_name for n in nodes]
-    return ", ".join(places[:4]) + f" and {len(places) - 4} more" * bool(places[4:])
+    return ", ".join(places[:4]) + (f" and {len(places) - 4} more" if places[4:] else "")
 
 
 class _Repairer:

@@ -82,7 +82,7 @@ def check(subject: Subject, tolerance: float, kept: Collection[str] = ()) -> Flo
         verdict, _ = check_model(subject.model, samples, baseline, tolerance, kept)
         causes = [replace(cause, part=name) for cause in verdict.causes]
         verdicts[name] = replace(verdict, causes=causes, notes=[*subject.notes, *verdict.notes])
-    but = f", with {listed(kept)} in float32" * bool(kept)
+    but = f", with {listed(kept)} in float32" if kept else ""
     return Float16Report(
         verdicts, "pytorch", f"PyTorch's .half() as a GPU runs it{but}, {_where(subject.model)}"
     )

@@ -57,7 +57,9 @@ def _source_line(step: Step) -> str:
     for frame in reversed(traceback.extract_stack()):
         if not any(map(Path(frame.filename).is_relative_to, _LIBRARY_FOLDERS)):
             file = Path(frame.filename)  # a notebook's cell is a file with a number for its name
-            return f" ({file.name}:{frame.lineno})" * (file.suffix == ".py" and not file.stem.isdigit())
+            return (
+                f" ({file.name}:{frame.lineno})" if file.suffix == ".py" and not file.stem.isdigit() else ""
+            )
         if frame.name == "_call_impl":
             break
     return ""

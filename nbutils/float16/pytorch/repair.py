@@ -38,7 +38,7 @@ class Repair:
 
 
 def listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _lines_that_keep(names: list[str], repair: Repair) -> str:
@@ -46,7 +46,11 @@ def _lines_that_keep(names: list[str], repair: Repair) -> str:
     lines = [
         f"Keep {listed(names)} in float32, which leaves it {percent(error)} off:",
         f"kept = {names}",
-        *["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] * (not repair.before.ok),
+        *(
+            ["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"]
+            if not repair.before.ok
+            else []
+        ),
         "model = nbutils.half_except(model, kept)",
     ]
     return "\n    ".join(lines)
@@ -109,14 +113,14 @@ class Repairer:
                 return _lines_that_keep(sorted(kept), repair)
             verdict = repair.after
         is_own = any(not cause.module for cause in failed.after.causes)
-        hint = ", or move that line into a module of its own and try again" * is_own
+        hint = ", or move that line into a module of its own and try again" if is_own else ""
         return (
             f"No module was found whose float32 cures it. Keep the whole model so, with model.float(){hint}."
         )
 
     def _why(self, failed: Repair) -> str:
         error = failed.after.relative_error
-        stays = f"It stays {percent(error)}{' off' * math.isfinite(error)}"
+        stays = f"It stays {percent(error)}{' off' if math.isfinite(error) else ''}"
         if not failed.after.causes:
             return f"{stays}."
         cause, own = failed.after.causes[0], "the model's own forward"

@@ -3,13 +3,11 @@
 import os
 
 import lazy_loader
-from nbutils.errors import shorten_refusals_in_ipython
 from nbutils.extras import explain_missing_extra
 
 # Both libraries report usage by default, and OpenVINO does so as soon as it is imported.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-shorten_refusals_in_ipython()
 
 # These need libraries that several extras hold.
 _EXTRAS = {

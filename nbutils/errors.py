@@ -1,76 +1,71 @@
-"""Errors about the set-up or the model rather than the code. A traceback would only hide their remedy."""
+"""The errors that nbutils raises for a problem with the user's input, model or machine.
 
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-
-_REFUSALS = (ValueError, TypeError, OSError, RuntimeError, MemoryError, FloatingPointError)
+Each is also the built-in exception that a caller would catch. A notebook shows only its message.
+"""
 
 
-class Brief(Exception):
+class UserError(Exception):
     def _render_traceback_(self) -> list[str]:
         """IPython shows these lines in place of the traceback."""
         return [str(self)]
 
 
-class UnavailableError(Brief, FileNotFoundError):
-    """Neither the hub nor this machine has the model."""
+class InputError(UserError, ValueError):
+    """An argument, a model or a file cannot be used."""
+
+
+class InputTypeError(UserError, TypeError):
+    """An argument has the wrong type."""
+
+
+class RepairError(InputError):
+    """No repair makes this model right in float16. The message names the node and what to do instead."""
+
+
+class ExecutionError(UserError, RuntimeError):
+    """A device, a compiler or another library could not do the work."""
+
+
+class OutOfMemoryError(UserError, MemoryError):
+    """The work needs more memory than the machine or the device has."""
+
+
+class NonFiniteError(UserError, FloatingPointError):
+    """A result holds NaN or infinity."""
+
+
+class StorageError(UserError, OSError):
+    """A file cannot be written."""
+
+
+class TargetExistsError(StorageError, FileExistsError):
+    """Writing would overwrite something."""
+
+
+class AccessError(StorageError, PermissionError):
+    """The user may not write there."""
+
+
+class UnavailableError(UserError, FileNotFoundError):
+    """A file or a model is neither on this machine nor on the hub."""
 
 
 class NotAFolderError(UnavailableError, NotADirectoryError):
     """The name is that of a file."""
 
 
-class RepairError(Brief, ValueError):
-    """No cure keeps this model right in float16. The message names the node and what to do instead."""
+class MissingExtraError(UserError, ModuleNotFoundError):
+    """An optional library is missing, or has a version that does not work."""
 
 
-class ExpectationError(Brief, AssertionError):
-    """What a notebook claims, or needs, is not so."""
+class ExpectationError(UserError, AssertionError):
+    """A notebook's claim or precondition is false."""
 
 
 def expect(condition: object, message: str) -> None:
     """An `assert` for notebooks: the reader sees `message`, and no traceback."""
     if not condition:
         raise ExpectationError(message)
-
-
-def _shorten_if_refusal(error: BaseException) -> None:
-    """A refusal comes from one of our own `raise` statements. Any other error may be a bug."""
-    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    statement = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    if frame.f_globals.get("__name__", "").startswith("nbutils.") and statement.startswith("raise "):
-        vars(error)["_render_traceback_"] = partial(list, [str(error)])
-
-
-def shorten_refusals_in_ipython() -> None:
-    """Does what `briefly` does for every cell. IPython has one such handler, and another's is left alone."""
-
-    def show(shell: Any, _kind: type, error: BaseException, _trace: Any, tb_offset: Any = None) -> None:
-        _shorten_if_refusal(error)
-        shell.showtraceback(running_compiled_code=True)
-
-    shell = running_shell()
-    if shell and not shell.custom_exceptions:
-        shell.set_custom_exc(_REFUSALS, show)
-
-
-def running_shell() -> Any:
-    """IPython's shell, or None. It never imports IPython."""
-    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-
-
-@contextmanager
-def briefly() -> Iterator[None]:
-    """A notebook shows our own refusals without a traceback. Anything else keeps it."""
-    try:
-        yield
-    except _REFUSALS as error:
-        _shorten_if_refusal(error)
-        raise
 
 
 def last_line(error: Exception) -> str:

@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from nbutils.errors import InputError, MissingExtraError
+
 _DISTRIBUTION = "accelerator-notebooks"
 _UI = ("ipywidgets", "IPython", "matplotlib", "numpy", "PIL")
 _HUB = ("huggingface_hub", "safetensors", "transformers")
@@ -22,12 +24,6 @@ LIBRARIES = {
     "float16": ("torch", "diffusers", "scipy", *_HUB, *_UI),
     "onnx": ("onnx", "onnxscript"),
 }
-
-
-class MissingExtraError(ModuleNotFoundError):
-    def _render_traceback_(self) -> list[str]:
-        """IPython shows these lines in place of the traceback."""
-        return [str(self)]
 
 
 def versions(*names: str) -> dict[str, str | None]:
@@ -94,7 +90,7 @@ def require(*extras: str) -> None:
     It imports none of them.
     """
     if unknown := [extra for extra in extras if extra not in LIBRARIES]:
-        raise ValueError(f"there is no extra {unknown[0]!r}; there are {', '.join(LIBRARIES)}")
+        raise InputError(f"there is no extra {unknown[0]!r}; there are {', '.join(LIBRARIES)}")
     wanted = dict.fromkeys(library for extra in extras for library in LIBRARIES[extra])
     if absent := [library for library in wanted if not importlib.util.find_spec(library)]:
         raise _missing("This", absent, [extra for extra in extras if set(absent) & set(LIBRARIES[extra])])

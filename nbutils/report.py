@@ -10,6 +10,8 @@ from enum import Enum
 from html import escape
 from typing import Any, ClassVar
 
+from nbutils.errors import InputError, InputTypeError
+
 Rows = Sequence[Sequence[str]]
 
 
@@ -49,7 +51,7 @@ def _convert(value: Any) -> Any:
             return getattr(value, method)()
     if is_dataclass(value) and not isinstance(value, type):
         return asdict(value)
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}: use numbers, text, lists and dicts")
+    raise InputTypeError(f"JSON cannot hold a {type(value).__name__}: use numbers, text, lists and dicts")
 
 
 def plain(value: Any) -> Any:
@@ -93,7 +95,7 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 def check_tolerance(tolerance: float) -> None:
     if isinstance(tolerance, str | None) or not tolerance >= 0:
-        raise ValueError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
+        raise InputError(f"tolerance must be zero or more, such as 0.05 for 5%, not {tolerance!r}")
 
 
 def say(text: object) -> None:

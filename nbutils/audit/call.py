@@ -14,27 +14,26 @@ from nbutils.audit.locations import Locator
 from nbutils.audit.model_state import Move, copied, move_temporarily
 from nbutils.audit.optimizers import Optimizers
 from nbutils.audit.undo_writes import UndoWrites
-from nbutils.errors import briefly
-from torch.utils._pytree import tree_leaves
+from nbutils.errors import InputError, InputTypeError
+from nbutils.torch_internals import pytree
 
 Run = Callable[[Any, Any], Any]
 
 
-@briefly()
 def _module_of(model: Any) -> torch.nn.Module:
     module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
     if not isinstance(module, torch.nn.Module):
-        raise TypeError(
+        raise InputTypeError(
             f"model must be a torch.nn.Module or a method of one, not a {type(model).__name__}; "
             "for any other call, pass the module and run=lambda model, inputs: ..."
         )
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name} has no shape yet: call the lazy model once before the audit")
+            raise InputError(f"{name} has no shape yet: call the lazy model once before the audit")
         if tensor.is_meta:
-            raise ValueError(f"{name} is on the meta device, where it has no values: load the weights first")
+            raise InputError(f"{name} is on the meta device, where it has no values: load the weights first")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise ValueError("TorchScript has no Python lines to report: audit the module before scripting it")
+        raise InputError("TorchScript has no Python lines to report: audit the module before scripting it")
     return module
 
 
@@ -63,7 +62,7 @@ class Call:
 
     def __init__(self, model: Any, run: Run | None) -> None:
         if run is not None and not callable(run):
-            raise TypeError(f"run must be a function of (model, inputs), not a {type(run).__name__}")
+            raise InputTypeError(f"run must be a function of (model, inputs), not a {type(run).__name__}")
         self.model, self.run, self.module = model, run, _module_of(model)
         self.locator = Locator(self.module)
         self.optimizers: Optimizers | None = None
@@ -74,10 +73,9 @@ class Call:
         tensors = chain(self.module.parameters(), self.module.buffers())
         return list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu))
 
-    @briefly()
     def check(self, inputs: Any, name: str = "inputs") -> None:
         if not self.run and not (isinstance(inputs, Mapping) and all(isinstance(key, str) for key in inputs)):
-            raise TypeError(
+            raise InputTypeError(
                 f"{name} must map the names of forward's arguments to their values, such as "
                 f"{{'pixel_values': tensor}}; got a {type(inputs).__name__}. With run=, it can be anything"
             )
@@ -107,7 +105,7 @@ class Call:
 def own_copy(inputs: Any, move: Move) -> Any:
     """Each call gets its own inputs, because a model may write to them, as it does to a key-value cache."""
     values = dict(inputs) if isinstance(inputs, Mapping) else {"": inputs}
-    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
     # A caller who has placed some inputs means the rest to stay on the host, as sequence lengths must.
     placed = any(not tensor.is_cpu for tensor in tensors)
 

@@ -13,10 +13,15 @@ from types import FrameType
 from typing import Any
 
 import torch
+from nbutils import torch_internals
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = Path(__file__).parents[1]
-_AUDITS = (f"{_PACKAGE / 'audit'}{os.sep}", str(_PACKAGE / "pytorch" / "tracing.py"))
+_AUDITS = (
+    f"{_PACKAGE / 'audit'}{os.sep}",
+    str(_PACKAGE / "pytorch" / "tracing.py"),
+    torch_internals.__file__,
+)
 _TORCH_TRAINING = tuple(os.path.join(TORCH, *part, "") for part in (["optim"], ["amp"], ["nn", "utils"]))
 
 
@@ -80,10 +85,6 @@ def owner_of(frame: FrameType) -> Any:
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
 
 
-def is_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _line(frame: FrameType) -> tuple[str, int, str]:
     file, line = frame.f_code.co_filename, frame.f_lineno
     return file, line, linecache.getline(file, line, frame.f_globals).strip()
@@ -123,9 +124,8 @@ class Locator:
             elif isinstance(owner, torch.optim.Optimizer | torch.amp.GradScaler):
                 phase = "optimizer"
                 break
-        if is_backward():
-            node = torch._C._current_autograd_node()
-            phase, module = "backward", module or (node.name() if node else "")
+        if torch_internals.is_backward():
+            phase, module = "backward", module or torch_internals.backward_node_name()
         shown = () if phase == "forward" else _TORCH_TRAINING
         files = [(frame, frame.f_code.co_filename) for frame in stack]
         inner = next((f for f, file in files if not file.startswith(TORCH) or file.startswith(shown)), None)

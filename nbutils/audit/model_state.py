@@ -7,13 +7,13 @@ optimizer or a hook may refer to. Only their contents are exchanged.
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
+from nbutils.torch_internals import preserve_version, swap_tensors, untraced
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 CONTAINERS = (dict, OrderedDict, defaultdict, list)
@@ -41,24 +41,10 @@ def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
     return value
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False):
-        yield
-
-
-def _exchange(one: torch.Tensor, other: torch.Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a weight that a live loss refers to, or spoils that loss."""
-    torch.clear_autocast_cache()  # its weak references would block the swap
-    torch._C._swap_tensor_impl(one, other)
-    one.__class__, other.__class__ = other.__class__, one.__class__
-    one.__dict__, other.__dict__ = other.__dict__, one.__dict__
-
-
 def _keep(tensor: torch.Tensor, cleanup: ExitStack) -> None:
     """One that need not move keeps its class, which may be a quantizer's, or Habana's for shared weights."""
     if not tensor.is_inference():
-        cleanup.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        cleanup.enter_context(preserve_version(tensor))
         for name in ("grad", "requires_grad", "data"):
             cleanup.callback(setattr, tensor, name, getattr(tensor, name))
         tensor.grad = None if tensor.grad is None else tensor.grad.detach()  # Module.to would rewrite it
@@ -77,8 +63,8 @@ def move_tensor_temporarily(tensor: torch.Tensor, move: Move, cleanup: ExitStack
         if gradient is not None and gradient.layout == torch.strided:
             moved.grad = move(gradient.data)
         vars(moved).update({name: value for name, value in vars(tensor).items() if name not in vars(moved)})
-        _exchange(tensor, moved)
-        cleanup.callback(_exchange, tensor, moved)
+        swap_tensors(tensor, moved)
+        cleanup.callback(swap_tensors, tensor, moved)
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if hooks := getattr(tensor, name):
                 setattr(tensor, name, hooks)  # which attaches them to the new contents

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import frames, owner_of
-from nbutils.audit.model_state import CONTAINERS, Move, restore_contents, untraced
+from nbutils.audit.model_state import CONTAINERS, Move, restore_contents
+from nbutils.torch_internals import untraced
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 

@@ -4,7 +4,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.pytorch.tracing import EagerMode, tensors_in
+from nbutils.pytorch.tracing import tensors_in
+from nbutils.torch_internals import EagerMode, schema, storage_id
 
 
 @cache
@@ -12,7 +13,7 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
     """Batch norm writes to its running statistics without declaring it."""
     return [
         (position, formal.name)
-        for position, formal in enumerate(op._schema.arguments)
+        for position, formal in enumerate(schema(op).arguments)
         if (formal.alias_info and formal.alias_info.is_write) or formal.name.startswith("running_")
     ]
 
@@ -26,11 +27,7 @@ def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]
 @cache
 def _allocates(op: Any) -> bool:
     """`lift_fresh` is how a tensor from Python's or numpy's data first appears."""
-    return op is torch.ops.aten.lift_fresh.default or not any(r.alias_info for r in op._schema.returns)
-
-
-def _memory(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None
+    return op is torch.ops.aten.lift_fresh.default or not any(r.alias_info for r in schema(op).returns)
 
 
 class UndoWrites(EagerMode):
@@ -42,7 +39,7 @@ class UndoWrites(EagerMode):
         self.saved: dict[tuple, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def is_old(self, tensor: torch.Tensor) -> bool:
-        return _memory(tensor) not in self.made
+        return storage_id(tensor) not in self.made
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.run(op, args, kwargs or {})
@@ -50,12 +47,18 @@ class UndoWrites(EagerMode):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for target in written_by(op, args, kwargs):
             if self.is_old(target):
-                view = (_memory(target), target.storage_offset(), target.shape, target.stride(), target.dtype)
+                view = (
+                    storage_id(target),
+                    target.storage_offset(),
+                    target.shape,
+                    target.stride(),
+                    target.dtype,
+                )
                 if view not in self.saved:
                     self.saved[view] = target.data, target.clone()
         result = op(*args, **kwargs)
         if _allocates(op):
-            self.made.update(map(_memory, tensors_in([result])))
+            self.made.update(map(storage_id, tensors_in([result])))
         return result
 
     def undo(self) -> None:

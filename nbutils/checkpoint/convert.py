@@ -13,7 +13,7 @@ from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
 from nbutils.checkpoint.stream import convert_shard
-from nbutils.errors import briefly
+from nbutils.errors import InputError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.store.exporting import ProgressBar
@@ -48,7 +48,6 @@ def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
         shutil.copyfile(path, copy)
 
 
-@briefly()
 def convert_checkpoint(
     source: str | Path,
     target: str | Path,
@@ -63,13 +62,13 @@ def convert_checkpoint(
     `embeddings` adds the token embeddings and the output head, which only `load_quantized` can then load.
     """
     if not as_text(target):  # it would mean the working folder
-        raise ValueError("the target is an empty string; name a new or empty folder")
+        raise InputError("the target is an empty string; name a new or empty folder")
     scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
     check_new_or_empty(as_path(target).absolute())
     found = open_source(source)
     start = time.perf_counter()
     if folder.is_relative_to(found.folder):
-        raise ValueError(f"the target {target} is inside the source {source}; choose a folder outside it")
+        raise InputError(f"the target {target} is inside the source {source}; choose a folder outside it")
     with explain_missing_extra("Converting this architecture", "int8"):
         plan = make_plan(found, scheme, embeddings)
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))

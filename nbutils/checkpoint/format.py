@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from nbutils.checkpoint.layers import ConfigPath, LayerMap, Tower
+from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 
 KEY = "quantization_config"
@@ -68,7 +69,7 @@ def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
             return scheme
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
-    raise ValueError(
+    raise InputError(
         f"{name} was quantized by another tool, says its config.json; load it with transformers, or convert "
         "the original with nbutils.convert_checkpoint"
     )

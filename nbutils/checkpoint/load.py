@@ -14,7 +14,7 @@ from nbutils.checkpoint.skeleton import build, configs, parse_config
 from nbutils.checkpoint.source import Source, open_source
 from nbutils.checkpoint.stored import DTYPES, state_dict
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
-from nbutils.errors import briefly, last_line
+from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.folders import read_json
 from transformers.models.auto.auto_factory import _get_model_class
@@ -32,7 +32,7 @@ def _choose(source: Source, config: Any, model_class: Any) -> tuple[Any, Any]:
             return model_class, part
     if is_auto:
         return model_class, config
-    raise ValueError(
+    raise InputError(
         f"{model_class.__name__} cannot load {source.name}, which is a {config.model_type} model; "
         "leave model_class out to get the class that it was saved from"
     )
@@ -53,7 +53,7 @@ def _check_keys(source: Source, model: Any, info: Mapping[str, Any]) -> None:
     """Only a head that the checkpoint was not saved with may be new."""
     kind = type(model).__name__
     for key, stored, needed in sorted(info["mismatched_keys"]):
-        raise ValueError(f"{key} is {list(stored)} in {source.name}, but {kind} needs {list(needed)}")
+        raise InputError(f"{key} is {list(stored)} in {source.name}, but {kind} needs {list(needed)}")
     missing = sorted(info["missing_keys"])
     body = set(model.base_model.modules())
     if model.base_model is model:
@@ -62,7 +62,7 @@ def _check_keys(source: Source, model: Any, info: Mapping[str, Any]) -> None:
     for key in missing:
         if is_saved_class or (model.get_submodule(key.rpartition(".")[0]) in body and "pooler." not in key):
             remedy = "convert the original again" if is_saved_class else "leave model_class out"
-            raise ValueError(
+            raise InputError(
                 f"{source.name} has no {key}, which {kind} needs ({len(missing)} in all); {remedy}"
             )
     if missing:
@@ -70,8 +70,7 @@ def _check_keys(source: Source, model: Any, info: Mapping[str, Any]) -> None:
 
 
 def _refuse_saving(*_arguments: Any, **_options: Any) -> NoReturn:
-    with briefly():
-        raise RuntimeError("a model from load_quantized cannot be saved; copy the folder that it came from")
+    raise ExecutionError("a model from load_quantized cannot be saved; copy the folder that it came from")
 
 
 def _finish(model: Any, source: Source) -> None:
@@ -93,7 +92,6 @@ def _finish(model: Any, source: Source) -> None:
         )
 
 
-@briefly()
 def load_quantized(
     source: str | Path,
     model_class: Any = None,
@@ -107,19 +105,19 @@ def load_quantized(
     """
     place, named = torch_device(device), str(dtype).removeprefix("torch.")
     if dtype is not None and named not in ("auto", *FLOATS.values()):
-        raise ValueError(f"dtype must be torch.float32, float16, bfloat16 or None, not {dtype!r}")
+        raise InputError(f"dtype must be torch.float32, float16, bfloat16 or None, not {dtype!r}")
     is_class = isinstance(model_class, type) and not issubclass(model_class, transformers.PreTrainedConfig)
     if model_class is not None and not (
         is_class and {"config_class", "_model_mapping"} & {*dir(model_class)}
     ):
         given = model_class if isinstance(model_class, str | type) else type(model_class).__name__ + "(...)"
-        raise TypeError(f"model_class must be a class such as transformers.AutoModel, not {given!r}")
+        raise InputTypeError(f"model_class must be a class such as transformers.AutoModel, not {given!r}")
 
     found = open_source(source, check=lambda name, config, _tensors: scheme_of(name, config))
     scheme, plain = scheme_of(found.name, found.config), without_quantization(found.config)
     state = state_dict(found, scheme)
     if not scheme and find_layers(plain, found.tensors).linear:  # with no such layer, converting only copies
-        raise ValueError(f"{found.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
+        raise InputError(f"{found.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
     config = parse_config(plain)
     own = config.dtype or next((DTYPES[t.dtype] for t in found.tensors if t.dtype in FLOATS), torch.float32)
     model_class, config = _choose(found, config, model_class)
@@ -129,7 +127,7 @@ def load_quantized(
         with _quietly(), torch.inference_mode(False):
             model, info = model_class.from_pretrained(None, **contents, **reporting)
     except RuntimeError as error:  # such as experts that cannot be stacked
-        raise RuntimeError(f"transformers cannot load {found.name}: {last_line(error)}") from error
+        raise ExecutionError(f"transformers cannot load {found.name}: {last_line(error)}") from error
     _check_keys(found, model, info)
     _finish(model, found)
     return model.to(place)

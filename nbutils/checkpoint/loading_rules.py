@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 from nbutils.checkpoint.layers import natural_order
 from nbutils.checkpoint.tensor_files import Tensor
+from nbutils.errors import InputError
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
@@ -80,7 +81,7 @@ class LoadingRules:
 def _concatenated(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:
     dtypes, size = {tensor.dtype for tensor in members}, sum(math.prod(tensor.shape) for tensor in members)
     if len(dtypes) != 1 or size != math.prod(shape):
-        raise ValueError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
+        raise InputError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
     spans = tuple(span for tensor in members for span in tensor.spans)
     result = Tensor(name, members[0].dtype, shape, sum(tensor.nbytes for tensor in members), spans)
     return {tensor.name: [] for tensor in members} | {members[0].name: [result]}

@@ -8,6 +8,7 @@ from nbutils.checkpoint.format import KEY, describe, without_quantization
 from nbutils.checkpoint.layers import CONVERTED, COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
 from nbutils.checkpoint.source import Source, already_quantized
 from nbutils.checkpoint.tensor_files import Tensor, same_bytes
+from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -73,7 +74,7 @@ def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
     config, earlier = without_quantization(source.config), source.config.get(KEY)
     model = find_layers(config, source.tensors)
     if earlier and (embeddings or not model.stacked):
-        raise ValueError(already_quantized(source.name, source.config))
+        raise InputError(already_quantized(source.name, source.config))
     if earlier:  # an earlier release's output, of which only the experts change
         kept = {tensor.name: CONVERTED for tensor in source.tensors}
         return Plan(asked, replace(model, renamed={}), kept, {(): earlier})
@@ -83,9 +84,9 @@ def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
     scheme = Scheme(4, _int4_group(layers)) if asked == Scheme(4) else asked
     unfit = {layer.name: reason for layer in layers if (reason := _why_not(layer, scheme.group_size))}
     if layers and len(unfit) == len(layers):
-        raise ValueError(f"no layer can be quantized as asked: {layers[0].name} has {unfit[layers[0].name]}")
+        raise InputError(f"no layer can be quantized as asked: {layers[0].name} has {unfit[layers[0].name]}")
     if scheme.bits == 4 and not model.packable:
-        raise ValueError(
+        raise InputError(
             f"not every transformers can load a {config['model_type']} model from packed weights, and "
             "unpacked int4 would take as much space as int8; use 8 bits"
         )

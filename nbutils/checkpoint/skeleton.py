@@ -14,6 +14,7 @@ import transformers
 from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, ConfigPath, LayerMap, Tower
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
 from nbutils.checkpoint.tensor_files import Tensor
+from nbutils.errors import InputError
 from transformers.pytorch_utils import Conv1D
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
@@ -25,13 +26,13 @@ def _config_errors(kind: str) -> Iterator[None]:
         yield
     except Exception as error:  # each architecture rejects a config in its own way
         cause = " ".join(str(error).split())
-        raise ValueError(f"transformers cannot make a {kind} model of this config.json: {cause}") from error
+        raise InputError(f"transformers cannot make a {kind} model of this config.json: {cause}") from error
 
 
 def parse_config(config: Mapping[str, Any]) -> Any:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(
+        raise InputError(
             f"config.json has the model_type {kind!r}, which transformers {transformers.__version__} "
             "lacks; a model's own code is never run, so there is no telling which tensors are linear layers"
         )
@@ -115,7 +116,7 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
     stacked = rules.stack(tensors)
     if obstacle := rules.obstacle([tensor for tensor in tensors if tensor.name not in stacked]):
         release, kind = transformers.__version__, config["model_type"]
-        raise ValueError(f"in a quantized {kind} model, transformers {release} {obstacle}")
+        raise InputError(f"in a quantized {kind} model, transformers {release} {obstacle}")
     rename, state, prefix = rules.rename, model.state_dict(keep_vars=True), model.base_model_prefix
     modules, body = dict(model.named_modules(remove_duplicate=False)), set(model.base_model.modules())
     heads = {module for module in modules.values() if module not in body} | {model.get_output_embeddings()}

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbutils.checkpoint.format import is_quantized_config
 from nbutils.checkpoint.tensor_files import Tensor, read_header
+from nbutils.errors import InputError, UnavailableError
 from nbutils.store import hub
 from nbutils.store.folders import read_json
 from nbutils.store.names import Name, locate
@@ -60,11 +61,11 @@ def _refuse_quantized(name: str, config: Mapping[str, Any], tensors: Sequence[Te
     if _is_our_output(config) and any(_SEPARATE_EXPERT.search(tensor.name) for tensor in tensors):
         return  # an earlier release's, whose experts are still to be stacked
     if is_quantized_config(config):
-        raise ValueError(already_quantized(name, config))
+        raise InputError(already_quantized(name, config))
     for tensor in tensors:
         narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
         if narrow or _QUANTIZED_KEY.search(tensor.name):
-            raise ValueError(f"{name} is already quantized ({tensor.name}); convert the original")
+            raise InputError(f"{name} is already quantized ({tensor.name}); convert the original")
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:
@@ -74,7 +75,7 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
             "model_index.json": "; it is a diffusers pipeline, and only transformers models are converted",
         }
         hint = next((hint for file, hint in hints.items() if (folder / file).exists()), "")
-        raise FileNotFoundError(f"{name} has no config.json to say which tensors are linear layers{hint}")
+        raise UnavailableError(f"{name} has no config.json to say which tensors are linear layers{hint}")
     return read_json(folder / "config.json")
 
 
@@ -86,7 +87,7 @@ def _usual_entry(name: str, folder: Path, files: Collection[str]) -> str:
     if SINGLE in listed:
         return INDEX
     if shards := sorted(file for file in files if file in listed or _USUAL_SHARD.fullmatch(file)):
-        raise ValueError(
+        raise InputError(
             f"{name} has two sets of weights, which may differ: {SINGLE}, and the shards from {shards[0]} on"
             f"{f' with {INDEX}' if listed else ''}; use a folder that holds only the set you want"
         )
@@ -103,12 +104,12 @@ def _listed_shards(
     if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
         weight_map = read_json(folder / entry).get("weight_map") or {}
         if not weight_map or not isinstance(weight_map, dict):
-            raise ValueError(f"{folder / entry} has no weight_map")
+            raise InputError(f"{folder / entry} has no weight_map")
     shards = sorted(set(map(str, weight_map.values()))) or [entry]
     for shard in shards:
         if not re.fullmatch(r"[^/\\:]+\.safetensors", shard):
             lister = folder / (entry if weight_map else "config.json")
-            raise ValueError(f"{lister} lists {shard!r}, which is not a safetensors file beside it")
+            raise InputError(f"{lister} lists {shard!r}, which is not a safetensors file beside it")
     return shards, weight_map
 
 
@@ -116,17 +117,17 @@ def _unlisted_shards(name: str, folder: Path) -> list[str]:
     found = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
     pickles = [path.name for pattern in _PICKLES for path in folder.glob(pattern)]
     if pickles and not found:
-        raise ValueError(
+        raise InputError(
             f"{name} has only pickled weights ({pickles[0]}), which can run code and are never read; if you "
             "trust them, load the model with transformers, whose save_pretrained writes safetensors"
         )
     if not found:
-        raise ValueError(f"{name} has no safetensors weights")
+        raise InputError(f"{name} has no safetensors weights")
     if numbered := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.safetensors", found[0]):
         stem, count = numbered.groups()
         return [f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
     if len(found) > 1:
-        raise ValueError(f"{name} has {', '.join(found)}, and no {INDEX} to say which make up the model")
+        raise InputError(f"{name} has {', '.join(found)}, and no {INDEX} to say which make up the model")
     return found
 
 
@@ -135,24 +136,24 @@ def _read_shards(name: str, folder: Path, config: Mapping[str, Any]) -> list[lis
     if not weight_map and files == [SINGLE] and not (folder / SINGLE).exists():
         files = _unlisted_shards(name, folder)
     if missing := [file for file in files if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} is missing {len(missing)} of its shards, first {missing[0]}")
+        raise UnavailableError(f"{name} is missing {len(missing)} of its shards, first {missing[0]}")
     shards = [read_header(folder / file) for file in files]
     tensors = [tensor for shard in shards for tensor in shard]
     counts = Counter(tensor.name for tensor in tensors)
     if not counts:
-        raise ValueError(f"{name} holds no tensors")
+        raise InputError(f"{name} holds no tensors")
     for key, shard in weight_map.items():
         if key not in counts:
-            raise ValueError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
+            raise InputError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
     if twice := [key for key, count in counts.items() if count > 1]:
-        raise ValueError(f"{name} has {twice[0]} in more than one shard")
+        raise InputError(f"{name} has {twice[0]} in more than one shard")
     return shards
 
 
 def _companions(folder: Path) -> list[Path]:
     for module in folder.glob("[0-9]_Dense"):
         if not (module / SINGLE).exists():
-            raise ValueError(f"{module} has no {SINGLE}, and pickled weights are never read or copied")
+            raise InputError(f"{module} has no {SINGLE}, and pickled weights are never read or copied")
     beside = [path for path in folder.iterdir() if any(fnmatch(path.name, kind) for kind in _COMPANIONS)]
     below = [path for subfolder in _SUBFOLDERS for path in folder.glob(f"{subfolder}/*")]
     unwanted = (".*", "*.index.json", *_PICKLES)
@@ -173,7 +174,7 @@ def _from_hub(name: str, check: Check) -> Path:
     shards, _ = _listed_shards(name, folder, config, listing.sizes)
     hub.download(listing, [*shards, *(f"{sub}/*" for sub in _SUBFOLDERS)], _PICKLES, folder.name)
     if not any(folder.glob("*.safetensors")):
-        raise ValueError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
+        raise InputError(f"{name} has no {SINGLE} or shards of one, and pickled weights are never read")
     return folder
 
 

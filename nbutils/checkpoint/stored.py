@@ -10,6 +10,7 @@ from nbutils.checkpoint.plan import FLOATS
 from nbutils.checkpoint.source import Source
 from nbutils.checkpoint.tensor_files import Tensor, read_blocks
 from nbutils.checkpoint.weight import QuantizedWeight
+from nbutils.errors import InputError
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.kernels.vectors import aligned_bytes
@@ -83,13 +84,13 @@ def state_dict(source: Source, scheme: Scheme | None) -> Mapping[str, LazyTensor
         module, _, part = tensor.name.rpartition(".")
         name = f"{module}.weight"
         if tensor.dtype not in DTYPES or part in ("weight_zero_point", "weight_g_idx", "input_scale"):
-            raise ValueError(
+            raise InputError(
                 f"{source.name} was quantized by another tool ({tensor.name}); convert the original"
             )
         is_quantized = part in ("weight_packed", "weight_scale") or (part, tensor.dtype) == ("weight", "I8")
         if is_quantized and name not in state:
             if not (scheme and (layer := _take_layer(name, tensors, scheme))):
-                raise ValueError(
+                raise InputError(
                     f"{source.name} is damaged: the integers and the scale of {module} are incomplete, or "
                     "do not fit each other and config.json; convert the original again"
                 )

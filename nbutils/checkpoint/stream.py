@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from nbutils.checkpoint.plan import FLOATS, Plan
 from nbutils.checkpoint.tensor_files import Tensor, Writer, read_blocks
+from nbutils.errors import InputError
 from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
 
@@ -26,7 +27,7 @@ def _check_range(tensor: Tensor, first_row: int, weight: np.ndarray, scale: np.n
     numbers = _as_floats(weight, tensor.dtype)
     n, k = np.unravel_index(np.abs(numbers).argmax(), numbers.shape)  # NaN counts as the largest
     reason = "would load as infinity once rounded" if np.isfinite(numbers[n, k]) else "cannot be quantized"
-    raise ValueError(f"{tensor.name}[{first_row + n}, {k}] is {float(numbers[n, k]):g}, which {reason}")
+    raise InputError(f"{tensor.name}[{first_row + n}, {k}] is {float(numbers[n, k]):g}, which {reason}")
 
 
 def _packed(values: np.ndarray, bits: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from nbutils.errors import InputError
 from nbutils.store.folders import check_safetensors
 
 Span = tuple[Path, int, int]  # a file, a start and a count of bytes
@@ -47,7 +48,7 @@ def read_blocks(tensor: Tensor, unit: int = 1, most: int = 0) -> Iterator[np.nda
             for done in range(0, nbytes, len(buffer)):
                 block = buffer[: nbytes - done]
                 if file.readinto(block.data) != len(block):
-                    raise ValueError(f"{path} was truncated while it was being read")
+                    raise InputError(f"{path} was truncated while it was being read")
                 yield block
 
 

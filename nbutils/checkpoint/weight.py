@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from nbutils.errors import ExecutionError
 from nbutils.kernels.int8.linear.dispatch import linear
 from nbutils.kernels.int8.packed import Packed
+from nbutils.torch_internals import make_wrapper_subclass, pytree, schema, without_subclass_torch_function
 
 aten = torch.ops.aten
 _READ_ONLY = "a quantized weight cannot be changed in place; change the original model, and convert it again"
@@ -27,7 +29,7 @@ class QuantizedWeight(torch.Tensor):
     def __new__(cls, packed: Packed, dtype: torch.dtype) -> "QuantizedWeight":
         with torch.inference_mode(False):  # or `detach` fails inside it
             shape, device = (len(packed.codes), packed.inputs), packed.codes.device
-            weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+            weight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         weight._hold(packed)
         return weight
 
@@ -51,7 +53,7 @@ class QuantizedWeight(torch.Tensor):
             super().__setattr__(name, value)
 
     def __setitem__(self, _index: Any, _value: Any) -> None:
-        raise RuntimeError(_READ_ONLY)
+        raise ExecutionError(_READ_ONLY)
 
     @property
     def data(self) -> torch.Tensor:
@@ -61,7 +63,7 @@ class QuantizedWeight(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         """torch's own would take the shape and the dtype of `value`, and leave the integers as they were."""
         if not isinstance(value, QuantizedWeight):
-            raise RuntimeError(_READ_ONLY)
+            raise ExecutionError(_READ_ONLY)
         torch.Tensor.data.__set__(self, value)
         self._hold(value.packed)
 
@@ -79,7 +81,7 @@ class QuantizedWeight(torch.Tensor):
             given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs or {})
             if isinstance(given["weight"], cls):
                 return linear(given["input"], given["weight"].packed, given.get("bias"))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_torch_function():
             return function(*args, **kwargs or {})
 
     @classmethod
@@ -105,9 +107,9 @@ class QuantizedWeight(torch.Tensor):
             if operator is aten.copy_.default and first.shape == args[1].shape:  # load_state_dict
                 first._hold(args[1]._moved(first.device, copy=True))
                 return first
-        if operator._schema.is_mutable and isinstance(kwargs.get("out", first), cls):
-            raise RuntimeError(_READ_ONLY)
-        args, kwargs = torch.utils._pytree.tree_map_only(
+        if schema(operator).is_mutable and isinstance(kwargs.get("out", first), cls):
+            raise ExecutionError(_READ_ONLY)
+        args, kwargs = pytree.tree_map_only(
             cls, lambda weight: weight.packed.floats(slice(None), weight.dtype), (args, kwargs)
         )
         return operator(*args, **kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from nbutils.errors import briefly
+from nbutils.errors import InputError
 from nbutils.extras import explain_missing_extra
 from nbutils.float16.report import Float16Report
 from nbutils.float16.runtime import is_file, is_pytorch
@@ -16,7 +16,7 @@ from nbutils.store.writing import check_new, free_name
 
 def _refuse(runtime: str, **options: object) -> None:
     if given := [name for name, value in options.items() if value]:
-        raise ValueError(f"{given[0]} has no meaning for a model that is checked as {runtime}")
+        raise InputError(f"{given[0]} has no meaning for a model that is checked as {runtime}")
 
 
 def _named_after(model: Any, folder: Path, as_pytorch: bool) -> Path:
@@ -31,7 +31,6 @@ def _named_after(model: Any, folder: Path, as_pytorch: bool) -> Path:
     return target
 
 
-@briefly()
 def check_float16(
     model: Any,
     inputs: Any = None,
@@ -60,7 +59,6 @@ def check_float16(
     return graphs.check(model, inputs, tolerance, keep_state)
 
 
-@briefly()
 def repair_float16(
     model: Any,
     inputs: Any = None,
@@ -82,7 +80,7 @@ def repair_float16(
     """
     check_tolerance(tolerance)
     if save_to is not None and save_in is not None:
-        raise ValueError("give save_to or save_in, not both")
+        raise InputError("give save_to or save_in, not both")
     as_pytorch, target = is_pytorch(model, runtime), None if save_to is None else as_path(save_to).absolute()
     if save_in is not None:
         target = _named_after(model, as_path(save_in).absolute(), as_pytorch)

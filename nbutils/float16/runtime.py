@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.store.folders import file_sizes, is_export
 from nbutils.store.names import as_path, locate
@@ -37,14 +38,14 @@ def _why_not_pytorch(source: str | os.PathLike[str], others: str) -> str:
 def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
     """`"auto"` takes a model as what it is stored as, unless it is a pipeline or `device` is OpenVINO's."""
     if runtime not in RUNTIMES:
-        raise ValueError(f"runtime must be 'auto', 'pytorch' or 'openvino', not {runtime!r}")
+        raise InputError(f"runtime must be 'auto', 'pytorch' or 'openvino', not {runtime!r}")
     if runtime == "openvino":
         return False
     if not isinstance(model, str | os.PathLike):
         is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
         if not is_module and (runtime == "pytorch" or not type(model).__module__.startswith("openvino")):
             others = ", an ov.Model, a file" if runtime == "auto" else ""
-            raise TypeError(
+            raise InputTypeError(
                 f"model must be a torch.nn.Module{others}, a folder or a hub id, not {type(model).__name__}"
             )
         return is_module
@@ -52,5 +53,5 @@ def is_pytorch(model: object, runtime: str, device: str | None = None) -> bool:
         return False
     others = ", nor an .xml or .onnx file" if runtime == "auto" else ""
     if (reason := _why_not_pytorch(model, others)) and runtime == "pytorch":
-        raise ValueError(f"PyTorch needs a transformers or diffusers model, and {model} {reason}")
+        raise InputError(f"PyTorch needs a transformers or diffusers model, and {model} {reason}")
     return not reason

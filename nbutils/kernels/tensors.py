@@ -5,6 +5,7 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -12,11 +13,11 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, torch.float64)) -> None:
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+        raise InputTypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
     if x.dtype not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+        raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
-        raise ValueError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+        raise InputError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
 
 
 @cache

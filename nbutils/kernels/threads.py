@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from nbutils.torch_internals import LIBRARY_FILE
 
 _callable = cache(lambda address: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address))
 
@@ -34,7 +35,7 @@ def _torch_team() -> Any:
     """
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start = getattr(ctypes.CDLL(LIBRARY_FILE), "GOMP_parallel", None)
     if start is not None:
         start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     return start

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from nbutils.errors import InputError
 from nbutils.extras import check_versions, versions
 from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
@@ -33,7 +34,7 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     `weight_format` is `"fp32"`, `"fp16"` or `"int8"`, which NNCF compresses.
     """
     if weight_format not in ("fp32", "fp16", "int8"):
-        raise ValueError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
+        raise InputError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
     check_versions("Exporting a model", "sana")
     name, source = locate(hub_id), fetch_model(hub_id).resolve()
 
@@ -74,5 +75,5 @@ def find_export(name: Name) -> Path:
     if not (classes := config.get("architectures")):
         part = '; check a single part of one with runtime="pytorch"' if "_class_name" in config else ""
         hint = part or what_instead(folder)
-        raise ValueError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline{hint}")
+        raise InputError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline{hint}")
     return export_model(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)))

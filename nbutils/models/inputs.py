@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from nbutils.errors import last_line
+from nbutils.errors import InputError, last_line
 from nbutils.store.folders import read_json
 
 _TEXTS = (
@@ -45,7 +45,7 @@ class Material:
         try:
             return getattr(transformers, class_name).from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # a damaged file raises whatever its parser does
-            raise ValueError(
+            raise InputError(
                 f"{class_name} cannot read {self.folder}: {last_line(error)}; give inputs"
             ) from None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import openvino as ov
+from nbutils.errors import InputError
 from nbutils.models.inputs import Material, photograph
 from nbutils.openvino.interpreter import in_float32
 from nbutils.openvino.models import Sample, port_name, read_inputs
@@ -27,7 +28,7 @@ def _fitted(array: np.ndarray, port: ov.Output) -> np.ndarray:
 
 def _guess(port: ov.Output) -> np.ndarray:
     if port.partial_shape.rank.is_dynamic:
-        raise ValueError(
+        raise InputError(
             f"input {port_name(port)!r} has no known shape, so it cannot be guessed: give inputs"
         )
     free = [1, *[_FREE_SIZE] * len(port.partial_shape)]

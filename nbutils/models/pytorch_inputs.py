@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
+from nbutils.errors import InputError, InputTypeError
+from nbutils.torch_internals import pytree
 
 Sample = Callable[[torch.nn.Module, torch.dtype], Any]
 _FORMS = (
@@ -29,7 +30,7 @@ def _call(args: Any, kwargs: Any, model: torch.nn.Module, dtype: torch.dtype) ->
         tensor = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
         return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
 
-    return model(*tree_map(fresh, args), **tree_map(fresh, kwargs))
+    return model(*pytree.tree_map(fresh, args), **pytree.tree_map(fresh, kwargs))
 
 
 def _as_sample(given: Any) -> Sample:
@@ -39,12 +40,12 @@ def _as_sample(given: Any) -> Sample:
         return partial(_call, given if isinstance(given, tuple) else (given,), {})
     if callable(given):
         return lambda model, _: given(model)
-    raise TypeError(f"a PyTorch model's inputs are {_FORMS}, not {type(given).__name__}")
+    raise InputTypeError(f"a PyTorch model's inputs are {_FORMS}, not {type(given).__name__}")
 
 
 def as_samples(inputs: Any) -> list[Sample]:
     if inputs is None or (isinstance(inputs, list) and not inputs):
-        raise ValueError(f"a PyTorch model needs inputs: {_FORMS}")
+        raise InputError(f"a PyTorch model needs inputs: {_FORMS}")
     return [_as_sample(given) for given in (inputs if isinstance(inputs, list) else [inputs])]
 
 

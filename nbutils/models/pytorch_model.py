@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from nbutils.errors import RepairError, last_line
+from nbutils.errors import InputError, RepairError, last_line
 from nbutils.models.inputs import Material, photograph
 from nbutils.models.pytorch_inputs import device_of
 from nbutils.store.folders import read_json, what_instead
@@ -25,18 +25,18 @@ def load(folder: Path) -> torch.nn.Module:
     name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
     if not name:
         hint = what_instead(folder)
-        raise ValueError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one{hint}")
+        raise InputError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one{hint}")
     model_class: Any = getattr(importlib.import_module(library), str(name), None)
     if torch.nn.Module not in getattr(model_class, "__mro__", ()):
-        raise ValueError(f"{library} has no model {name}, and remote code is not run: load it yourself")
+        raise InputError(f"{library} has no model {name}, and remote code is not run: load it yourself")
     if config.get("quantization_config"):
-        raise ValueError(f"{folder} is quantized; give the model that it was made from")
+        raise InputError(f"{folder} is quantized; give the model that it was made from")
     try:
         model, info = model_class.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
     except Exception as error:  # a damaged file raises whatever its parser does
-        raise ValueError(f"{name} cannot load {folder}: {last_line(error)}") from None
+        raise InputError(f"{name} cannot load {folder}: {last_line(error)}") from None
     if missing := sorted(info["missing_keys"]):
-        raise ValueError(f"{folder} lacks weights of {name}, such as {missing[0]}")
+        raise InputError(f"{folder} lacks weights of {name}, such as {missing[0]}")
     return model
 
 
@@ -88,7 +88,7 @@ def made_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, list[An
     samples, origin = _for_transformers(model, folder)
     if not origin:
         names = ", ".join(list(inspect.signature(model.forward).parameters)[:4])
-        raise ValueError(
+        raise InputError(
             f"no inputs can be made for {type(model).__name__}, as no tokenizer or processor suits it; "
             f"give its arguments ({names}) as inputs, or as --inputs FILE.npz, written with numpy.savez"
         )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+from nbutils.errors import InputError, InputTypeError
 from nbutils.openvino.devices import parse_checked
 from nbutils.openvino.strings import DeviceString, covers, family, with_index
 
@@ -21,15 +22,15 @@ def merge_per_device(*layers: PerDevice | None) -> dict[str, dict[str, Any]]:
     merged: dict[str, dict[str, Any]] = {}
     for layer in layers:
         if layer is not None and not isinstance(layer, Mapping):
-            raise TypeError(f"per_device must be a dict like {{'GPU': {{...}}}}, not {layer!r}")
+            raise InputTypeError(f"per_device must be a dict like {{'GPU': {{...}}}}, not {layer!r}")
         for name, settings in (layer or {}).items():
             if not isinstance(settings, Mapping):
-                raise ValueError(
+                raise InputError(
                     f"per_device maps each device to its settings: {{'GPU': {{{name!r}: {settings!r}}}}}"
                 )
             parsed = parse_checked(name)
             if parsed.mode:
-                raise ValueError(f"per_device takes physical devices such as 'GPU' or 'GPU.1', not {name!r}")
+                raise InputError(f"per_device takes physical devices such as 'GPU' or 'GPU.1', not {name!r}")
             merged.setdefault(parsed.text, {}).update(settings)
     return merged
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
+from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.openvino.strings import DeviceString, covers, family, normalize_device, parse_device, with_index
 
@@ -28,7 +29,7 @@ class Device:
 
     def __post_init__(self) -> None:
         if self.kind not in ("integrated", "discrete"):
-            raise ValueError(f"kind must be 'integrated' or 'discrete', not {self.kind!r}")
+            raise InputError(f"kind must be 'integrated' or 'discrete', not {self.kind!r}")
         object.__setattr__(self, "name", normalize_device(self.name))
 
     @property
@@ -87,11 +88,11 @@ def parse_checked(device: str, devices: Sequence[Device] | None = None) -> Devic
         parsed = parse_device(device)
         for name in (*parsed.named, *parsed.excluded):
             if family(name) == "CPU" and name != "CPU":
-                raise ValueError(f"the CPU takes no number, so {name!r} does not exist")
+                raise InputError(f"the CPU takes no number, so {name!r} does not exist")
             if family(name) not in FAMILIES and not _matching(name, devices or present_devices()):
-                raise ValueError(f"unknown device {name!r}" + (f" in {parsed.text!r}" if parsed.mode else ""))
+                raise InputError(f"unknown device {name!r}" + (f" in {parsed.text!r}" if parsed.mode else ""))
     except ValueError as error:
-        raise ValueError(f"{error}; {_listing(devices or present_devices())}") from None
+        raise InputError(f"{error}; {_listing(devices or present_devices())}") from None
     return parsed
 
 
@@ -112,7 +113,7 @@ def resolve_device(device: str, available: Available | None = None) -> list[str]
     `Device` objects, or dicts of their fields. Choosing another maker's GPU gives a `RuntimeWarning`.
     """
     if isinstance(available, str):
-        raise TypeError(f"available must be a list of devices, such as [{available!r}]")
+        raise InputTypeError(f"available must be a list of devices, such as [{available!r}]")
     devices = present_devices() if available is None else [_as_device(entry) for entry in available]
     parsed = parse_checked(device, devices)
     candidates: list[Device] = []
@@ -120,14 +121,14 @@ def resolve_device(device: str, available: Available | None = None) -> list[str]
         found = _matching(name if parsed.expands else with_index(name), devices)
         # AUTO's list is one of preferences, so it may name devices that only other machines have.
         if not found and parsed.mode != "AUTO":
-            raise ValueError(f"device {name!r} is not present; {_listing(devices)}")
+            raise InputError(f"device {name!r} is not present; {_listing(devices)}")
         # The GPU plugin ranks every Intel GPU before any other maker's (get_device_priority in its source).
         candidates += sorted(found, key=lambda d: d.is_foreign_gpu)
     if not parsed.named:
         candidates = sorted((d for d in devices if not d.skipped_by_auto), key=_auto_rank)
     kept = [d for d in candidates if not any(covers(pattern, d.name) for pattern in parsed.excluded)]
     if not kept:
-        raise ValueError(f"no device that {parsed.text!r} allows is present; {_listing(devices)}")
+        raise InputError(f"no device that {parsed.text!r} allows is present; {_listing(devices)}")
     # AUTO chooses its first device, where the other modes use them all.
     for used in kept[:1] if parsed.mode == "AUTO" else kept:
         if used.is_foreign_gpu:

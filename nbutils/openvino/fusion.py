@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
+from nbutils.errors import InputError, InputTypeError
 from nbutils.openvino.folding import Shape, fold, reshaped
 from nbutils.openvino.graph import kind
 from nbutils.openvino.models import ModelSource, read_model
@@ -168,13 +169,13 @@ def fuse_group_norm(model: ModelSource, *, save_to: Name | None = None) -> int:
     With `save_to`, a new .xml file, `model` may be a file too. If there is none to fuse, nothing is written.
     """
     if save_to is None and not isinstance(model, ov.Model):
-        raise TypeError(
+        raise InputTypeError(
             f"model must be an ov.Model, because it is changed in place, not a {type(model).__name__}; "
             "for a file, give save_to='fused.xml'"
         )
     if target := None if save_to is None else as_path(save_to).absolute():
         if target.suffix != ".xml":
-            raise ValueError(f"save_to must end in .xml, but is {target}")
+            raise InputError(f"save_to must end in .xml, but is {target}")
         check_new(target)
         check_new(target.with_suffix(".bin"))
     fusion, manager = _GroupNormFusion(), Manager()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.errors import last_line
+from nbutils.errors import InputError, last_line
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
 from nbutils.openvino.graph import Key, constant_keys, key, kind, private_copy
@@ -126,7 +126,7 @@ class Interpreter:
             return [_plain(result) for result in run([array for array, fixed in pairs if not fixed])]
         except RuntimeError as error:
             cause = f"{step.kind} {step.name!r}: {last_line(error)}"
-            raise ValueError(f"the model cannot run on these inputs: {cause}") from None
+            raise InputError(f"the model cannot run on these inputs: {cause}") from None
 
     def _alone(self, step: Step, pairs: list[tuple[np.ndarray, bool]]) -> ov.Model:
         node = self._spare[step.name]

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.errors import last_line
+from nbutils.errors import InputError, InputTypeError, UnavailableError, last_line
 from nbutils.openvino.devices import core
 from nbutils.store.folders import read_arrays, what_instead
 from nbutils.store.names import Name, as_path, as_text, where_to_look
@@ -24,16 +24,16 @@ def read_model(model: ModelSource) -> ov.Model:
     if isinstance(model, ov.Model):
         return model
     if not isinstance(model, str | os.PathLike):
-        raise TypeError(
+        raise InputTypeError(
             f"model must be an ov.Model or a path, not {type(model).__name__}; "
             "for a PyTorch module, call ov.convert_model first"
         )
     path = as_path(model)
     if not os.path.isfile(path):
         hint = what_instead(path) if os.path.isdir(path) else where_to_look(as_text(model))
-        raise FileNotFoundError(f"there is no model file (.xml or .onnx) at '{as_text(model)}'{hint}")
+        raise UnavailableError(f"there is no model file (.xml or .onnx) at '{as_text(model)}'{hint}")
     if path.suffix.lower() in _NO_GRAPHS:
-        raise ValueError(
+        raise InputError(
             f"cannot read {path} as a model: it holds no graph. Give an .xml or .onnx file, "
             "which ov.convert_model and ov.save_model make from a PyTorch module"
         )
@@ -42,10 +42,10 @@ def read_model(model: ModelSource) -> ov.Model:
     except RuntimeError as error:
         weights = path.with_suffix(".bin")
         if path.suffix.lower() == ".xml" and not weights.is_file():
-            raise FileNotFoundError(f"the weights of {path} are missing: expected {weights}") from None
+            raise UnavailableError(f"the weights of {path} are missing: expected {weights}") from None
         is_unknown = "Available frontends" in str(error)
         why = "it is damaged, or no .xml or .onnx file" if is_unknown else last_line(error)
-        raise ValueError(f"cannot read {path} as a model: {why}") from None
+        raise InputError(f"cannot read {path} as a model: {why}") from None
 
 
 def port_name(port: ov.Output) -> str:
@@ -61,14 +61,14 @@ def read_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list
     given: Any = [inputs] if isinstance(inputs, forms) else inputs
     try:
         if not (isinstance(given, Sequence) and given and all(isinstance(each, forms) for each in given)):
-            raise ValueError(
+            raise InputError(
                 "inputs must be a dict of arrays by input name, an .npz file, or a list of those"
             )
         return [
             (_checked_sample if isinstance(s, Mapping) else _read_sample)(model, s, finite) for s in given
         ]
     except ValueError as error:
-        raise ValueError(f"{error}; {expected_inputs(model)}") from None
+        raise InputError(f"{error}; {expected_inputs(model)}") from None
 
 
 def _read_sample(model: ov.Model, file: Any, finite: bool) -> Sample:
@@ -79,7 +79,7 @@ def _read_sample(model: ov.Model, file: Any, finite: bool) -> Sample:
     try:
         return _checked_sample(model, arrays, finite)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def expected_inputs(model: ov.Model) -> str:
@@ -93,12 +93,12 @@ def _checked_sample(model: ov.Model, sample: Mapping[str, Any], finite: bool) ->
     aliases = [{port_name(port), *port.names, index} for index, port in enumerate(model.inputs)]
     for key in sample:
         if not any(key in names for names in aliases):
-            raise ValueError(f"unknown input {key!r}")
+            raise InputError(f"unknown input {key!r}")
     checked = {}
     for port, names in zip(model.inputs, aliases, strict=True):
         given = [sample[key] for key in sample if key in names]
         if not given:
-            raise ValueError(f"input {port_name(port)!r} is missing")
+            raise InputError(f"input {port_name(port)!r} is missing")
         checked[port_name(port)] = _checked_array(port, given[0], finite)
     return checked
 
@@ -106,25 +106,25 @@ def _checked_sample(model: ov.Model, sample: Mapping[str, Any], finite: bool) ->
 def _checked_array(port: ov.Output, value: Any, finite: bool) -> np.ndarray:
     name, wanted = port_name(port), port.element_type
     if wanted.is_dynamic():
-        raise ValueError(f"input {name!r} has no element type; give ov.convert_model an example_input")
+        raise InputError(f"input {name!r} has no element type; give ov.convert_model an example_input")
     if hasattr(value, "detach"):  # a torch tensor, perhaps in a type that numpy lacks
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
     array = as_numbers(value) if isinstance(value, ov.Tensor) else np.asarray(value)
     if array.dtype.kind not in ("fiub" if wanted.is_real() else "iub"):
-        raise ValueError(f"input {name!r} has dtype {array.dtype}")
+        raise InputError(f"input {name!r} has dtype {array.dtype}")
     if not array.ndim and port.partial_shape.rank.is_static:  # as OpenVINO does, for a UNet's timestep
         single = array.reshape([1] * len(port.partial_shape))
         array = single if port.partial_shape.compatible(ov.PartialShape(list(single.shape))) else array
     if not port.partial_shape.compatible(ov.PartialShape(list(array.shape))):
-        raise ValueError(f"input {name!r} has shape {list(array.shape)}")
+        raise InputError(f"input {name!r} has shape {list(array.shape)}")
     # Minus infinity is how attention masks are written.
     if finite and (np.isnan(array).any() or np.isposinf(array).any()):
-        raise ValueError(f"input {name!r} holds NaN or infinity")
+        raise InputError(f"input {name!r} holds NaN or infinity")
     held = as_numbers(_as_tensor(array, wanted))
     lost = np.isnan(held) | np.isposinf(held) if wanted.is_real() else held != array
     if finite and lost.any():
-        raise ValueError(f"input {name!r} holds {array[lost][0]}, which {wanted.to_string()} cannot")
+        raise InputError(f"input {name!r} holds {array[lost][0]}, which {wanted.to_string()} cannot")
     return held
 
 
@@ -136,7 +136,7 @@ def _is_in_numpy(element_type: ov.Type) -> bool:
 def _converted(tensor: ov.Tensor, wanted: ov.Type) -> ov.Tensor:
     result = ov.Tensor(wanted, tensor.shape)
     if not ops.convert(ops.parameter(tensor.shape, tensor.element_type), wanted).evaluate([result], [tensor]):
-        raise ValueError(f"OpenVINO cannot convert {tensor.element_type.to_string()} to {wanted.to_string()}")
+        raise InputError(f"OpenVINO cannot convert {tensor.element_type.to_string()} to {wanted.to_string()}")
     return result
 
 
@@ -166,7 +166,7 @@ def run_samples(
         try:
             request.infer(list(map(_as_tensor, sample.values(), types)))
         except RuntimeError as error:
-            raise ValueError(f"the model cannot run on these inputs: {last_line(error)}") from error
+            raise InputError(f"the model cannot run on these inputs: {last_line(error)}") from error
         outputs.append([as_numbers(tensor).copy() for tensor in request.output_tensors])
     return outputs
 
@@ -174,6 +174,6 @@ def run_samples(
 def require_finite(model: ov.Model, reference: list[np.ndarray]) -> None:
     for port, values in zip(model.outputs, reference, strict=True):
         if np.isnan(values).any() or np.isposinf(values).any():
-            raise ValueError(
+            raise InputError(
                 f"output {port_name(port)!r} is not finite even on the CPU in float32; check the inputs"
             )

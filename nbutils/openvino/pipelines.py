@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.openvino.config import FLOAT32, PRECISION, PerDevice, device_config, merge_per_device
 from nbutils.openvino.devices import resolve_device
@@ -34,12 +35,12 @@ def load_pipeline(folder: Path) -> Any:
 def _parts(pipeline: Any) -> dict[str, Any]:
     parts = dict(getattr(pipeline, "components", {}))
     if not parts or not all(hasattr(part, "parent_pipeline") for part in parts.values()):
-        raise TypeError(
+        raise InputTypeError(
             f"expected an optimum-intel diffusion pipeline, not {type(pipeline).__name__}; "
             "for a single model, pass ov_config=nbutils.device_config(...) when you load it"
         )
     if pipeline._compile_only:
-        raise ValueError("this pipeline cannot be compiled again; load it without compile_only=True")
+        raise InputError("this pipeline cannot be compiled again; load it without compile_only=True")
     return parts
 
 
@@ -60,7 +61,7 @@ def configure_pipeline(pipeline: Any, device: str, per_part: Mapping[str, PerDev
     resolve_device(device)
     for name in per_part:
         if name not in parts:
-            raise ValueError(f"the pipeline has no part {name!r}; its parts are {', '.join(parts)}")
+            raise InputError(f"the pipeline has no part {name!r}; its parts are {', '.join(parts)}")
     settings = {name: merge_per_device(_cpu_defaults(pipeline), per_part.get(name)) for name in parts}
     if pipeline._device != normalize_device(device):
         pipeline.to(normalize_device(device))

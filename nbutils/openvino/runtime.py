@@ -4,7 +4,7 @@ import difflib
 import warnings
 
 import openvino as ov
-from nbutils.errors import last_line
+from nbutils.errors import ExecutionError, InputError, last_line
 from nbutils.openvino.config import PerDevice, Settings, device_config, merge_per_device, settings_for
 from nbutils.openvino.devices import core, resolve_device
 from nbutils.openvino.models import ModelSource, read_model
@@ -39,7 +39,7 @@ def compile_model(
         else:
             compiled, failure = core().compile_model(model, parsed.text, config), ""
     except RuntimeError as error:  # such as a setting's bad value, or an operation that the device lacks
-        raise RuntimeError(f"{parsed.text} cannot compile this model: {last_line(error)}") from error
+        raise ExecutionError(f"{parsed.text} cannot compile this model: {last_line(error)}") from error
     _report_fallback(parsed, candidates[0], execution_devices(compiled), failure)
     return compiled
 
@@ -71,7 +71,7 @@ def _refuse_unknown_settings(name: str, settings: Settings) -> None:
         if key not in known:
             close = difflib.get_close_matches(str(key).upper(), known, n=1, cutoff=0.8)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(sorted(known))}"
-            raise ValueError(f"{name} has no setting {key!r}; {hint}")
+            raise InputError(f"{name} has no setting {key!r}; {hint}")
 
 
 def _report_fallback(parsed: DeviceString, best: str, used: list[str], failure: str) -> None:

@@ -3,6 +3,7 @@
 import platform
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch import hpu
 
 _ACCELERATORS = ("hpu", "cuda", "xpu", "mps")
@@ -39,14 +40,14 @@ def _processor_name() -> str:
 def torch_device(name: str | torch.device = "auto") -> torch.device:
     """The named device if it is present. `"auto"` takes the first of HPU, CUDA, XPU, MPS and CPU."""
     if not isinstance(name, str | torch.device):
-        raise TypeError(f"name must be a string such as 'auto', not {name!r}; for a widget, pass .value")
+        raise InputTypeError(f"name must be a string such as 'auto', not {name!r}; for a widget, pass .value")
     text = "".join(str(name).split()).lower()
     if text == "auto":
         return torch.device(next((kind for kind in _ACCELERATORS if _count(kind)), "cpu"))
     kind, colon, index = text.partition(":")
     count = _count(kind) if kind in _ACCELERATORS else int(kind == "cpu")
     if not count or (colon and index not in map(str, range(count))):
-        raise ValueError(f"torch has no device {name!r}; available devices: {', '.join(present_devices())}")
+        raise InputError(f"torch has no device {name!r}; available devices: {', '.join(present_devices())}")
     return torch.device(text)
 
 

@@ -1,11 +1,10 @@
-"""Reads torch's operations. This runs for each of them, so it avoids pytrees, which are slow."""
+"""Records the operations that torch runs, for the float16 check and both audits."""
 
 from collections.abc import Iterable
-from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from nbutils.torch_internals import EagerMode, is_composite, run_composite
 
 SIZED_BY_VALUES = {
     *("nonzero", "masked_select", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
@@ -14,6 +13,7 @@ SIZED_BY_VALUES = {
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    """Of an operation's arguments or results. This runs for each operation, and pytrees are slow."""
     tensors = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -32,37 +32,26 @@ def is_mask(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
 
 
-def is_foreign(op: Any) -> bool:
-    """A library's own kernel, whose inside no mode sees."""
+def is_custom_op(op: Any) -> bool:
+    """A library's own kernel. No mode sees the operations inside it."""
     return op.namespace not in ("aten", "prim", "profiler")
 
 
-@cache
-def _is_composite(op: Any) -> bool:
-    """Asks the C++ dispatcher: the operator's own method counts Python kernels too, which crash here."""
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return op.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
-
-
-class EagerMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """An audit has turned compiling off, and shielding each operation from it again is slow."""
-        return False
-
-
 class Tracer(EagerMode):
-    """Runs each operation, and then shows it to `record`."""
+    """Runs each of torch's basic operations with `compute`, and then passes it to `record`."""
+
+    def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        raise NotImplementedError
+        pass
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Inference mode hands over `item` and `to` whole, rather than the operations that they stand for.
-        if _is_composite(op):
+        # In inference mode `linear`, `item` and `to` arrive before torch has decomposed them.
+        if is_composite(op, args):
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        result = op(*args, **kwargs)
+                return run_composite(op, args, kwargs)
+        result = self.compute(op, args, kwargs)
         self.record(op, args, kwargs, result)
         return result

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from nbutils.errors import InputError, InputTypeError, UnavailableError
 from nbutils.results.schema import NUMBERS, TEXT, read_row
 from nbutils.store.names import Name, as_path, as_text
 
@@ -58,16 +59,16 @@ def _not_found(text: str, path: Path) -> str:
 
 def _files(source: Name) -> list[Path]:
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(
+        raise InputTypeError(
             f"expected a file or a folder, not {source!r:.60}; for a list, use load_results(*paths)"
         )
     text, path = as_text(source), as_path(source)
     if not text or not os.path.exists(path):
-        raise FileNotFoundError(_not_found(text, path.absolute()))
+        raise UnavailableError(_not_found(text, path.absolute()))
     if not path.is_dir():
         return [path]
     if not (files := list(_files_under(path))):
-        raise ValueError(
+        raise InputError(
             f"there are no .json files in {path.absolute()}; give the folder that holds the results"
         )
     return files
@@ -96,7 +97,7 @@ def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
     A broken or foreign file raises `ValueError`. With `skip_bad`, it is named in a warning instead.
     """
     if not paths:
-        raise ValueError("load_results needs at least one file or folder")
+        raise InputError("load_results needs at least one file or folder")
     rows, problems = [], []
     for file in {file.resolve(): file for path in paths for file in _files(path)}.values():
         try:
@@ -107,8 +108,8 @@ def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
         more = [f"and {len(problems) - _NAMED_FILES} more"] if len(problems) > _NAMED_FILES else []
         listing = "\n".join(problems[:_NAMED_FILES] + more)
         if not rows:
-            raise ValueError(f"{listing}\nGive files that run_sweep or PEFT's method comparison wrote.")
+            raise InputError(f"{listing}\nGive files that run_sweep or PEFT's method comparison wrote.")
         if not skip_bad:
-            raise ValueError(f"{listing}\nPass skip_bad=True to load the other files.")
+            raise InputError(f"{listing}\nPass skip_bad=True to load the other files.")
         warnings.warn(f"Skipped {listing}", stacklevel=2)
     return to_frame(rows)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+from nbutils.errors import InputError
 
 _COST = {"time", "seconds", "ms", "latency", "memory", "mem"}
 _RATE = {"throughput", "speed", "fps"}
@@ -35,7 +36,7 @@ def finished(frame: pd.DataFrame) -> pd.DataFrame:
 def _require(frame: pd.DataFrame, columns: list[str]) -> None:
     for name in columns:
         if name not in frame:
-            raise ValueError(f"there is no column {name!r}; there are {', '.join(map(str, frame.columns))}")
+            raise InputError(f"there is no column {name!r}; there are {', '.join(map(str, frame.columns))}")
 
 
 def names(runs: pd.DataFrame, column: str) -> pd.Series:
@@ -49,7 +50,7 @@ def numbers(frame: pd.DataFrame, columns: list[str]) -> np.ndarray:
     _require(frame, columns)
     for name in columns:
         if not pd.api.types.is_numeric_dtype(frame[name]) and frame[name].notna().any():
-            raise ValueError(f"the column {name!r} does not hold numbers")
+            raise InputError(f"the column {name!r} does not hold numbers")
     values = frame[columns].astype("Float64").to_numpy(float, na_value=np.nan)
     return np.where(np.isfinite(values), values, np.nan)
 
@@ -76,9 +77,9 @@ def pareto_front(
     low, high, shared = ([columns] if isinstance(columns, str) else list(columns) for columns in given)
     _require(frame, shared)
     if not low + high:
-        raise ValueError("name at least one column in minimize or maximize")
+        raise InputError("name at least one column in minimize or maximize")
     if both := set(low) & set(high):
-        raise ValueError(f"{both.pop()!r} is in both minimize and maximize")
+        raise InputError(f"{both.pop()!r} is in both minimize and maximize")
     frame = finished(frame)
     costs = numbers(frame, low + high) * ([1] * len(low) + [-1] * len(high))
     complete = np.flatnonzero(~np.isnan(costs).any(axis=1))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from nbutils.errors import InputTypeError
 from nbutils.extras import versions
 from nbutils.pytorch.devices import product_name
 from nbutils.pytorch.measuring import Measurement
@@ -57,7 +58,7 @@ def outcome(returned: Any) -> tuple[dict[str, Any], str]:
     """
     steps = returned if isinstance(returned, list | tuple) else [returned]
     if not steps or not all(isinstance(step, Mapping) for step in steps):
-        raise TypeError(f"train must return a dict of metrics or a list of them, not {returned!r:.60}")
+        raise InputTypeError(f"train must return a dict of metrics or a list of them, not {returned!r:.60}")
     metrics: list[dict[str, Any]] = [{} for _ in steps]
     refused = {}
     for step, kept in zip(steps, metrics, strict=True):

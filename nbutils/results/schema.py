@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nbutils.errors import InputError
+
 FORMAT_VERSION = 1
 MAX_BYTES = 100_000_000
 TEXT = (
@@ -48,10 +50,10 @@ def _field(record: dict[str, Any], path: str, kind: type, *, required: bool = Fa
     value = ((_field(record, parent, dict) or {}) if parent else record).get(key)
     if value is None:
         if required:
-            raise ValueError(f"it has no {path}, so it is not a comparison result")
+            raise InputError(f"it has no {path}, so it is not a comparison result")
         return None
     if not (_is_number(value) if kind is float else isinstance(value, kind)):
-        raise ValueError(f"{path} should be {_NAMES[kind]}, not {value!r:.40}")
+        raise InputError(f"{path} should be {_NAMES[kind]}, not {value!r:.40}")
     return _finite(value) if kind is float else value
 
 
@@ -79,7 +81,7 @@ def _metrics(record: dict[str, Any], left_out: set[str]) -> dict[str, float | st
     last: dict[str, Any] = {}
     for index, entry in enumerate(_field(record, "train_info.metrics", list) or []):
         if not isinstance(entry, dict):
-            raise ValueError(f"train_info.metrics[{index}] should be an object, not {entry!r:.40}")
+            raise InputError(f"train_info.metrics[{index}] should be an object, not {entry!r:.40}")
         last |= entry
     metrics: dict[str, float | str | None] = {}
     for key, value in _flattened(last):
@@ -101,12 +103,12 @@ def _dataset(record: dict[str, Any]) -> str | None:
 
 def to_row(record: Any) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise ValueError("it is not a JSON object, so it is not a comparison result")
+        raise InputError("it is not a JSON object, so it is not a comparison result")
     for section in ("run_info", "train_info"):
         _field(record, section, dict, required=True)
     version = _field(record, "format_version", float)
     if version not in (None, FORMAT_VERSION):
-        raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
+        raise InputError(f"it has format version {version}, and this release reads {FORMAT_VERSION}: upgrade")
 
     def text(path: str) -> str | None:
         return _field(record, path, str) or None
@@ -144,18 +146,18 @@ def read_row(path: Path) -> dict[str, Any]:
     """Raises ValueError with the cause."""
     try:
         if not path.is_file():
-            raise ValueError("it is not a regular file")
+            raise InputError("it is not a regular file")
         if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is over {MAX_BYTES // 10**6} MB, which no result is")
+            raise InputError(f"it is over {MAX_BYTES // 10**6} MB, which no result is")
         content = path.read_bytes()
         if not content.strip():
-            raise ValueError("it is empty")
+            raise InputError("it is empty")
         return to_row(json.loads(content)) | {"path": str(path)}  # given bytes, json finds the encoding
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not valid JSON: {error}") from None
+        raise InputError(f"it is not valid JSON: {error}") from None
     except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 or UTF-16 text, from byte {error.start}") from None
+        raise InputError(f"it is not UTF-8 or UTF-16 text, from byte {error.start}") from None
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise InputError("it is nested too deeply") from None
     except OSError as error:
-        raise ValueError(f"it cannot be read: {error.strerror}") from None
+        raise InputError(f"it cannot be read: {error.strerror}") from None

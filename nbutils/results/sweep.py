@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
+from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch.devices import torch_device
 from nbutils.pytorch.measuring import measure_reserve
 from nbutils.report import counted, plain
@@ -40,7 +41,7 @@ class Experiment:
                 object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
             except (TypeError, RuntimeError) as error:
                 problem = f"experiment {self.name!r}: its {name} cannot be copied ({error})"
-                raise TypeError(f"{problem}; use numbers, text, lists and dicts") from None
+                raise InputTypeError(f"{problem}; use numbers, text, lists and dicts") from None
 
 
 Train = Callable[[Experiment, torch.device], Any]
@@ -48,7 +49,7 @@ Train = Callable[[Experiment, torch.device], Any]
 
 def _run_info(experiment: Experiment) -> dict[str, Any]:
     if not isinstance(experiment, Experiment):
-        raise TypeError(f"expected an nbutils.Experiment, not {experiment!r:.60}")
+        raise InputTypeError(f"expected an nbutils.Experiment, not {experiment!r:.60}")
     configs = {"train_config": experiment.train_config, "peft_config": experiment.peft_config}
     try:
         run_info = plain({"experiment_name": experiment.name, **configs})
@@ -69,7 +70,7 @@ def _stored(path: Path) -> dict[str, Any]:
     try:
         return read_row(path) if path.exists() else {"status": "canceled"}
     except ValueError as error:
-        raise ValueError(f"{path}: {error}. Delete it to repeat that run") from None
+        raise InputError(f"{path}: {error}. Delete it to repeat that run") from None
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -142,16 +143,16 @@ def run_sweep(
     """
     device, folder = torch_device(device), as_path(folder).resolve()
     if not callable(train):
-        raise TypeError(f"train must be a function, not {train!r:.60}")
+        raise InputTypeError(f"train must be a function, not {train!r:.60}")
     accelerator = record.hardware(device)
     runs = {}
     for experiment in experiments:
         run_info = _run_info(experiment)
         if (path := folder / _file_name(run_info, accelerator)) in runs:
-            raise ValueError(f"experiment {experiment.name!r} is listed twice with the same settings")
+            raise InputError(f"experiment {experiment.name!r} is listed twice with the same settings")
         runs[path] = copy.deepcopy(experiment), run_info  # a generator may edit it for the next
     if not runs:
-        raise ValueError("there are no experiments to run")
+        raise InputError("there are no experiments to run")
     say = print if progress else lambda *_, **__: None
     before = {path: _stored(path) for path in runs}
     waiting = [path for path, row in before.items() if row["status"] == "canceled"]

@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+from nbutils.errors import InputError, UnavailableError
 from nbutils.extras import check_versions, versions
 from nbutils.report import byte_size
 from nbutils.sana import resources
@@ -38,7 +39,7 @@ def convert_sana(
     check_versions("Converting a Sana", "sana")
     resources.check_device(device)
     if compression not in _COMPRESSIONS:
-        raise ValueError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
+        raise InputError(f"compression must be one of {', '.join(_COMPRESSIONS)}, not {compression!r}")
     if not isinstance(source, SanaSource):
         source = find_sana(source)
     key = {
@@ -54,7 +55,7 @@ def convert_sana(
 
 def _convert(source: SanaSource, compression: str, check_room: bool, target: Path) -> None:
     if not source.files:
-        raise FileNotFoundError(
+        raise UnavailableError(
             f"{source.name} is cached with other options or versions only, and the hub is out of reach"
         )
     # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
@@ -62,7 +63,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     folder = source.folder or _download(source, small)
     configs = {file: read_json(folder / file) for file in small}
     if (kind := configs["model_index.json"].get("_class_name")) not in _PIPELINES:
-        raise ValueError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
+        raise InputError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
     if check_room:
         resources.check_for_conversion(source, folder, compression, cache_dir())
     total = sum(source.files.values())

@@ -18,6 +18,7 @@ import openvino.opset13 as ops
 import psutil
 import torch
 from diffusers import AutoencoderDC, SanaTransformer2DModel
+from nbutils.errors import InputError
 from nbutils.openvino.frequencies import restore_frequencies
 from nbutils.openvino.graph import kind, scalar
 from nbutils.sana.files import weights_of
@@ -80,7 +81,7 @@ def _load(source: Path, folder: str, model_class: Any) -> Any:
             output_loading_info=True,
         )
     if report["missing_keys"]:  # the libraries would carry on with random values
-        raise ValueError(f"the weights in {source / folder} lack {sorted(report['missing_keys'])[0]}")
+        raise InputError(f"the weights in {source / folder} lack {sorted(report['missing_keys'])[0]}")
     return model
 
 

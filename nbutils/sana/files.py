@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from nbutils.errors import InputError
 from nbutils.store.hub import indexed_shards
 
 PARTS = ("text_encoder", "transformer", "vae")
@@ -38,17 +39,17 @@ def weights_of(part: str, files: Iterable[str], folder: Path | None) -> tuple[st
 def select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:
     for file in _REQUIRED:
         if file not in sizes:
-            raise ValueError(
+            raise InputError(
                 f"{name} is not a Sana in diffusers' format: it has no {file}. A Sana's name on the hub ends "
                 "in _diffusers; for a model of another kind, use nbutils.check_float16 (notebook 03)"
             )
     chosen = [*_REQUIRED, *(file for file in sizes if re.fullmatch("tokenizer/[^/]+", file))]
     if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
-        raise ValueError(f"{name} has no tokenizer/tokenizer.json")
+        raise InputError(f"{name} has no tokenizer/tokenizer.json")
     for part in PARTS:
         _, weights = weights_of(part, sizes, folder)
         if not weights:
-            raise ValueError(
+            raise InputError(
                 f"{name} has no complete safetensors weights in {part}/: a shard may be missing, "
                 "and pickled .bin files are not read"
             )

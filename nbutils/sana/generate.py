@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import torch
+from nbutils.errors import InputError, NonFiniteError, UnavailableError
 from nbutils.float16.openvino.emulation import EmulatedModel
 from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 from nbutils.openvino.models import Sample
@@ -31,14 +32,14 @@ _EMULATED = "an emulated GPU"
 
 def _load_pipeline(folder: Path) -> Any:
     if not (folder / "transformer" / "openvino_model.xml").is_file():
-        raise FileNotFoundError(f"{folder} holds no converted Sana; pass what nbutils.convert_sana returns")
+        raise UnavailableError(f"{folder} holds no converted Sana; pass what nbutils.convert_sana returns")
     return load_pipeline(folder)
 
 
 def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high or value % step:
         kind = "a whole number" if step == 1 else f"a multiple of {step}"
-        raise ValueError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
+        raise InputError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
 
 
 class Sana:
@@ -114,7 +115,7 @@ class Sana:
     def emulating_float16(self, scale_factors: Mapping[str, float] | None = None) -> Iterator[None]:
         """Inside, the transformer and the decoder run in `emulate_float16`, with these factors by part."""
         if unknown := set(scale_factors or {}) - set(DRAWING_PARTS):
-            raise ValueError(f"only {' and '.join(DRAWING_PARTS)} are emulated, not {min(unknown)!r}")
+            raise InputError(f"only {' and '.join(DRAWING_PARTS)} are emulated, not {min(unknown)!r}")
         self._emulated_factors = scale_factors or {}
         try:
             yield
@@ -194,11 +195,11 @@ class Sana:
         self, prompt: str, negative: str, seed: int, width: int, height: int, guidance: float, steps: int
     ) -> None:
         if not isinstance(prompt, str) or not prompt.strip():
-            raise ValueError(f"the prompt must be text that describes a picture, not {prompt!r}")
+            raise InputError(f"the prompt must be text that describes a picture, not {prompt!r}")
         if negative and (self.is_sprint or guidance <= 1):
-            raise ValueError("a negative prompt needs guidance above 1, and a model other than Sprint")
+            raise InputError("a negative prompt needs guidance above 1, and a model other than Sprint")
         if not (math.isfinite(guidance) and guidance >= 0):
-            raise ValueError(f"guidance must be zero or more, not {guidance!r}")
+            raise InputError(f"guidance must be zero or more, not {guidance!r}")
         for name, side in (("width", width), ("height", height)):
             _check_whole_number(name, side, 32, min(4 * self.size, 4096), step=32)
         _check_whole_number("steps", steps, 1, _MAX_STEPS)
@@ -217,7 +218,7 @@ class Sana:
                 )
                 self.devices["text_encoder"] = execution_devices(self.pipeline.text_encoder.request)
             if not all(tensor.isfinite().all() for tensor in tensors):
-                raise FloatingPointError(
+                raise NonFiniteError(
                     f"the text encoder returned NaN or infinity on {self.devices['text_encoder'][0]}; "
                     "give it a larger ACTIVATIONS_SCALE_FACTOR, or nbutils.FLOAT32"
                 )

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nbutils.errors import InputError
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.overflow import OverflowReport, find_overflow
 from nbutils.float16.openvino.repair_overflow import RepairError, repair_overflow
@@ -56,7 +57,7 @@ class Guard:
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
         if not all(recorded.get(name) for name in DRAWING_PARTS):
-            raise ValueError("repair needs what nbutils.record_inputs recorded during a whole generation")
+            raise InputError("repair needs what nbutils.record_inputs recorded during a whole generation")
         self.restore()
         failures = {}
         for name in DRAWING_PARTS:

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub as hub
 import psutil
+from nbutils.errors import InputError, OutOfMemoryError, StorageError
 from nbutils.openvino.devices import core, present_devices, resolve_device
 from nbutils.openvino.strings import family
 from nbutils.report import byte_size, say
@@ -24,7 +25,7 @@ _LARGEST_TILE = 1024
 
 def check_device(device: str) -> None:
     if family(resolve_device(device)[0]) == "NPU":
-        raise ValueError("an NPU needs fixed shapes, which Sana's text encoder lacks; pick AUTO, GPU or CPU")
+        raise InputError("an NPU needs fixed shapes, which Sana's text encoder lacks; pick AUTO, GPU or CPU")
 
 
 def _buffer_limit() -> int:
@@ -86,7 +87,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     for place, variable, _ in needs:
         needed = sum(size for other, _, size in needs if other.stat().st_dev == place.stat().st_dev)
         if needed > (free := shutil.disk_usage(place).free):
-            raise OSError(
+            raise StorageError(
                 f"{source.name} needs {byte_size(needed)} on the disk of {place}, which has "
                 f"{byte_size(free)} free; free some, or set {variable} to a folder on another disk"
             )
@@ -95,4 +96,4 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
 def _check_memory(name: str, needed: float, remedy: str) -> None:
     if needed > (total := psutil.virtual_memory().total):
         need, has = byte_size(needed), byte_size(total)
-        raise MemoryError(f"{name} needs about {need} of memory, and this machine has {has}; {remedy}")
+        raise OutOfMemoryError(f"{name} needs about {need} of memory, and this machine has {has}; {remedy}")

@@ -15,6 +15,7 @@ from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
+from nbutils.errors import InputError, NotAFolderError, StorageError
 from nbutils.report import byte_size, text_table
 from nbutils.store.folders import file_sizes
 from nbutils.store.names import as_path, as_text
@@ -45,7 +46,7 @@ def cache_dir() -> Path:
         return platformdirs.user_cache_path("accelerator-notebooks", appauthor=False)
     folder = as_path(chosen).resolve()
     if folder.is_file():
-        raise NotADirectoryError(f"NBUTILS_CACHE_DIR names {folder}, which is not a folder")
+        raise NotAFolderError(f"NBUTILS_CACHE_DIR names {folder}, which is not a folder")
     return folder
 
 
@@ -58,7 +59,7 @@ def trim_compiled() -> None:
     """Keeps the compiled models that were used last, as far as `NBUTILS_COMPILED_GB` holds them."""
     limit = os.environ.get("NBUTILS_COMPILED_GB", "").strip() or _COMPILED_GB
     if not re.fullmatch(r"\d*\.?\d+", limit):
-        raise ValueError(f"NBUTILS_COMPILED_GB={limit!r}: expected a number of gigabytes, such as 4")
+        raise InputError(f"NBUTILS_COMPILED_GB={limit!r}: expected a number of gigabytes, such as 4")
     room, found = float(limit) * 1e9, {}
     # Left to itself, optimum-intel keeps its compiled models inside the conversion.
     for file in [*compiled_dir().glob("*"), *cache_dir().glob("nbutils-*/**/model_cache/*")]:
@@ -112,7 +113,7 @@ def _make_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG):  # Windows gives the first
             raise
-        raise OSError(
+        raise StorageError(
             f"the cache needs paths of {len(str(longest))} characters, which this system does not allow; "
             "set NBUTILS_CACHE_DIR to a shorter folder"
         ) from None
@@ -166,7 +167,7 @@ def clear(match: str = "") -> str:
     """Removes entries, except those being written or held open on Windows, and says what it did."""
     entries = list_entries(match)
     if match and not entries:
-        raise ValueError(f"no cache entry contains {match!r}; `nbutils cache list` shows them")
+        raise InputError(f"no cache entry contains {match!r}; `nbutils cache list` shows them")
     lines, freed = [], 0
     for entry in entries:
         try:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nbutils.errors import ExecutionError, StorageError
 from tqdm.auto import tqdm
 
 LIBRARIES = ("openvino", "optimum-intel", "nncf", "transformers", "torch")
@@ -30,11 +31,11 @@ def run_exporter(what: str, module: str, *arguments: str | Path) -> None:
         env={**os.environ, "PYTHONUTF8": "1"},
     )
     if result.returncode < 0:
-        raise RuntimeError(
+        raise ExecutionError(
             f"the export of {what} was killed by signal {-result.returncode}; running out of memory does that"
         )
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2]
         if _FULL_DISK.search(cause):
-            raise OSError(errno.ENOSPC, cause)
-        raise RuntimeError(f"the export of {what} failed: {cause}")
+            raise StorageError(errno.ENOSPC, cause)
+        raise ExecutionError(f"the export of {what} failed: {cause}")

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from nbutils.errors import InputError
+
 
 def file_sizes(folder: Path) -> dict[str, int]:
     """By relative path. A part of a pipeline may be a link to a folder, which rglob does not enter."""
@@ -40,9 +42,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
+        raise InputError(f"{path} must hold a JSON object")
     return content
 
 
@@ -52,12 +54,12 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
     if not zipfile.is_zipfile(path):
         problem = "is not an .npz file" if path.exists() else f"does not exist in {path.absolute().parent}"
-        raise ValueError(f"{path} {problem}; write one with numpy.savez")
+        raise InputError(f"{path} {problem}; write one with numpy.savez")
     try:
         with np.load(path, allow_pickle=False) as file:
             return dict(file)
     except Exception as error:  # zipfile, zlib and numpy each raise their own
-        raise ValueError(f"cannot read {path}: {error}; write it with numpy.savez") from None
+        raise InputError(f"cannot read {path}: {error}; write it with numpy.savez") from None
 
 
 def check_safetensors(path: Path) -> None:
@@ -66,8 +68,8 @@ def check_safetensors(path: Path) -> None:
 
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
-            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+            raise InputError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
     try:
         safetensors.safe_open(path, "numpy")
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from None

@@ -18,7 +18,7 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
 )
 from huggingface_hub.utils import filter_repo_objects
-from nbutils.errors import UnavailableError
+from nbutils.errors import InputError, StorageError, UnavailableError
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.folders import file_sizes, read_json
 from nbutils.store.names import Name, locate
@@ -112,7 +112,9 @@ def download(
         if getattr(error, "errno", None):  # the disk's fault, not the hub's
             raise
         if type(error) in (OSError, RuntimeError):  # Xet's for a full disk; a network fault has a subclass
-            raise OSError(f"cannot download {listing.name} into {constants.HF_HUB_CACHE}: {error}") from None
+            raise StorageError(
+                f"cannot download {listing.name} into {constants.HF_HUB_CACHE}: {error}"
+            ) from None
         raise Listing(listing.name, absence=listing.absence or _absence(error)).unavailable() from None
     finally:
         for bar in reversed(bars):  # the client leaves its own open
@@ -167,4 +169,4 @@ def fetch_model(name: Name) -> Path:
         return folder
     if listing.absence:  # a download that was cut short
         raise listing.unavailable()
-    raise ValueError(f"{found} has no config.json with safetensors weights, and pickled ones are not read")
+    raise InputError(f"{found} has no config.json with safetensors weights, and pickled ones are not read")

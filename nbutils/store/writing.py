@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from nbutils.errors import AccessError, NotAFolderError, StorageError, TargetExistsError
 from nbutils.report import byte_size
 
 _PAUSES = (0.01, 0.1, 0.5, 1, 3) if os.name == "nt" else ()  # seconds
@@ -25,11 +26,11 @@ def check_new(target: Path) -> None:
     """Refuses, before any long work, a name that is taken or cannot be made."""
     parent = _nearest_existing(target)
     if os.path.lexists(target):
-        raise FileExistsError(f"{target} already exists, and is never overwritten; choose a new name")
+        raise TargetExistsError(f"{target} already exists, and is never overwritten; choose a new name")
     if not parent.is_dir():
-        raise NotADirectoryError(f"{target} cannot be made, because {parent} is a file, or no drive")
+        raise NotAFolderError(f"{target} cannot be made, because {parent} is a file, or no drive")
     if not os.access(parent, os.W_OK):
-        raise PermissionError(f"{target} cannot be made, because you may not write in {parent}")
+        raise AccessError(f"{target} cannot be made, because you may not write in {parent}")
 
 
 def check_new_or_empty(folder: Path) -> None:
@@ -37,12 +38,12 @@ def check_new_or_empty(folder: Path) -> None:
     if not folder.is_dir():
         check_new(folder)
     elif any(folder.glob("[!.]*")):
-        raise FileExistsError(
+        raise TargetExistsError(
             f"{folder} already exists and holds files, which are never overwritten; use them, delete them, "
             "or choose a new or empty folder"
         )
     elif not os.access(folder, os.W_OK):
-        raise PermissionError(f"you may not write in {folder}")
+        raise AccessError(f"you may not write in {folder}")
 
 
 def _sync(path: Path) -> None:
@@ -77,7 +78,7 @@ def atomic_write(
     hidden = parent / f"{prefix}{os.getpid()}-{os.urandom(3).hex()}"
     try:
         if shutil.disk_usage(parent).free < nbytes:
-            raise OSError(errno.ENOSPC, "too little space")
+            raise StorageError(errno.ENOSPC, "too little space")
         hidden.mkdir()  # not by tempfile, whose private rights Windows would pass on to the result
         yield hidden / target.name
         for path in filter(Path.is_file, hidden.rglob("*")):
@@ -92,7 +93,7 @@ def atomic_write(
         free = byte_size(shutil.disk_usage(parent).free)
         what = f"{shown or target}{need}"
         message = f"no space left on the disk for {what} ({free} free); nothing was written{remedy}"
-        raise OSError(error.errno, message) from error
+        raise StorageError(error.errno, message) from error
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
 

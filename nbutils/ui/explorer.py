@@ -10,6 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
+from nbutils.errors import InputError, InputTypeError
 from nbutils.report import Rows, counted, html_table, text_table
 from nbutils.results import ranking
 from nbutils.results.export import to_csv
@@ -203,16 +204,16 @@ def explore_results(
 ) -> Explorer:
     """An app for the table that `load_results` gives. Its button saves the filtered runs in `folder`."""
     if not isinstance(frame, pd.DataFrame):
-        raise TypeError(f"expected a DataFrame, such as load_results gives, not {frame!r:.60}")
+        raise InputTypeError(f"expected a DataFrame, such as load_results gives, not {frame!r:.60}")
     if frame.empty or "experiment_name" not in frame:
-        raise ValueError("the table needs at least one row, and a column named experiment_name")
+        raise InputError("the table needs at least one row, and a column named experiment_name")
     numeric = frame.select_dtypes("number").dropna(axis="columns", how="all")
     metrics = [name for name in numeric if isinstance(name, str) and name != "seed"]
     for name in (x, y):
         if name is not None and name not in metrics:
-            raise ValueError(f"no run has a number for {name!r}; the metrics are {', '.join(metrics)}")
+            raise InputError(f"no run has a number for {name!r}; the metrics are {', '.join(metrics)}")
     if not metrics:
-        raise ValueError("the table has no numbers to plot")
+        raise InputError("the table has no numbers to plot")
     x = x or next((name for name in ("accelerator_memory_max", "total_time") if name in metrics), metrics[0])
     y = y or min(metrics, key=lambda n: (n == x, not n.startswith("test"), ranking.better(n) != "higher"))
     return Explorer(frame.reset_index(drop=True), metrics, x, y, as_path(folder).resolve())

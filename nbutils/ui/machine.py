@@ -6,6 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
+from nbutils.errors import InputError
 from nbutils.extras import explain_missing_extra, versions
 from nbutils.openvino import devices as openvino_devices
 from nbutils.openvino.strings import family
@@ -85,7 +86,7 @@ def describe_machine(runtime: str | None = None, *, advice: bool = True) -> str:
     """Versions and devices, for `"openvino"`, `"torch"` or both. `advice` explains a missing GPU."""
     sections = {"openvino": ("OpenVINO", _openvino_lines), "torch": ("PyTorch", _torch_lines)}
     if runtime is not None and runtime not in sections:
-        raise ValueError(f"runtime must be 'openvino', 'torch' or None, not {runtime!r}")
+        raise InputError(f"runtime must be 'openvino', 'torch' or None, not {runtime!r}")
     lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
     if "NBUTILS_WINE" in os.environ:  # set by tools/windows.py
         lines[0] += " under Wine, a stand-in"

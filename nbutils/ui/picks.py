@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets
-from nbutils.errors import expect, running_shell
+from IPython import get_ipython
+from nbutils.errors import expect
 from nbutils.store.cache import cache_dir
 from nbutils.store.writing import atomic_write_bytes
 
@@ -19,7 +20,7 @@ _newest: dict[str, ipywidgets.ValueWidget] = {}  # running a cell again makes a 
 
 def _file() -> Path | None:
     """One for each notebook that JupyterLab or VS Code names. Scripts and headless runs keep nothing."""
-    shell = running_shell()
+    shell = get_ipython()
     notebook = shell and (shell.user_ns.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME"))
     if not notebook:
         return None

@@ -8,6 +8,7 @@ from typing import Any
 
 import ipywidgets
 import traitlets
+from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.ui.picks import recall, remembering
 
@@ -39,13 +40,13 @@ def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
     try:
         return parse(text) if text else None
     except ValueError as error:
-        raise ValueError(f"{variable}='{text}': {error}") from None
+        raise InputError(f"{variable}='{text}': {error}") from None
 
 
 def _parse(text: str, kind: type) -> Any:
     if kind is bool:
         if text.lower() not in _TRUTH:
-            raise ValueError(f"expected one of {', '.join(_TRUTH)}")
+            raise InputError(f"expected one of {', '.join(_TRUTH)}")
         return _TRUTH[text.lower()]
     try:
         value = kind(text)
@@ -53,7 +54,7 @@ def _parse(text: str, kind: type) -> Any:
             return value
     except ValueError:
         pass
-    raise ValueError("expected a whole number" if kind is int else "expected a number")
+    raise InputError("expected a whole number" if kind is int else "expected a number")
 
 
 def option(
@@ -67,7 +68,7 @@ def option(
         return _dropdown(name, default, list(choices), allow_other)
     kind = type(default)
     if kind not in _WIDGETS:
-        raise TypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
+        raise InputTypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
     value = _from_environment(name, lambda text: _parse(text, kind))
     if value is None:
         value = pick if type(pick := recall(name, default)) is kind else default
@@ -77,13 +78,13 @@ def option(
 def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) -> ipywidgets.Dropdown:
     listing = ", ".join(map(str, choices))
     if default not in choices:
-        raise ValueError(f"the default of {name!r}, {default!r}, is not among its choices: {listing}")
+        raise InputError(f"the default of {name!r}, {default!r}, is not among its choices: {listing}")
 
     def choose(text: str) -> list[Any]:  # a list, because None can be a choice
         exact = [choice for choice in choices if str(choice) == text]
         found = exact or [choice for choice in choices if str(choice).lower() == text.lower()]
         if not found and not allow_other:
-            raise ValueError(f"expected one of {listing}")
+            raise InputError(f"expected one of {listing}")
         return found or [text]
 
     pick = recall(name, default, choices)
@@ -121,7 +122,7 @@ def device_selector(
     """A dropdown of the devices that are present. `default` and the variable take any device string."""
     runtimes = {"openvino": ("device", _openvino_choices), "torch": ("torch_device", _torch_choices)}
     if runtime not in runtimes:
-        raise ValueError(f"runtime must be 'openvino' or 'torch', not {runtime!r}")
+        raise InputError(f"runtime must be 'openvino' or 'torch', not {runtime!r}")
     default_name, find_choices = runtimes[runtime]
     name = name or default_name
     with explain_missing_extra(f"device_selector({runtime!r})"):

@@ -231,7 +231,7 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
 @pytest.mark.parametrize("returned", [None, 0.5, []])
 def test_what_cannot_be_stored_fails_that_run(tmp_path, returned):
     frame = nbutils.run_sweep(lambda *_: returned, experiments("a"), tmp_path, "cpu")
-    assert frame.status[0] == "failed" and frame.error_msg[0].startswith("TypeError: train must return")
+    assert frame.status[0] == "failed" and frame.error_msg[0].startswith("InputTypeError: train must return")
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_picks_outlive_the_kernel_for_their_own_notebook(monkeypatch, empty_cach
         monkeypatch.setenv("JPY_SESSION_NAME", notebook)
         return [option("group", 64, [64, None]), option("name", "a"), option("rate", 1.0), device_selector()]
 
-    monkeypatch.setattr(picks, "running_shell", lambda: SimpleNamespace(user_ns={}))
+    monkeypatch.setattr(picks, "get_ipython", lambda: SimpleNamespace(user_ns={}))
     defaults, picked = [64, "a", 1.0, "AUTO"], [None, "modèle", 2.0, "GPU"]
     for widget, value in zip(start("one.ipynb"), picked, strict=True):
         widget.value = value

@@ -9,11 +9,13 @@ from nbutils.audit.call import Call, Run, own_copy, same_random_state
 from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
 from nbutils.audit.placement.captured_tensors import CapturedTensors
-from nbutils.audit.placement.copies import ExplicitCopies, also_in_backward
+from nbutils.audit.placement.copies import ExplicitCopies
 from nbutils.audit.placement.device_alias import as_an_accelerator
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
+from nbutils.errors import InputError
 from nbutils.pytorch.devices import synchronize, torch_device
+from nbutils.torch_internals import function_modes_in_backward, is_compiled
 
 
 def _choose_device(call: Call, device: str | torch.device | None) -> torch.device:
@@ -21,7 +23,7 @@ def _choose_device(call: Call, device: str | torch.device | None) -> torch.devic
         return torch_device(device)
     in_use = call.devices
     if len(in_use) > 1:
-        raise ValueError(f"the model is spread over {sorted(map(str, in_use))}: pass one of them as device")
+        raise InputError(f"the model is spread over {sorted(map(str, in_use))}: pass one of them as device")
     return in_use[0] if in_use else torch_device()
 
 
@@ -33,7 +35,7 @@ def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
         yield "the gradient scaler, which is turned off here. Turned on, it waits once in each step"
     if stand_in.StandInTensor.used_in_threads:
         yield "the work of other threads"
-    if any(hasattr(part, "_orig_mod") or part._compiled_call_impl for part in call.module.modules()):
+    if any(map(is_compiled, call.module.modules())):
         yield "what torch.compile makes of the model, which ran uncompiled"
     yield from (f"{what}, at {'; '.join(lines)}" for what, lines in recorder.unseen.items())
 
@@ -61,7 +63,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
             modes.enter_context(CapturedTensors(recorder, undo_writes, cleanup))
         if on_stand_in and not cpu_branches:
             modes.enter_context(as_an_accelerator(recorder))
-        modes.enter_context(also_in_backward())
+        modes.enter_context(function_modes_in_backward())
         with same_random_state(device):
             call(warm_up)
             synchronize(device)

@@ -19,6 +19,7 @@ from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.stand_in import DEVICE, HOST, PlacementError, StandInTensor, wrap
 from nbutils.audit.undo_writes import UndoWrites
 from nbutils.pytorch.tracing import tensors_in
+from nbutils.torch_internals import parse_to
 from torch.overrides import TorchFunctionMode
 
 _MODULE_TO = os.path.join(TORCH, "nn", "modules", "module.py")
@@ -60,7 +61,7 @@ class CapturedTensors(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is torch.Tensor.to:
             args = tuple(map(self._resolve_device, args))
-        if "device" in kwargs and func is not torch._C._nn._parse_to:
+        if "device" in kwargs and func is not parse_to:
             kwargs = kwargs | {"device": self._resolve_device(kwargs["device"])}
         try:
             return func(*args, **kwargs)

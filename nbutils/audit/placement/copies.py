@@ -1,16 +1,13 @@
 """Spells out the copies that torch makes where a dispatch mode cannot see them."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
 from nbutils.audit.placement.recorder import Recorder, on_device
 from nbutils.audit.placement.stand_in import HOST
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
+from nbutils.torch_internals import default_device, dispatch_modes_enabled, pytree
+from torch.overrides import TorchFunctionMode
 
 _TO_NUMBER = (torch.Tensor.__float__, torch.Tensor.__int__, torch.Tensor.__index__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
@@ -18,8 +15,8 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 
 def _downloaded(data: Any) -> Any:
     """Torch reads the tensors inside a list one by one, out of any mode's sight."""
-    if isinstance(data, list | tuple) and any(map(on_device, tree_leaves(data))):
-        return tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
+    if isinstance(data, list | tuple) and any(map(on_device, pytree.tree_leaves(data))):
+        return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
     return data
 
 
@@ -38,7 +35,7 @@ def _from_data(func: Callable, args: Any, kwargs: dict[str, Any]) -> torch.Tenso
     tensor = func(*map(_downloaded, args), **options | {"device": HOST})
     device = kwargs.get("device")
     if device is None:
-        device = args[0].device if is_method else torch.utils._device.CURRENT_DEVICE or HOST
+        device = args[0].device if is_method else default_device() or HOST
     return tensor.to(device).requires_grad_(bool(kwargs.get("requires_grad")))
 
 
@@ -56,8 +53,7 @@ class ExplicitCopies(TorchFunctionMode):
             has_data = len(args) == 2 and not isinstance(args[1], int | torch.Size)
             return made.to(args[0].device) if has_data else args[0].new_empty(made.shape)
         if func in _TO_NUMBER:  # torch.Tensor([x]) reads x with the dispatch modes turned off
-            keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-            with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+            with dispatch_modes_enabled():
                 return func(*args, **kwargs)
         if func in (torch.Tensor.tolist, torch.Tensor.__repr__) and on_device(args[0]):
             return func(args[0].cpu(), *args[1:], **kwargs)
@@ -70,24 +66,3 @@ class ExplicitCopies(TorchFunctionMode):
             with self.recorder.muting():  # only the CPU's kernel reads the indices to check them
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
-
-
-@contextmanager
-def also_in_backward() -> Iterator[None]:
-    """Torch runs a backward pass outside the function modes, and with it hooks and checkpointed layers."""
-    modes, thread = _get_current_function_mode_stack(), threading.get_ident()
-    run_backward = torch.autograd._engine_run_backward
-
-    def in_the_modes(*args: Any, **kwargs: Any) -> Any:
-        missing = modes[len(_get_current_function_mode_stack()) :] if threading.get_ident() == thread else []
-        with ExitStack() as stack:
-            for mode in missing:
-                torch._C._push_on_torch_function_stack(mode)
-                stack.callback(torch._C._pop_torch_function_stack)
-            return run_backward(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = in_the_modes
-    try:
-        yield
-    finally:
-        torch.autograd._engine_run_backward = run_backward

@@ -14,9 +14,10 @@ import torch
 from nbutils.audit.locations import TORCH, frames
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.stand_in import DEVICE, HOST, StandInTensor
+from nbutils.torch_internals import custom_backend_name, parse_to
 from torch.overrides import TorchFunctionMode
 
-_KIND = torch._C._get_privateuse1_backend_name()
+_KIND = custom_backend_name()
 _SHOWN = torch.device(_KIND, 0)
 _ALIASES = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
 
@@ -49,7 +50,7 @@ class _DeviceAlias(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.device, torch._C._nn._parse_to):  # their answers go back to the model's code
+        if func in (torch.device, parse_to):  # their answers go back to the model's code
             return func(*args, **kwargs)
         if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
             # A checkpoint compares the devices that it read inside an operation and outside one.

@@ -6,10 +6,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.audit.locations import Locator, is_backward
+from nbutils.audit.locations import Locator
 from nbutils.audit.placement.report import Event
 from nbutils.audit.placement.stand_in import HOST, INDEXING
-from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_foreign, is_mask, reads_its_size
+from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_custom_op, is_mask, reads_its_size
+from nbutils.torch_internals import is_backward
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
 _MOST_LINES = 3  # of each thing that was not seen
@@ -88,7 +89,7 @@ class Recorder(Tracer):
     def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.operations += 1
         self.saw_backward |= is_backward()
-        if is_foreign(op):
+        if is_custom_op(op):
             self.note_unseen(f"the inside of {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
             self.note_unseen("sparse tensors")

@@ -12,9 +12,17 @@ from typing import Any, ClassVar
 
 import torch
 from nbutils.audit.undo_writes import UndoWrites, written_by
-from nbutils.pytorch.tracing import EagerMode, tensors_in
+from nbutils.errors import ExecutionError, InputTypeError
+from nbutils.pytorch.tracing import tensors_in
+from nbutils.torch_internals import (
+    EagerMode,
+    copy_view_flags,
+    make_wrapper_subclass,
+    no_torch_function,
+    pytree,
+    without_torch_function,
+)
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 DEVICE = torch.device("cpu", 0)
 HOST = torch.device("cpu")
@@ -24,7 +32,7 @@ INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_imp
 _TAKE_HOST_TENSORS = (*INDEXING, _aten.copy_, _aten._pack_padded_sequence, _aten._ctc_loss)
 
 
-class PlacementError(RuntimeError):
+class PlacementError(ExecutionError):
     """The model does something that a real accelerator refuses."""
 
 
@@ -34,18 +42,17 @@ class StandInTensor(torch.Tensor):
     audits_running: ClassVar[list[int]] = []  # their threads
     used_in_threads = False
     values_on_host: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
 
     def __new__(cls, values: torch.Tensor) -> "StandInTensor":
         if values.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(values.is_inference()):  # or autograd rejects a view of an older tensor
                 return cls.__new__(cls, values)
-        tensor = torch.Tensor._make_wrapper_subclass(
+        tensor = make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=DEVICE
         )
         if values.is_conj() or values.is_neg():
-            torch._C._set_conj(tensor, values.is_conj())
-            torch._C._set_neg(tensor, values.is_neg())
+            copy_view_flags(values, tensor)
         tensor.values_on_host = values
         return tensor
 
@@ -54,7 +61,7 @@ class StandInTensor(torch.Tensor):
         if cls.audits_running:
             cls.used_in_threads |= threading.get_ident() not in cls.audits_running
             return _run(op, args, kwargs or {})
-        args, kwargs = tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
         return op(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -68,7 +75,7 @@ class StandInTensor(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.audits_running and not force:
-            raise TypeError("numpy cannot read a tensor on an accelerator: call .cpu() first")
+            raise InputTypeError("numpy cannot read a tensor on an accelerator: call .cpu() first")
         return self.detach().cpu().numpy()
 
 
@@ -123,7 +130,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
         for tensor in written:
             if unwrap(tensor) is values:
                 if (tensor.shape, tensor.stride()) != (values.shape, values.stride()):  # as after unsqueeze_
-                    with torch._C.DisableTorchFunction():
+                    with without_torch_function():
                         tensor.data = wrap(values)
                 return tensor
         return wrap(values) if on_device else values

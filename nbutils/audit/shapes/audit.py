@@ -9,20 +9,19 @@ from nbutils.audit.call import Call, Run, own_copy
 from nbutils.audit.shapes.inputs import Layout, input_sources, layout_of
 from nbutils.audit.shapes.report import ShapeReport, Source
 from nbutils.audit.shapes.signatures import Signatures
-from nbutils.errors import briefly
+from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch.devices import synchronize
 
 
-@briefly()
 def _check(batches: Any, buckets: int) -> None:
     if isinstance(batches, Mapping | torch.Tensor | str) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
-        raise TypeError(
+        raise InputTypeError(
             f"batches must yield inputs, as a list or a DataLoader does; got a {type(batches).__name__}"
         )
     if not isinstance(buckets, int) or buckets < 1:
-        raise ValueError(f"buckets must be a whole number from 1 up, not {buckets!r}")
+        raise InputError(f"buckets must be a whole number from 1 up, not {buckets!r}")
 
 
 def _unseen(call: Call, signatures: Signatures) -> Iterator[str]:
@@ -83,6 +82,6 @@ def audit_shapes(
             if index and (is_new or signatures.new_per_batch[-1]):
                 recompiling.append(index)
     if not layouts:
-        raise ValueError("batches yielded nothing: if it is a generator, it may have been used up")
+        raise InputError("batches yielded nothing: if it is a generator, it may have been used up")
     sources, unseen = _sources(signatures, layouts, buckets), list(_unseen(call, signatures))
     return ShapeReport(str(device), signatures.new_per_batch, sources, recompiling, unseen)

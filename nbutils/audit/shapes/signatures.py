@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import Locator, Place
-from nbutils.pytorch.tracing import Tracer, is_foreign, is_mask, reads_its_size, tensors_in
-from torch.utils._pytree import tree_leaves
+from nbutils.pytorch.tracing import Tracer, is_custom_op, is_mask, reads_its_size, tensors_in
+from nbutils.torch_internals import pytree
 
 _aten = torch.ops.aten
 
@@ -69,7 +69,7 @@ class Signatures(Tracer):
         if signature in self._known:
             return
         self._known.add(signature)
-        if is_foreign(op):
+        if is_custom_op(op):
             self.foreign.add(op.name())
         self.new_per_batch[-1] += 1
         given, made = [tensor.shape for tensor in operands], [tensor.shape for tensor in results]
@@ -91,7 +91,7 @@ class Signatures(Tracer):
             return origin if self.batch else None
         if op.overloadpacket is _aten.cat and self._grows(place := self.locator.here(), given[0], made[0]):
             return self._origin("growth", place)
-        numbers = {leaf for leaf in tree_leaves(args) if type(leaf) is int} if self._read else set()
+        numbers = {leaf for leaf in pytree.tree_leaves(args) if type(leaf) is int} if self._read else set()
         if read := numbers & self._read.keys() & _sizes(made) - _sizes(given):  # as in x[: length.item()]
             return self._origin("values", self._read[min(read)])
         # A shape that no earlier batch had says more than one that a weight may have too.

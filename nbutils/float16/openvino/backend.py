@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import openvino as ov
-from nbutils.errors import RepairError
+from nbutils.errors import InputError, RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.openvino.check import check_model
 from nbutils.float16.openvino.parts import Part, check_target, find_parts, folder_of, writing
@@ -95,6 +95,6 @@ def repair(
         check_target(target, folder)
     parts = find_parts(model, folder, inputs, keep_state)
     if parts[1:] and not target:
-        raise ValueError(f"{model} has {len(parts)} parts, so name a new folder for them with save_to=")
+        raise InputError(f"{model} has {len(parts)} parts, so name a new folder for them with save_to=")
     repairs, summary = repair_parts(parts, tolerance, folder, target)
     return repairs[0].model, summary

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import openvino as ov
+from nbutils.errors import InputError
 from nbutils.float16.openvino.causes import StepAnalysis
 from nbutils.float16.openvino.emulation import MOVING, DeviceTensor, Emulator
 from nbutils.float16.openvino.fused_ops import PRODUCTS
@@ -165,7 +166,7 @@ def check_model(
                 responsible = pair.causes or filter(None, pair.steepest[1:])
                 found = {(cause.name, cause.kind): cause for cause in responsible} | found
     if not compared:
-        raise ValueError(ONLY_EMPTY)
+        raise InputError(ONLY_EMPTY)
     # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
     if checker.flipped and any(kind == "rounding" for _, kind in found):
         found[checker.flipped.name, "rounding"] = checker.flipped

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import openvino as ov
-from nbutils.errors import RepairError
+from nbutils.errors import InputError, RepairError
 from nbutils.float16.openvino.backend import check_parts, repair_parts
 from nbutils.float16.openvino.overflow import find_overflow
 from nbutils.float16.openvino.parts import Part, check_target, find_parts, folder_of
@@ -64,7 +64,7 @@ def command(
     if target is not None:
         check_target(target, folder)
     if folder is None and not inputs:  # an exit status must not rest on random numbers alone
-        raise ValueError(
+        raise InputError(
             f"give --inputs FILE.npz, written with numpy.savez: {expected_inputs(read_model(source))}"
         )
     parts = find_parts(source, folder, inputs or None, keep_state=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import openvino as ov
-from nbutils.errors import last_line
+from nbutils.errors import InputError, StorageError, UnavailableError, last_line
 from nbutils.extras import explain_missing_extra
 from nbutils.float16.runtime import is_file
 from nbutils.models.openvino_inputs import Sampler
@@ -66,11 +66,11 @@ def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state
     files = {_part_name(file): file for file in found if "tokenizer" not in file.name}
     names = sorted(files, key=lambda name: (name != "encoder", name))
     if not names:
-        raise ValueError(f"{folder} holds a tokenizer, but no model")
+        raise InputError(f"{folder} holds a tokenizer, but no model")
     by_part = {} if inputs is None else inputs
     if not (isinstance(by_part, Mapping) and set(by_part) <= set(names)):
         if names[1:]:
-            raise ValueError(f"{source} has the parts {', '.join(names)}: give inputs by part, or none")
+            raise InputError(f"{source} has the parts {', '.join(names)}: give inputs by part, or none")
         by_part = {names[0]: inputs}
     return [
         part(name, files[name], read_model(folder / files[name]), by_part.get(name), name) for name in names
@@ -80,11 +80,11 @@ def find_parts(source: ModelSource, folder: Path | None, inputs: Any, keep_state
 def check_target(target: Path, folder: Path | None) -> None:
     """Refuses a name before any long work."""
     if folder is None and target.suffix != ".xml":
-        raise ValueError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
+        raise InputError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
     if folder is None and not target.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {target.parent} to write the repair in")
+        raise UnavailableError(f"there is no folder {target.parent} to write the repair in")
     if folder and (target.suffix == ".xml" or target.resolve().is_relative_to(folder.resolve())):
-        raise ValueError(f"the repair of a folder is a new folder outside it, which {target} is not")
+        raise InputError(f"the repair of a folder is a new folder outside it, which {target} is not")
     check_new(target)
     if folder is None:
         check_new(target.with_suffix(".bin"))
@@ -105,5 +105,5 @@ def writing(target: Path, folder: Path | None, changed: Mapping[Path | None, ov.
             try:  # compressing would round again what the repair keeps in float32
                 ov.save_model(model, unfinished / file if file else unfinished, compress_to_fp16=False)
             except RuntimeError as error:
-                raise OSError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None
+                raise StorageError(f"cannot write {target}; is the disk full? ({last_line(error)})") from None
         yield unfinished

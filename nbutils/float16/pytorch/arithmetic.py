@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
+from nbutils.errors import InputError, InputTypeError
+from nbutils.pytorch.tracing import Tracer
+from nbutils.torch_internals import disable_dynamo, dispatch_modes, pytree
 
 # MPS has a kernel for `linear`, which other devices turn into `mm` or `addmm`.
 MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
@@ -19,31 +20,27 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
     """Casts the floating-point tensors in a nest of tuples, lists and dicts."""
-    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 
 
-class Arithmetic(TorchDispatchMode):
-    """Sees each of PyTorch's basic operations, and gives it to `compute`."""
+class Arithmetic(Tracer):
+    # The user's code may be compiled, and Dynamo must not trace this.
+    __torch_dispatch__ = disable_dynamo(Tracer.__torch_dispatch__)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.is_inference_mode_enabled():  # there `linear` and its like arrive whole
-            with self:
-                if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
-                    return result
-        return self.compute(func, args, kwargs or {})
-
-    def compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__
+    def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
         if (
             name in _RANDOM
             and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in HALF_DTYPES
         ):
-            return func(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
+            return op(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
         if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in HALF_DTYPES and "out" not in kwargs:
-            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+            dtypes = {
+                leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
+            }
             if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
-                return cast(func(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)
-        return func(*args, **kwargs)
+                return cast(op(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)
+        return op(*args, **kwargs)
 
 
 def gpu_arithmetic() -> AbstractContextManager[Any]:
@@ -51,7 +48,7 @@ def gpu_arithmetic() -> AbstractContextManager[Any]:
 
     Products are summed in float32 and stored in 16 bits. Other devices use their own kernels.
     """
-    is_on = any(isinstance(mode, Arithmetic) for mode in _get_current_dispatch_mode_stack())
+    is_on = any(isinstance(mode, Arithmetic) for mode in dispatch_modes())
     return nullcontext() if is_on else Arithmetic()  # a second would hide the dtypes from a check's
 
 
@@ -76,10 +73,10 @@ def copy_of(
 
 def check_names(model: torch.nn.Module, names: Collection[str], *, weights_too: bool = False) -> None:
     if isinstance(names, str):
-        raise TypeError(f"give a list of names, such as [{names!r}]")
+        raise InputTypeError(f"give a list of names, such as [{names!r}]")
     known = {name for name, _ in model.named_modules(remove_duplicate=False) if name}
     if unknown := sorted(set(names) - known - set(model.state_dict() if weights_too else ())):
-        raise ValueError(f"{type(model).__name__} has no module {unknown[0]!r}; see its named_modules()")
+        raise InputError(f"{type(model).__name__} has no module {unknown[0]!r}; see its named_modules()")
 
 
 def is_within(name: str, modules: Collection[str]) -> bool:

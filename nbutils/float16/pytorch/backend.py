@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from nbutils.errors import RepairError
+from nbutils.errors import InputError, RepairError
 from nbutils.float16.limits import SAFE_PEAK
 from nbutils.float16.pytorch.arithmetic import check_names, copy_of
 from nbutils.float16.pytorch.check import check_model, run_in_float32
@@ -45,14 +45,14 @@ def subject_of(source: Any, inputs: Any, target: Path | None = None, device: str
     if target:
         check_new(target)
         if target.suffix == ".xml":
-            raise ValueError(f"a PyTorch model is written as a folder, not {target.name}, unless as OpenVINO")
+            raise InputError(f"a PyTorch model is written as a folder, not {target.name}, unless as OpenVINO")
     if isinstance(source, torch.nn.Module):
         if empty := [name for name, weight in source.named_parameters() if weight.is_meta]:
-            raise ValueError(f"{empty[0]} is on the meta device; load the whole model, with no offloading")
+            raise InputError(f"{empty[0]} is on the meta device; load the whole model, with no offloading")
         if any(map(torch.nn.parameter.is_lazy, source.parameters())):
-            raise ValueError("the model has lazy modules with no weights yet; run it once first")
+            raise InputError("the model has lazy modules with no weights yet; run it once first")
         if target and not hasattr(source, "save_pretrained"):
-            raise ValueError("save_to needs a transformers or diffusers model; save the result's state_dict")
+            raise InputError("save_to needs a transformers or diffusers model; save the result's state_dict")
         return Subject(source, {"": _given(inputs)})
     from nbutils.models.pytorch_model import load, made_inputs
     from nbutils.store.hub import fetch_model
@@ -113,7 +113,7 @@ def repair(
 ) -> tuple[torch.nn.Module, str]:
     """Also says what changed."""
     if isinstance(subject.model, torch.jit.ScriptModule):
-        raise ValueError("a scripted model hides its modules; repair the one that it was made from")
+        raise InputError("a scripted model hides its modules; repair the one that it was made from")
     check_names(subject.model, kept)
     check_names(subject.model, unused, weights_too=True)
     samples = [sample for part in subject.parts.values() for sample in part]

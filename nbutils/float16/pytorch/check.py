@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from nbutils.errors import InputError
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
 from nbutils.float16.pytorch.arithmetic import half_except
 from nbutils.float16.pytorch.causes import CauseFinder, Reference, error_of
@@ -34,10 +35,10 @@ def run_in_float32(
     run = Runner(float32_copy, torch.float32, reference, *observers)
     outputs = run.all_outputs(samples)
     if not any(array.size for arrays in outputs for array in arrays.values()):
-        raise ValueError(ONLY_EMPTY)
+        raise InputError(ONLY_EMPTY)
     for number, arrays in enumerate(outputs):
         if broken := [name for name, array in arrays.items() if not math.isfinite(error_of(array, array))]:
-            raise ValueError(f"{broken[0]} of sample {number} is not finite even in float32")
+            raise InputError(f"{broken[0]} of sample {number} is not finite even in float32")
     return Float32Run(outputs, reference, run.ran)
 
 

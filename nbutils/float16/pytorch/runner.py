@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from nbutils.errors import InputError
 from nbutils.float16.pytorch.arithmetic import Arithmetic
 from nbutils.models.pytorch_inputs import Sample, device_of, outputs_of, tensors_in
+from nbutils.torch_internals import schema
 
 Location = tuple[int, str | None, str, int]  # the sample, the module, the operation and its count there
 _SUBSAMPLE_SIZE = 256
@@ -86,7 +88,7 @@ class Observer:
         """A sample has ended with these."""
 
 
-class SampleError(ValueError):
+class SampleError(InputError):
     """The model raised, in `module`."""
 
     module: str | None = None
@@ -137,20 +139,21 @@ class Runner(Arithmetic):
         self._cross(output)
         self._stack.pop()
 
-    def compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._latest = self._stack[-1]
-        result = super().compute(func, args, kwargs)
-        if func.is_view or (self._is_used and not self.observers):
-            return result
+        return super().compute(op, args, kwargs)
+
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if op.is_view or (self._is_used and not self.observers):
+            return
         operands = list(tensors_in((args, kwargs)))
         self._is_used = self._is_used or any(t.untyped_storage() in self._weights for t in operands)
-        site = (self._latest, func.overloadpacket.__name__.removesuffix("_"))
+        site = (self._latest, op.overloadpacket.__name__.removesuffix("_"))
         self._counts[site] += 1
-        arguments = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+        arguments = dict(zip((a.name for a in schema(op).arguments), args, strict=False)) | kwargs
         step = Step((self._number, *site, self._counts[site]), arguments, operands, list(tensors_in(result)))
         for observer in self.observers:
             observer.step(step)
-        return result
 
     def outputs(self, number: int, sample: Sample) -> dict[str, np.ndarray]:
         self._number, self._is_used, self._counts = number, False, Counter[tuple[str | None, str]]()
@@ -164,12 +167,12 @@ class Runner(Arithmetic):
             failure.module = self._latest
             raise failure from error
         if not self._is_used:
-            raise ValueError(f"sample {number} must run the model that it is given, as in lambda m: m(x)")
+            raise InputError(f"sample {number} must run the model that it is given, as in lambda m: m(x)")
         for observer in self.observers:
             observer.returned(list(tensors_in(returned)))
         arrays, opaque_outputs = outputs_of(returned)
         if not arrays:
-            raise ValueError(
+            raise InputError(
                 f"sample {number} gives a {type(returned).__name__}; write it as a function that returns "
                 "a tensor, or a tuple or dict of them"
             )

@@ -4,10 +4,12 @@ from functools import cache
 from importlib.util import find_spec
 
 import torch
+from nbutils.errors import InputError
 from nbutils.kernels.group_norm import reference
 from nbutils.kernels.group_norm.layouts import memory_format, planar_shape
 from nbutils.kernels.group_norm.problem import Problem, describe
 from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
+from nbutils.torch_internals import is_func_tensor, is_in_forward_ad
 from torch.autograd import forward_ad
 
 _BACKENDS = ("reference", "numba", "opencl")
@@ -33,9 +35,9 @@ def _why_only_torch(x: torch.Tensor, problem: Problem) -> str | None:
             return "gives no gradients: call it under torch.no_grad()"
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return f"needs a plain tensor, not a {type(tensor).__name__}"
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if is_func_tensor(tensor):
             return "cannot run under torch.func"
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        if is_in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
             return "gives no forward-mode gradients"
     return None
 
@@ -58,12 +60,12 @@ def group_norm(
     check_tensor(x)
     problem = describe(x, x.shape, num_groups, weight, bias, eps, activation)
     if backend is not None and backend not in _BACKENDS:
-        raise ValueError(f"backend must be 'reference', 'numba', 'opencl' or None, not {backend!r}")
+        raise InputError(f"backend must be 'reference', 'numba', 'opencl' or None, not {backend!r}")
     obstacle = _why_only_torch(x, problem)
     if backend == "reference" or (backend is None and (obstacle or not _has_numba())):
         return reference.group_norm(x, problem)
     if obstacle:
-        raise ValueError(f"backend {backend!r} {obstacle}; backend=None would use torch")
+        raise InputError(f"backend {backend!r} {obstacle}; backend=None would use torch")
     module = load_backend("group_norm", backend or "numba")
     dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     return module.group_norm(dense, problem) if x.numel() else torch.empty_like(dense)
@@ -82,7 +84,7 @@ def group_norm_blocked(
     """GroupNorm in OpenCL, from and to the layout of `to_blocked`. The padding comes back as zeros."""
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
     if obstacle := _why_only_torch(blocked, problem):
-        raise ValueError(f"group_norm_blocked {obstacle}")
+        raise InputError(f"group_norm_blocked {obstacle}")
     dense = blocked.resolve_neg().contiguous()
     opencl = load_backend("group_norm", "opencl")
     return opencl.run(dense, problem, "blocked")[0] if dense.numel() else torch.empty_like(dense)

@@ -1,6 +1,7 @@
 """Where a tensor's channels lie: planar, last, or in blocks of 16."""
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.kernels.tensors import check_tensor
 
 BLOCK = 16
@@ -17,7 +18,7 @@ def to_blocked(x: torch.Tensor) -> torch.Tensor:
     """`[N, C, ...]` to OpenVINO's b_fs_yx_fsv16: `[N, ceil(C / 16), ..., 16]`, padded with zeros."""
     check_tensor(x)
     if x.ndim < 2:
-        raise ValueError(f"x must be [batch, channels, ...], but its shape is {list(x.shape)}")
+        raise InputError(f"x must be [batch, channels, ...], but its shape is {list(x.shape)}")
     padded = torch.nn.functional.pad(x, (0, 0) * (x.ndim - 2) + (0, -x.shape[1] % BLOCK))
     return padded.unflatten(1, (padded.shape[1] // BLOCK, BLOCK)).movedim(2, -1).contiguous()
 
@@ -25,10 +26,10 @@ def to_blocked(x: torch.Tensor) -> torch.Tensor:
 def planar_shape(blocked: torch.Tensor, channels: int) -> tuple[int, ...]:
     check_tensor(blocked)
     if isinstance(channels, bool) or not isinstance(channels, int):
-        raise TypeError(f"channels must be a whole number, not {channels!r}")
+        raise InputTypeError(f"channels must be a whole number, not {channels!r}")
     blocks = -(-channels // BLOCK)
     if channels < 0 or blocked.ndim < 3 or (blocked.shape[1], blocked.shape[-1]) != (blocks, BLOCK):
-        raise ValueError(
+        raise InputError(
             f"{channels} channels in blocks have shape [batch, {blocks}, ..., {BLOCK}], "
             f"not {list(blocked.shape)}"
         )

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pyopencl as cl
 import torch
+from nbutils.errors import ExecutionError, InputError, OutOfMemoryError
 from nbutils.kernels.group_norm import opencl_device as device
 from nbutils.kernels.group_norm.layouts import BLOCK, to_blocked
 from nbutils.kernels.group_norm.opencl_device import DEPTH, queue
@@ -22,7 +23,7 @@ def _memory(dense: torch.Tensor) -> np.ndarray:
 
 def _buffer(nbytes: int) -> cl.Buffer:
     if nbytes > (most := queue().device.max_mem_alloc_size):
-        raise MemoryError(
+        raise OutOfMemoryError(
             f"{device.opencl_device()} takes {most:,} bytes in one buffer, but this needs {nbytes:,}"
         )
     return cl.Buffer(queue().context, cl.mem_flags.READ_WRITE, nbytes)
@@ -82,8 +83,8 @@ def time_opencl_group_norm(
     check_tensor(x)
     problem = describe(x, x.shape, num_groups, None, None, 1e-5, activation)
     if x.dtype not in FLOATS or not x.is_cpu or not x.numel():
-        raise ValueError("x must be a CPU tensor of float32, float16 or bfloat16, and not empty")
+        raise InputError("x must be a CPU tensor of float32, float16 or bfloat16, and not empty")
     if device.is_stand_in():
-        raise RuntimeError(f"times mean nothing on the {device.opencl_device()}")
+        raise ExecutionError(f"times mean nothing on the {device.opencl_device()}")
     stored, layout = (to_blocked(x), "blocked") if blocked else (x.contiguous(), "planar")
     return statistics.median(run(stored.detach(), problem, layout)[1] for _ in range(7))

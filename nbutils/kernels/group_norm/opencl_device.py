@@ -7,6 +7,7 @@ from functools import cache
 from importlib.resources import files
 
 import pyopencl as cl
+from nbutils.errors import ExecutionError
 
 DEPTH = 32  # the values that one work-item reads
 _SOURCES = ("common.cl", "bfyx.cl", "fsv16.cl")
@@ -17,7 +18,7 @@ def _devices() -> list[cl.Device]:
         try:
             return list(cl.choose_devices(interactive=False))
         except cl.Error as error:
-            raise RuntimeError(f"PYOPENCL_CTX={choice!r} names no OpenCL device: {error}") from None
+            raise ExecutionError(f"PYOPENCL_CTX={choice!r} names no OpenCL device: {error}") from None
     found = []
     with suppress(cl.Error):  # OpenCL reports "none" as an error
         for platform in cl.get_platforms():
@@ -31,7 +32,7 @@ def context() -> cl.Context:
     """Kept by itself, because a runtime may drop a context that only a queue refers to."""
     devices = _devices()
     if not devices:
-        raise RuntimeError(
+        raise ExecutionError(
             "there is no OpenCL device: install your GPU's OpenCL driver (for Intel on Linux, "
             "intel-opencl-icd), or on Linux pip install pocl-binary-distribution to run on the CPU"
         )

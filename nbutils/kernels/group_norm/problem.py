@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.kernels.tensors import check_tensor
 
 
@@ -37,12 +38,12 @@ def describe(
 ) -> Problem:
     """`shape` is [batch, channels, ...], however `x` stores it."""
     if len(shape) < 2:
-        raise ValueError(f"x must be [batch, channels, ...], but its shape is {list(shape)}")
+        raise InputError(f"x must be [batch, channels, ...], but its shape is {list(shape)}")
     if isinstance(groups, bool) or not hasattr(groups, "__index__"):
-        raise TypeError(f"num_groups must be a whole number, not {groups!r}")
+        raise InputTypeError(f"num_groups must be a whole number, not {groups!r}")
     groups, channels = operator.index(groups), shape[1]
     if groups < 1 or channels % groups:
-        raise ValueError(
+        raise InputError(
             f"num_groups must be positive and divide the {channels} channels of x, "
             f"whose shape is {list(shape)}, but it is {groups}"
         )
@@ -50,14 +51,14 @@ def describe(
         if tensor is not None:
             check_tensor(tensor, name)
             if tensor.shape != (channels,):
-                raise ValueError(
+                raise InputError(
                     f"{name} must have shape [{channels}], one a channel, not {list(tensor.shape)}"
                 )
             if tensor.device != x.device:
-                raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
+                raise InputError(f"{name} is on {tensor.device}, but x is on {x.device}")
     if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
-        raise ValueError(f"eps must be a finite number, zero or more, not {eps!r}")
+        raise InputError(f"eps must be a finite number, zero or more, not {eps!r}")
     if activation not in (None, "silu"):
-        raise ValueError(f"activation must be 'silu' or None, not {activation!r}")
+        raise InputError(f"activation must be 'silu' or None, not {activation!r}")
     positions = math.prod(shape[2:])
     return Problem(shape[0], channels, positions, groups, weight, bias, float(eps), activation == "silu")

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 import torch
-from nbutils.errors import last_line
+from nbutils.errors import ExecutionError, InputError, MissingExtraError, last_line
 from nbutils.kernels.int8 import reference
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
@@ -17,9 +17,9 @@ from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
 def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
     check_tensor(tensor, name, FLOATS)
     if tensor.ndim != 2:
-        raise ValueError(f"{name} must be a matrix, {axes}, but its shape is {list(tensor.shape)}")
+        raise InputError(f"{name} must be a matrix, {axes}, but its shape is {list(tensor.shape)}")
     if tensor.is_meta:
-        raise ValueError(f"{name} must hold values, but it is on meta")
+        raise InputError(f"{name} must hold values, but it is on meta")
     return tensor.detach()
 
 
@@ -51,24 +51,24 @@ def default_backend(device: torch.device) -> str:
 
 def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType:
     if backend not in ("torch", "numba", "triton"):
-        raise ValueError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
+        raise InputError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
     if backend == "numba" and device.type != "cpu":
-        raise ValueError(
+        raise InputError(
             f"backend 'numba' needs a CPU tensor, not one on {device}; backend=None would choose"
         )
     if backend == "triton" and not find_spec("triton"):
-        raise ModuleNotFoundError(
+        raise MissingExtraError(
             "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"
         )
     if backend == "triton" and device.type in ("cuda", "xpu") and (failure := _triton_failure(device)):
-        raise RuntimeError(f"{failure}; backend=None would use torch")
+        raise ExecutionError(f"{failure}; backend=None would use torch")
     module = (
         load_backend(kernel, backend)
         if backend != "torch"
         else import_module(f"nbutils.kernels.{kernel}.reference")
     )
     if backend == "triton" and device.type not in ("cuda", "xpu") and not module.is_interpreted():
-        raise ValueError(
+        raise InputError(
             f"backend 'triton' needs a GPU tensor, not one on {device}; backend=None would choose, "
             "and TRITON_INTERPRET=1, set before Triton is imported, runs it slowly on the CPU"
         )
@@ -92,5 +92,5 @@ def run(
         n = int(scale.isfinite().all(dim=1).int().argmin())
         k = int(weight[n].isfinite().int().argmin())
         where = f"x[{k}, {n}]" if transposed else f"weight[{n}, {k}]"
-        raise ValueError(f"{where} is {weight[n, k].item()}: NaN and infinity cannot be quantized")
+        raise InputError(f"{where} is {weight[n, k].item()}: NaN and infinity cannot be quantized")
     return values, scale, backend

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.kernels.tensors import FLOATS, check_tensor
 
@@ -35,7 +36,7 @@ class Packed:
         check_tensor(scale, "the weight's scale", FLOATS)
         shapes = (len(codes), -(-self.inputs * bits // 8)), (len(codes), self.scheme.groups(self.inputs))
         if (codes.shape, scale.shape) != shapes or codes.device != scale.device:
-            raise ValueError(
+            raise InputError(
                 f"a weight of {self.inputs} inputs needs values {list(shapes[0])} and a scale "
                 f"{list(shapes[1])} on one device, not {list(codes.shape)} on {codes.device} and "
                 f"{list(scale.shape)} on {scale.device}"

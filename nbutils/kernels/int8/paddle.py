@@ -1,6 +1,7 @@
 """PaddlePaddle's `weight_quantize` on torch tensors, and its inverse."""
 
 import torch
+from nbutils.errors import InputError
 from nbutils.kernels.int8 import dispatch, layouts
 from nbutils.kernels.int8.packed import dequantize
 from nbutils.kernels.int8.scheme import TILE, Scheme
@@ -17,10 +18,10 @@ def _scheme(algo: str, arch: int, group_size: int = -1) -> Scheme:
         ("group_size", group_size, (-1, 64, 128)),
     ):
         if value not in allowed:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+            raise InputError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
     if algo == "llm.int8":
         if group_size != -1:
-            raise ValueError(f"llm.int8 has one scale per channel: group_size must be -1, not {group_size}")
+            raise InputError(f"llm.int8 has one scale per channel: group_size must be -1, not {group_size}")
         return Scheme(float32_scale=True, may_clip=True)
     layout = "sm70" if arch == 70 else "sm80"
     return Scheme(_BITS[algo], None if group_size == -1 else group_size, layout, may_clip=True)
@@ -29,9 +30,9 @@ def _scheme(algo: str, arch: int, group_size: int = -1) -> Scheme:
 def _check_shape(inputs: int, outputs: int, scheme: Scheme) -> None:
     shape = f"[in, out] is [{inputs}, {outputs}]"
     if outputs % 16:
-        raise ValueError(f"{shape}, but out must be a multiple of 16; pad it, or use quantize")
+        raise InputError(f"{shape}, but out must be a multiple of 16; pad it, or use quantize")
     if scheme.layout == "sm80" and inputs % TILE:
-        raise ValueError(
+        raise InputError(
             f"{shape}, but the sm80 layout needs in to be a multiple of {TILE}; pad it with zeros"
         )
 
@@ -60,7 +61,7 @@ def weight_unpack(packed: torch.Tensor, algo: str = "weight_only_int8", arch: in
     scheme = _scheme(algo, arch)
     check_tensor(packed, "packed", (torch.int8,))
     if packed.ndim != 2:
-        raise ValueError(f"packed must be a matrix, but its shape is {list(packed.shape)}")
+        raise InputError(f"packed must be a matrix, but its shape is {list(packed.shape)}")
     _check_shape(packed.shape[1], len(packed) * 8 // scheme.bits, scheme)
     return layouts.unpack(packed, scheme.bits, scheme.layout).T
 
@@ -77,7 +78,7 @@ def weight_dequantize(
     outputs, groups = len(values), scheme.groups(values.shape[1])
     expected = [groups, outputs] if scheme.group_size else [outputs]
     if list(scale.shape) != expected:
-        raise ValueError(
+        raise InputError(
             f"scale is {list(scale.shape)}, but {algo} with group_size={group_size} needs {expected} here"
         )
     return dequantize(values, scale.reshape(groups, outputs).T, scheme.group_size, scale.dtype).T

@@ -6,6 +6,7 @@ import torch
 from nbutils.kernels.int8 import dispatch
 from nbutils.kernels.int8.packed import Packed, dequantize
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.torch_internals import version
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,7 +26,7 @@ class Quantized:
     def _packed(self) -> Packed:
         """Kept, because int4 is packed for it. An edit in place makes it anew."""
         values, scale = self.values, self.scale
-        edits = None if values.is_inference() or scale.is_inference() else values._version + scale._version
+        edits = None if values.is_inference() or scale.is_inference() else version(values) + version(scale)
         kept = vars(self).get("_kept")
         if kept is None or kept[0] != edits:
             kept = vars(self)["_kept"] = edits, Packed.of(values, scale, Scheme(self.bits, self.group_size))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from numbers import Integral
 
+from nbutils.errors import InputError
+
 # Adding this and truncating rounds half away from zero. Adding 0.5 would also carry 0.49999997 up to 1.
 ALMOST_HALF = 0.5 - 2**-25
 TILE = 64  # inputs that the sm80 layout keeps together
@@ -18,9 +20,9 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if not _is_integer(self.bits) or self.bits not in (4, 8):
-            raise ValueError(f"bits must be 8 or 4, not {self.bits!r}")
+            raise InputError(f"bits must be 8 or 4, not {self.bits!r}")
         if self.group_size is not None and not (_is_integer(self.group_size) and self.group_size > 0):
-            raise ValueError(
+            raise InputError(
                 "group_size must be a positive integer, or None for one scale per channel, "
                 f"not {self.group_size!r}"
             )

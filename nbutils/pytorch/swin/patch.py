@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch.swin.layer import Family, PatchedLayer, is_rewritten, patched_class
 from nbutils.pytorch.swin.masks import MaskCache
 
@@ -30,11 +31,11 @@ def _check(name: str, layer: torch.nn.Module, library_class: type) -> None:
     rewritten = is_rewritten(library_class)
     parts = _PARTS | ({"mlp", "dropout"} if rewritten else {"intermediate", "output"})
     if not parts <= set(layer._modules) or (rewritten and library_class.__name__ != "SwinLayer"):
-        raise ValueError(f"{name} is laid out as in no transformers that the patch knows, 5.5 to 5.27")
+        raise InputError(f"{name} is laid out as in no transformers that the patch knows, 5.5 to 5.27")
     for method in _REPLACED:
         own, stock = (getattr(owner, method, None) for owner in (type(layer), library_class))
         if method in vars(layer) or own is not stock:
-            raise ValueError(
+            raise InputError(
                 f"{name} has its own {method}, which the patch would bypass: "
                 "patch the model before anything wraps or overrides it"
             )
@@ -58,11 +59,11 @@ def _undo_state_bug(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Non
 def patch_swin(model: Model) -> Model:
     """Makes the Swin layers of `model` build their masks on the device, once per size. Returns `model`."""
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise InputTypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     found = {name or "the layer": (m, c) for name, m in model.named_modules() if (c := _library_class(m))}
     if not found:
         families = ", ".join(name.removesuffix("Layer") for name in _FAMILIES)
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} has no Swin layers; the patch covers transformers' {families}"
         )
     families_by_layer = {}

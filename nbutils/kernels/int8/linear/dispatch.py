@@ -5,12 +5,13 @@ from functools import cache
 from typing import Any
 
 import torch
+from nbutils.errors import InputError, InputTypeError
 from nbutils.kernels.int8 import dispatch
 from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.quantized import Quantized
 from nbutils.kernels.tensors import FLOATS, check_tensor
-from torch.autograd import forward_ad
+from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform, is_jit_tracing
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -38,15 +39,15 @@ def _product(backend: str | None, device: torch.device) -> Callable:
 def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Tensor:
     check_tensor(bias, "bias", FLOATS)
     if bias.shape != (outputs,) or bias.device != x.device:
-        raise ValueError(f"bias must be [{outputs}] on {x.device}, not {list(bias.shape)} on {bias.device}")
+        raise InputError(f"bias must be [{outputs}] on {x.device}, not {list(bias.shape)} on {bias.device}")
     return (bias if bias.dtype == x.dtype else bias.to(x.dtype)).contiguous()
 
 
 def _is_watched(x: torch.Tensor) -> bool:
     """A tracer, a transform or a subclass must see torch's operations, and would miss a kernel of ours."""
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN or is_in_forward_ad():
         return True
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return is_jit_tracing() or is_in_func_transform()
 
 
 def linear(
@@ -55,14 +56,14 @@ def linear(
     check_tensor(x, "x", FLOATS)
     device, shape, outputs = x.device, x.shape, weight.outputs
     if not shape or shape[-1] != weight.inputs:
-        raise ValueError(f"x is {list(shape)}, but its last size must be the weight's {weight.inputs} inputs")
+        raise InputError(f"x is {list(shape)}, but its last size must be the weight's {weight.inputs} inputs")
     if device != weight.codes.device:
-        raise ValueError(f"x is on {device}, but the weight is on {weight.codes.device}")
+        raise InputError(f"x is on {device}, but the weight is on {weight.codes.device}")
     if bias is not None:
         bias = _checked_bias(bias, x, outputs)
     if _is_watched(x):
         if backend not in (None, "torch"):
-            raise ValueError(
+            raise InputError(
                 f"backend {backend!r} cannot be traced or take a subclass; backend=None would choose"
             )
         return reference.linear(x, weight, bias)
@@ -83,5 +84,5 @@ def quantized_linear(
     `backend` is `"torch"`, `"numba"` or `"triton"`; None takes the fastest.
     """
     if not isinstance(weight, Quantized):
-        raise TypeError(f"weight must be a result of nbutils.quantize, not {type(weight).__name__}")
+        raise InputTypeError(f"weight must be a result of nbutils.quantize, not {type(weight).__name__}")
     return linear(x, weight._packed(), bias, backend)

@@ -9,12 +9,13 @@ from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.threads import run_on_threads
+from nbutils.torch_internals import has_amx
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
 # A job follows a counter at zero, which is alone in its cache line.
 _pack = struct.Struct(f"64x{loops.JOB.itemsize // 8}q").pack
 _WORTH_THREADS = 2**17  # products
-_HAS_AMX = torch.cpu._is_amx_tile_supported()
+_HAS_AMX = has_amx()
 
 
 def _run(loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: int, rows: int) -> None:

@@ -11,8 +11,10 @@ from typing import Any
 
 import nbutils
 import openvino as ov
-from nbutils.float16.openvino.parts import find_parts, folder_of
-from nbutils.report import percent
+from nbutils.float16.openvino.backend import OpenVINOBackend
+from nbutils.float16.options import Options
+from nbutils.float16.runtime import open_backend
+from nbutils.report import TOLERANCE, percent
 
 from tests.float16.cases import CASES, converted
 from tests.float16.random_graphs import random_graph
@@ -25,8 +27,10 @@ def subjects(arguments: list[str]) -> Iterator[tuple[Any, ...]]:
         yield from ((seed, *random_graph(seed), False) for seed in range(*map(int, arguments)))
     else:
         for name in arguments:
-            for part in find_parts(name, folder_of(name), None, False):
-                yield f"{name} {part.name}", part.model, part.samples, part.keep_state
+            backend = open_backend(name, None, Options(TOLERANCE, "openvino"))
+            assert isinstance(backend, OpenVINOBackend)
+            for role, part in backend.parts.items():
+                yield f"{name} {role}", part.model, part.samples, part.keep_state
 
 
 def is_right_in_float32(model: ov.Model, inputs: Any) -> bool:

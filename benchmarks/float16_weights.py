@@ -16,8 +16,11 @@ import nbutils
 import numpy as np
 import torch
 import transformers
+from nbutils.models.folder import open_model
 from nbutils.models.inputs import photograph
-from nbutils.models.pytorch_model import load, made_inputs
+from nbutils.models.kinds import Kind
+from nbutils.models.pytorch_inputs import transformers_inputs
+from nbutils.models.pytorch_model import load_pretrained
 from nbutils.report import percent, text_table
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -42,7 +45,7 @@ UNSEEN = {name: Image.fromarray(load_sample_image(f"{name}.jpg")) for name in ("
 
 @cache
 def model_of(name: str) -> Any:
-    return load(nbutils.fetch_model(name)).float()
+    return load_pretrained(open_model(name, "This benchmark", [*Kind])).float()
 
 
 def pixels(picture: Image.Image, side: int) -> torch.Tensor:
@@ -217,7 +220,7 @@ def architectures() -> None:
     """A spike goes into each of six neighbouring layers in turn, from the middle of each model."""
     for name in sys.argv[2:] or SPIKED:
         model = model_of(name)
-        samples = made_inputs(model, nbutils.fetch_model(name))[0][""]
+        samples = transformers_inputs(model, nbutils.fetch_model(name))[0]
         layers = [
             layer
             for layer, module in model.named_modules()

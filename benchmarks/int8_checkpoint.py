@@ -17,12 +17,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbutils.checkpoint.source import INDEX, SINGLE, open_source
+from nbutils.checkpoint.source import Checkpoint, read_checkpoint
 from nbutils.checkpoint.tensor_files import Writer, read_blocks
+from nbutils.models.folder import open_model
+from nbutils.models.kinds import TRANSFORMERS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
 OURS = ["-m", "nbutils", "int8"]
+
+
+def original() -> Checkpoint:
+    return read_checkpoint(open_model(MODEL, "This benchmark", TRANSFORMERS))
 
 
 def whole_process(arguments: Sequence[str | Path], target: Path) -> tuple[float, float]:
@@ -57,7 +63,7 @@ def in_turns(commands: dict[str, list[str | Path]], work: Path) -> dict[str, lis
 def versus(work: Path) -> None:
     print("optimum-cli also traces the model and builds an OpenVINO graph.")
     optimum = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--weight-format", "int8"]
-    source = ["-m", str(open_source(MODEL).folder), "--task", "text-generation-with-past"]
+    source = ["-m", str(original().folder.path), "--task", "text-generation-with-past"]
     results = in_turns({"nbutils int8": [*OURS, MODEL], "optimum-cli": [*optimum, *source]}, work)
     ratios = [theirs[0] / ours[0] for ours, theirs in zip(*results.values(), strict=True)]
     print(f"Times faster: {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})")
@@ -65,8 +71,8 @@ def versus(work: Path) -> None:
 
 def synthesize(folder: Path, times: int, shards: int) -> None:
     """SmolLM2 with its layers repeated until it is `times` as large."""
-    source = open_source(MODEL)
-    depth = source.config["num_hidden_layers"]
+    source = original()
+    depth = source.folder.config["num_hidden_layers"]
     layers = [tensor for tensor in source.tensors if ".layers." in tensor.name]
     tensors = [tensor for tensor in source.tensors if tensor not in layers]
     total, per_layer = sum(t.nbytes for t in source.tensors), sum(t.nbytes for t in layers) / depth
@@ -76,9 +82,11 @@ def synthesize(folder: Path, times: int, shards: int) -> None:
             tensors.append(dataclasses.replace(t, name=re.sub(r"\d+", str(index), t.name, count=1)))
 
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({**source.config, "num_hidden_layers": new_depth}))
+    (folder / "config.json").write_text(json.dumps({**source.folder.config, "num_hidden_layers": new_depth}))
     names = (
-        [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else [SINGLE]
+        [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+        if shards > 1
+        else ["model.safetensors"]
     )
     for i, name in enumerate(names):
         with (folder / name).open("wb") as writing:
@@ -88,7 +96,7 @@ def synthesize(folder: Path, times: int, shards: int) -> None:
                     writer.append(tensor.name, block)
     if shards > 1:
         weight_map = {tensor.name: names[i % shards] for i, tensor in enumerate(tensors)}
-        (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 def scaling(work: Path) -> None:
@@ -101,7 +109,7 @@ def scaling(work: Path) -> None:
     results = in_turns(commands, work)
     imports = max(megabytes for _, megabytes in results.pop("imports only"))
     peak = max(megabytes for runs in results.values() for _, megabytes in runs)
-    largest = max(tensor.nbytes for tensor in open_source(MODEL).tensors) / 1e6
+    largest = max(tensor.nbytes for tensor in original().tensors) / 1e6
     print(f"Peak above the imports: {(peak - imports) / largest:.2f}× the largest tensor ({largest:.0f} MB)")
     one, five, ten, _ = (statistics.median(seconds for seconds, _ in runs) for runs in results.values())
     print(

@@ -15,7 +15,7 @@ _EXTRAS = {
         ("Experiment", "explore_results", "load_results", "pareto_front", "run_sweep"), "results"
     ),
     **dict.fromkeys(("SANA_MODELS", "Sana", "convert_sana", "export_model", "find_sana"), "sana"),
-    **dict.fromkeys(("fetch_model", "patch_swin"), "swin"),
+    **dict.fromkeys(("fetch_model", "load_model", "patch_swin"), "swin"),
     **dict.fromkeys(("convert_checkpoint", "load_quantized"), "int8"),
 }
 

@@ -25,6 +25,8 @@ from .kernels.int8.paddle import weight_unpack as weight_unpack
 from .kernels.int8.quantized import quantize as quantize
 from .models.compare_device import compare_to_cpu as compare_to_cpu
 from .models.export import export_model as export_model
+from .models.folder import fetch_model as fetch_model
+from .models.pytorch_model import load_model as load_model
 from .openvino.config import FLOAT32 as FLOAT32
 from .openvino.config import device_config as device_config
 from .openvino.devices import Device as Device
@@ -52,7 +54,6 @@ from .sana.convert import convert_sana as convert_sana
 from .sana.generate import Sana as Sana
 from .sana.guard import OverflowWarning as OverflowWarning
 from .store.cache import cache_dir as cache_dir
-from .store.hub import fetch_model as fetch_model
 from .ui.demo import sana_demo as sana_demo
 from .ui.explorer import explore_results as explore_results
 from .ui.machine import describe_machine as describe_machine

@@ -4,20 +4,20 @@ import argparse
 import json
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 import nbutils
+from nbutils.errors import UserError
 from nbutils.extras import explain_missing_extra
-from nbutils.float16.runtime import RUNTIMES, is_file, is_pytorch
-from nbutils.report import check_tolerance, say
+from nbutils.float16.api import run_command
+from nbutils.float16.options import RUNTIMES, Options
+from nbutils.report import TOLERANCE, say
 from nbutils.store import cache
 from nbutils.store.names import as_path
 
-_CHECKED_AS = {
-    True: "Checked as a PyTorch model. To check its OpenVINO export, add --runtime openvino.",
-    False: "Checked as an OpenVINO export, not as a PyTorch model.",
-}
+_BUG = 70  # the exit status for an unexpected error, which must not read as a verdict
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,20 +36,10 @@ def _cache(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    check_tolerance(arguments.tolerance)
-    as_pytorch = is_pytorch(arguments.model, arguments.runtime, arguments.device)
-    with explain_missing_extra("nbutils check", "float16" if as_pytorch else None):
-        if as_pytorch:
-            from nbutils.float16.pytorch.backend import command
-        else:
-            from nbutils.float16.openvino.on_device import command
-        outcome = command(
-            arguments.model, arguments.inputs, arguments.device, arguments.repair, arguments.tolerance
-        )
-    if not (arguments.json or is_file(arguments.model)):
-        print(_CHECKED_AS[as_pytorch])
-    say(json.dumps(outcome.as_json(), indent=2, allow_nan=False) if arguments.json else outcome)
-    return 0 if outcome.ok else 1
+    options = Options(arguments.tolerance, arguments.runtime, device=arguments.device, needs_inputs=True)
+    report = run_command(arguments.model, arguments.inputs, options, arguments.repair)
+    say(json.dumps(report.as_json(), indent=2, allow_nan=False) if arguments.json else report)
+    return 0 if report.ok else 1
 
 
 def _int8(arguments: argparse.Namespace) -> int:
@@ -95,9 +85,11 @@ def _parser() -> _Parser:
         help="auto takes one transformers or diffusers model as PyTorch, and the rest as OpenVINO",
     )
     check.add_argument(
-        "--device", help="OpenVINO's (GPU) is also held against the CPU; PyTorch's (cuda) runs the check"
+        "--device", help="OpenVINO's (GPU) is also compared with the CPU; PyTorch's (cuda) runs the check"
     )
-    check.add_argument("--tolerance", type=float, default=0.05, help="relative error allowed (default 0.05)")
+    check.add_argument(
+        "--tolerance", type=float, default=TOLERANCE, help="relative error allowed (default 0.05)"
+    )
     check.add_argument(
         "--repair", type=as_path, metavar="OUT", help="write a repaired .xml file, or a folder"
     )
@@ -133,11 +125,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
-    except (ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
+    except (UserError, ValueError, OSError, RuntimeError, ModuleNotFoundError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         print("nbutils: interrupted; nothing was left half-written", file=sys.stderr)
         return 130
+    except Exception:
+        traceback.print_exc()
+        return _BUG
 
 
 if __name__ == "__main__":

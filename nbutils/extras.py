@@ -12,11 +12,11 @@ _UI = ("ipywidgets", "IPython", "matplotlib", "numpy", "PIL")
 _HUB = ("huggingface_hub", "safetensors", "transformers")
 # What each extra makes importable. Where several hold a library, the first is named.
 LIBRARIES = {
-    "openvino": ("openvino", "numpy"),
+    "openvino": ("openvino", "networkx", "numpy"),
     "torch": ("torch",),
     "ui": _UI,
     "results": (*_UI, "pandas"),
-    "sana": ("openvino", "torch", "torchvision", "diffusers", "nncf", "optimum", *_HUB, *_UI),
+    "sana": ("openvino", "networkx", "torch", "torchvision", "diffusers", "nncf", "optimum", *_HUB, *_UI),
     "int8": ("torch", "compressed_tensors", "llvmlite", "numba", "numpy", *_HUB),
     "group-norm": ("torch", "llvmlite", "numba", "numpy", "pyopencl"),
     "swin": (*_HUB, *_UI),

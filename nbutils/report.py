@@ -4,15 +4,17 @@ import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, is_dataclass
 from enum import Enum
 from html import escape
 from typing import Any, ClassVar
 
 from nbutils.errors import InputError, InputTypeError
+from tabulate import tabulate
 
 Rows = Sequence[Sequence[str]]
+TOLERANCE = 0.05  # the default for the relative error of an output that still counts as right
 
 
 class Report:
@@ -65,8 +67,7 @@ def without_empty_columns(rows: Rows) -> Rows:
 
 def text_table(rows: Rows) -> str:
     rows = [[cell.replace("\n", "  ") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
 def html_table(rows: Rows) -> str:
@@ -79,18 +80,8 @@ def html_table(rows: Rows) -> str:
     return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
 
 
-def relative_error(actual: Any, expected: Any) -> float:
-    """Of two numpy arrays, by their L2 norm. It is infinite where either is not finite."""
-    import numpy as np  # the base install lacks it
-
-    if actual.shape != expected.shape:
-        return math.inf
-    # Masked logits are minus infinity on both sides; they agree, and carry no size.
-    counted = ~(np.isneginf(expected) & np.isneginf(actual))
-    actual, expected = actual[counted].astype(np.float64), expected[counted].astype(np.float64)
-    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return math.inf
-    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
+def is_within(error: float, tolerance: float) -> bool:
+    return math.isfinite(error) and error <= tolerance
 
 
 def check_tolerance(tolerance: float) -> None:
@@ -106,6 +97,15 @@ def say(text: object) -> None:
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def listed(names: Collection[str], most: int = 3) -> str:
+    shown = ", ".join(list(names)[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
+def prefixed(name: str, text: str) -> str:
+    return f"{name}: {text}" if name else text
 
 
 def percent(error: float) -> str:

@@ -34,6 +34,7 @@ _ON_NEWEST = (
     "tests/audit/placement",
     "tests/audit/shapes",
     "tests/pytorch/swin/test_patch.py",
+    "tests/models/test_save.py",
     "tests/results",
     "tests/store/test_hub.py",
     "tests/test_docs.py::test_the_examples_run[int8]",

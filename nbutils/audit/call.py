@@ -1,4 +1,4 @@
-"""The call that an audit is asked about, and the setting in which it leaves no trace."""
+"""Runs the call that is audited, and afterwards restores the model, its optimizer and the random state."""
 
 import copy
 import random
@@ -15,6 +15,7 @@ from nbutils.audit.model_state import Move, copied, move_temporarily
 from nbutils.audit.optimizers import Optimizers
 from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import InputError, InputTypeError
+from nbutils.models.arguments import call_with_keywords, check_has_weights, describe_arguments
 from nbutils.torch_internals import pytree
 
 Run = Callable[[Any, Any], Any]
@@ -27,11 +28,7 @@ def _module_of(model: Any) -> torch.nn.Module:
             f"model must be a torch.nn.Module or a method of one, not a {type(model).__name__}; "
             "for any other call, pass the module and run=lambda model, inputs: ..."
         )
-    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-        if torch.nn.parameter.is_lazy(tensor):
-            raise InputError(f"{name} has no shape yet: call the lazy model once before the audit")
-        if tensor.is_meta:
-            raise InputError(f"{name} is on the meta device, where it has no values: load the weights first")
+    check_has_weights(module)
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise InputError("TorchScript has no Python lines to report: audit the module before scripting it")
     return module
@@ -77,19 +74,20 @@ class Call:
         if not self.run and not (isinstance(inputs, Mapping) and all(isinstance(key, str) for key in inputs)):
             raise InputTypeError(
                 f"{name} must map the names of forward's arguments to their values, such as "
-                f"{{'pixel_values': tensor}}; got a {type(inputs).__name__}. With run=, it can be anything"
+                f"{{'pixel_values': tensor}}; got a {type(inputs).__name__}. "
+                f"{describe_arguments(self.model)}. With run=, it can be anything"
             )
 
     def __call__(self, inputs: Any) -> Any:
         with torch.set_grad_enabled(self.run is not None):
-            return self.locator.call(self.run or (lambda model, given: model(**given)), self.model, inputs)
+            return self.locator.call(self.run or call_with_keywords, self.model, inputs)
 
     def unseen(self) -> Iterator[str]:
         if self.run and not self.locator.calls:
             yield "the model: run called none of its modules"
 
     def prepare(self, device: torch.device, move: Move, cleanup: ExitStack) -> UndoWrites:
-        """Borrows the model. Make each call inside the mode that this returns."""
+        """Moves the model until `cleanup` closes. Make each call inside the mode that this returns."""
         cleanup.enter_context(same_random_state(device))
         cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames

@@ -1,51 +1,67 @@
 """`convert_checkpoint`: a safetensors checkpoint to compressed-tensors, a few megabytes at a time."""
 
-import json
-import shutil
 import time
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from nbutils.checkpoint.format import with_quantization
+from nbutils.checkpoint.format import scheme_of, with_quantization
 from nbutils.checkpoint.layers import natural_order
+from nbutils.checkpoint.migrate import plan_upgrade
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
-from nbutils.checkpoint.source import INDEX, SINGLE, WEIGHTS_KEY, Source, open_source
+from nbutils.checkpoint.source import Checkpoint, read_checkpoint, refuse_quantized_tensors
+from nbutils.checkpoint.stored import read_stored_tensors
 from nbutils.checkpoint.stream import convert_shard
-from nbutils.errors import InputError
+from nbutils.errors import InputError, StorageError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.models.files import WEIGHTS_KEY
+from nbutils.models.folder import open_model
+from nbutils.models.kinds import TRANSFORMERS, Kind, refusal
+from nbutils.models.save import check_outside, save_folder, write_json
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.names import as_path, as_text
-from nbutils.store.writing import atomic_write_folder, check_new_or_empty
+from nbutils.store.writing import check_new_or_empty
+
+_SINGLE = "model.safetensors"
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _write_shards(source: Source, plan: Plan, folder: Path, size: int) -> dict[str, float]:
+def _write_shards(source: Checkpoint, plan: Plan, folder: Path, size: int) -> dict[str, float]:
     errors: dict[str, float] = {}
     weight_map: dict[str, str] = {}
     count = len(source.shards)
     with ProgressBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
         for number, tensors in enumerate(source.shards, start=1):
-            name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else SINGLE
+            name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE
             errors.update(convert_shard(tensors, folder / name, plan, bar.update))
             weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        write_json(
+            folder / f"{_SINGLE}.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map}
+        )
     return errors
 
 
-def _write_companions(source: Source, plan: Plan, folder: Path) -> None:
-    config = {key: value for key, value in source.config.items() if key != WEIGHTS_KEY}
-    _write_json(folder / "config.json", with_quantization(config, plan.descriptions))
-    for path in source.companions:
-        copy = folder / path.relative_to(source.folder)
-        copy.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copy)
+def _open(source: str | Path, scheme: Scheme, embeddings: bool) -> tuple[Checkpoint, Plan]:
+    folder = open_model(source, "The converter", (*TRANSFORMERS, Kind.QUANTIZED))
+    if folder.kind is not Kind.QUANTIZED:
+        refuse_quantized_tensors(checkpoint := read_checkpoint(folder))
+        return checkpoint, make_plan(checkpoint, scheme, embeddings)
+    if not (folder.listing or embeddings) and (
+        plan := plan_upgrade(checkpoint := read_checkpoint(folder), scheme)
+    ):
+        return checkpoint, plan
+    raise refusal("The converter", folder.name, folder.kind)
+
+
+def _verify(source: Checkpoint, plan: Plan, path: Path) -> None:
+    """Opens the result as `load_quantized` does, up to the point where that needs torch."""
+    saved = read_checkpoint(open_model(path, "load_quantized", (*TRANSFORMERS, Kind.QUANTIZED)))
+    if plan.descriptions:
+        read_stored_tensors(saved, scheme_of(saved.folder.name, saved.folder.config))
+    planned = [output for tensor in source.tensors for output in plan.outputs(tensor)]
+    if {(t.name, t.dtype, t.shape) for t in planned} != {(t.name, t.dtype, t.shape) for t in saved.tensors}:
+        raise StorageError(f"the converted copy of {source.folder.name} lacks tensors, so it was not kept")
 
 
 def convert_checkpoint(
@@ -65,17 +81,19 @@ def convert_checkpoint(
         raise InputError("the target is an empty string; name a new or empty folder")
     scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
     check_new_or_empty(as_path(target).absolute())
-    found = open_source(source)
-    start = time.perf_counter()
-    if folder.is_relative_to(found.folder):
-        raise InputError(f"the target {target} is inside the source {source}; choose a folder outside it")
     with explain_missing_extra("Converting this architecture", "int8"):
-        plan = make_plan(found, scheme, embeddings)
+        found, plan = _open(source, scheme, embeddings)
+    check_outside(folder, found.folder)
+    start, errors = time.perf_counter(), {}
     size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
-    beside = sum(path.stat().st_size for path in found.companions)
-    with atomic_write_folder(folder, size + beside, "config.json") as partial:
-        errors = _write_shards(found, plan, partial, size)
-        _write_companions(found, plan, partial)
+
+    def write(path: Path) -> None:
+        errors.update(_write_shards(found, plan, path, size))
+        config = {key: value for key, value in found.folder.config.items() if key != WEIGHTS_KEY}
+        write_json(path / "config.json", with_quantization(config, plan.descriptions))
+
+    sources = [(found.folder, found.folder.weights)]
+    left_out = save_folder(folder, write, partial(_verify, found, plan), sources, size)
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
     return ConversionReport(
         target=folder,
@@ -87,4 +105,5 @@ def convert_checkpoint(
         left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
         seconds=time.perf_counter() - start,
         embeddings=bool(errors.keys() & plan.model.tables),
+        left_out=tuple(left_out),
     )

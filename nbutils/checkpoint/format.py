@@ -1,4 +1,4 @@
-"""What config.json says of the quantization, in compressed-tensors' terms."""
+"""Writes and reads the `quantization_config` in config.json, in compressed-tensors' format."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from nbutils.checkpoint.layers import ConfigPath, LayerMap, Tower
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.models.kinds import is_quantized_config
 
 KEY = "quantization_config"
 # transformers leaves a weight that it cannot find random, with only a warning. But it refuses a status that
@@ -23,12 +24,6 @@ _LATER_NAMES = {
     r"encoder\.layer\.": "layers.",
     r"\.(vision_model|text_model|(?<=language_model\.)model)\.": ".",
 }
-
-
-def is_quantized_config(config: Mapping[str, Any]) -> bool:
-    if any(config.get(key) for key in (KEY, "compression_config", "quantization")):
-        return True
-    return any(is_quantized_config(value) for value in config.values() if isinstance(value, dict))
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,6 +99,17 @@ def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list
     return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
+def _failing_once_sorted(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A tower's groups, which make loading fail after transformers has saved the model again.
+
+    Up to 5.15 it saves floats, keeps each tower's description, and would then load random weights. Saving
+    also sorts the keys, and only that puts the impossible group last. 5.15 uses the last group that matches
+    a layer, and later releases the first.
+    """
+    impossible = {**group, "weights": group["weights"] | {"num_bits": 32}, "format": "pack-quantized"}
+    return {"group_1": group, "only_after_save_pretrained": impossible, "group_0": group}
+
+
 def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath, Any]:
     """A tower that is loaded alone reads only its own part of config.json, so each part says it all."""
     stored_as, settings = "pack-quantized" if model.packable else "int-quantized", {}
@@ -112,15 +118,14 @@ def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath
     for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
         targets, ignore = _selection(model, keys, tower.module)
         status = _NEEDS_OUR_LOADER if keys & model.tables.keys() else "compressed"
+        group = {"targets": targets, "weights": _weights(scheme), "format": stored_as}
         settings[place] = {
             "quant_method": "compressed-tensors",
             "format": stored_as,
             "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
             # Or the weights return at the first forward() only, which an encoder's generate() bypasses.
             "run_compressed": False,
-            "config_groups": {
-                "group_0": {"targets": targets, "weights": _weights(scheme), "format": stored_as}
-            },
+            "config_groups": _failing_once_sorted(group) if place else {"group_0": group},
             "ignore": ignore,
         }
     return settings

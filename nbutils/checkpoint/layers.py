@@ -1,5 +1,6 @@
 """Which of a checkpoint's tensors are linear layers. Shapes cannot tell: an embedding is a matrix too."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,15 +15,15 @@ CONVERTED = "converted before"
 COPY = "tied: a copy of the embedding, so it is not stored again"
 UNUSED = "not a weight that this architecture loads"
 
-# Their names say it all, which saves the seconds that importing transformers takes. A test holds each
-# against transformers' own answer.
+# For these the tensor names are enough, which saves the seconds that importing transformers takes.
+# A test compares each with transformers' own answer.
 LLAMA_LIKE = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"),
     *("phi3", "smollm3", "olmo2", "granite"),
 )
 _TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "smollm3")
 _TABLES = ("model.embed_tokens.weight", "embed_tokens.weight", "lm_head.weight")
-_PROJECTION = re.compile(r"(?:model\.)?(layers\.\d+\.(?:self_attn|mlp)\.\w+_proj)\.weight")
+_PROJECTION = re.compile(r"(?:model\.)?(layers\.(\d+)\.(?:self_attn|mlp)\.\w+_proj)\.weight")
 ConfigPath = tuple[str, ...]  # the keys that lead to a part of config.json
 
 
@@ -55,11 +56,13 @@ def natural_order(name: str) -> str:
 
 
 def layers_from_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
-    linear, left_alone = {}, {}
+    linear, left_alone, depth = {}, {}, config.get("num_hidden_layers") or math.inf
     for tensor in tensors:
         if len(tensor.shape) < 2:
             left_alone[tensor.name] = VECTOR
-        elif len(tensor.shape) == 2 and (match := _PROJECTION.fullmatch(tensor.name)):
+        elif (
+            len(tensor.shape) == 2 and (match := _PROJECTION.fullmatch(tensor.name)) and int(match[2]) < depth
+        ):
             linear[tensor.name] = match[1]
         elif tensor.name.endswith("embed_tokens.weight"):
             left_alone[tensor.name] = EMBEDDING

@@ -1,6 +1,5 @@
 """`load_quantized`: transformers loads the model as usual, from weights that stay integers."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,28 +8,33 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from nbutils.checkpoint.format import scheme_of, without_quantization
-from nbutils.checkpoint.plan import FLOATS, find_layers
+from nbutils.checkpoint.keys import check_keys
+from nbutils.checkpoint.lazy_tensors import LazyTensor
+from nbutils.checkpoint.plan import find_layers
 from nbutils.checkpoint.skeleton import build, configs, parse_config
-from nbutils.checkpoint.source import Source, open_source
-from nbutils.checkpoint.stored import DTYPES, state_dict
+from nbutils.checkpoint.source import read_checkpoint
+from nbutils.checkpoint.stored import StoredLayer, read_stored_tensors
+from nbutils.checkpoint.tensor_files import FLOATS
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
+from nbutils.models.folder import ModelFolder, open_model
+from nbutils.models.kinds import TRANSFORMERS, Kind
+from nbutils.models.save import files_to_copy
+from nbutils.models.transformers_internals import is_model_class, resolve_auto_class
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.folders import read_json
-from transformers.models.auto.auto_factory import _get_model_class
 
 
-def _choose(source: Source, config: Any, model_class: Any) -> tuple[Any, Any]:
+def _choose(source: ModelFolder, config: Any, model_class: Any) -> tuple[Any, Any]:
     """A concrete class and its config, which for a tower is a part of the whole model's."""
     if model_class is None:
         return type(build(config)), config
-    is_auto = type(config) in getattr(model_class, "_model_mapping", ())
-    if is_auto:
-        model_class = _get_model_class(config, model_class._model_mapping)
+    from_auto = resolve_auto_class(model_class, config)
+    model_class = from_auto or model_class
     for _, part in configs(config):
         if type(part) is getattr(model_class, "config_class", None):
             return model_class, part
-    if is_auto:
+    if from_auto:
         return model_class, config
     raise InputError(
         f"{model_class.__name__} cannot load {source.name}, which is a {config.model_type} model; "
@@ -40,7 +44,7 @@ def _choose(source: Source, config: Any, model_class: Any) -> tuple[Any, Any]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """transformers prints a table of the keys that `_check_keys` speaks of in a line."""
+    """transformers prints a table of the keys that `check_keys` reports in one line."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -49,47 +53,58 @@ def _quietly() -> Iterator[None]:
         transformers.logging.set_verbosity(level)
 
 
-def _check_keys(source: Source, model: Any, info: Mapping[str, Any]) -> None:
-    """Only a head that the checkpoint was not saved with may be new."""
-    kind = type(model).__name__
-    for key, stored, needed in sorted(info["mismatched_keys"]):
-        raise InputError(f"{key} is {list(stored)} in {source.name}, but {kind} needs {list(needed)}")
-    missing = sorted(info["missing_keys"])
-    body = set(model.base_model.modules())
-    if model.base_model is model:
-        body -= {child for child in model.children() if isinstance(child, torch.nn.Linear)}
-    is_saved_class = kind in (source.config.get("architectures") or ())
-    for key in missing:
-        if is_saved_class or (model.get_submodule(key.rpartition(".")[0]) in body and "pooler." not in key):
-            remedy = "convert the original again" if is_saved_class else "leave model_class out"
-            raise InputError(
-                f"{source.name} has no {key}, which {kind} needs ({len(missing)} in all); {remedy}"
-            )
-    if missing:
-        warnings.warn(f"{source.name} has no {', '.join(missing)}, so these are random", stacklevel=4)
-
-
 def _refuse_saving(*_arguments: Any, **_options: Any) -> NoReturn:
     raise ExecutionError("a model from load_quantized cannot be saved; copy the folder that it came from")
 
 
-def _finish(model: Any, source: Source) -> None:
+def _finish(model: Any, source: ModelFolder) -> None:
     for module in model.modules():
-        if isinstance(weight := module._parameters.get("weight"), QuantizedWeight):
+        if isinstance(weight := getattr(module, "weight", None), QuantizedWeight):
             weight.requires_grad_(False)
             if type(module) is torch.nn.Linear:
                 module.__class__ = QuantizedLinear
         holds_integers = (isinstance(weight, QuantizedWeight) for weight in module.parameters())
         if isinstance(module, transformers.PreTrainedModel) and any(holds_integers):
             vars(module)["save_pretrained"] = _refuse_saving
-    model.name_or_path = model.config.name_or_path = str(source.folder)
+    model.name_or_path = model.config.name_or_path = str(source.path)
     if model.can_generate():
-        settings = source.folder / "generation_config.json"
+        settings = source.path / "generation_config.json"
         model.generation_config = (
             transformers.GenerationConfig.from_dict(read_json(settings))
             if settings.exists()  # older models keep these settings in config.json
             else transformers.GenerationConfig.from_model_config(without_quantization(source.config))
         )
+
+
+def _from_pretrained(model_class: Any, folder: ModelFolder, contents: Mapping[str, Any]) -> Any:
+    """Some classes extend `from_pretrained` to read other files, and so need the folder. The base class
+    refuses a folder together with a state dict, so a class between the two takes the folder away again.
+    """
+
+    class FromStateDict(transformers.PreTrainedModel):
+        @classmethod
+        def from_pretrained(cls, *_arguments: Any, **_options: Any) -> Any:
+            reporting = {"ignore_mismatched_sizes": True, "output_loading_info": True}
+            load = transformers.PreTrainedModel.from_pretrained.__func__
+            try:
+                model, info = load(model_class, None, **contents, **reporting)
+            except RuntimeError as error:  # such as experts that cannot be stacked
+                raise ExecutionError(f"transformers cannot load {folder.name}: {last_line(error)}") from error
+            state = contents["state_dict"]
+            check_keys(
+                folder, model, info, [key for key in state if isinstance(state[key].stored, StoredLayer)]
+            )
+            _finish(model, folder)
+            return model
+
+    combined: Any = type(model_class.__name__, (model_class, FromStateDict), {})
+    return combined.from_pretrained(str(folder.path))
+
+
+def _load_adapter(model: Any, folder: ModelFolder) -> None:
+    info = model.load_adapter(str(folder.path))
+    if lost := sorted({*getattr(info, "missing_keys", ()), *getattr(info, "unexpected_keys", ())}):
+        raise InputError(f"the adapter in {folder.name} does not fit a {type(model).__name__}: see {lost[0]}")
 
 
 def load_quantized(
@@ -106,28 +121,28 @@ def load_quantized(
     place, named = torch_device(device), str(dtype).removeprefix("torch.")
     if dtype is not None and named not in ("auto", *FLOATS.values()):
         raise InputError(f"dtype must be torch.float32, float16, bfloat16 or None, not {dtype!r}")
-    is_class = isinstance(model_class, type) and not issubclass(model_class, transformers.PreTrainedConfig)
-    if model_class is not None and not (
-        is_class and {"config_class", "_model_mapping"} & {*dir(model_class)}
-    ):
+    if model_class is not None and not is_model_class(model_class):
         given = model_class if isinstance(model_class, str | type) else type(model_class).__name__ + "(...)"
         raise InputTypeError(f"model_class must be a class such as transformers.AutoModel, not {given!r}")
 
-    found = open_source(source, check=lambda name, config, _tensors: scheme_of(name, config))
-    scheme, plain = scheme_of(found.name, found.config), without_quantization(found.config)
-    state = state_dict(found, scheme)
-    if not scheme and find_layers(plain, found.tensors).linear:  # with no such layer, converting only copies
-        raise InputError(f"{found.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
-    config = parse_config(plain)
-    own = config.dtype or next((DTYPES[t.dtype] for t in found.tensors if t.dtype in FLOATS), torch.float32)
-    model_class, config = _choose(found, config, model_class)
-    contents = {"config": config, "state_dict": state, "dtype": getattr(torch, named, own)}
-    reporting = {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    try:
-        with _quietly(), torch.inference_mode(False):
-            model, info = model_class.from_pretrained(None, **contents, **reporting)
-    except RuntimeError as error:  # such as experts that cannot be stacked
-        raise ExecutionError(f"transformers cannot load {found.name}: {last_line(error)}") from error
-    _check_keys(found, model, info)
-    _finish(model, found)
+    folder = open_model(source, "load_quantized", (Kind.QUANTIZED, *TRANSFORMERS))
+    scheme, plain = scheme_of(folder.name, folder.config), without_quantization(folder.config)
+    checkpoint = read_checkpoint(folder)
+    state = {name: LazyTensor(stored) for name, stored in read_stored_tensors(checkpoint, scheme).items()}
+    if (
+        not scheme and find_layers(plain, checkpoint.tensors).linear
+    ):  # with no such layer, converting only copies
+        raise InputError(f"{folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
+    if folder.listing:  # the class may read any other file
+        files_to_copy(folder, ())
+    has_adapter, config = folder.has_adapter(), parse_config(plain)
+    stored_dtype = next((FLOATS[t.dtype] for t in checkpoint.tensors if t.dtype in FLOATS), "float32")
+    model_dtype = getattr(torch, named, config.dtype or getattr(torch, stored_dtype))
+    model_class, config = _choose(folder, config, model_class)
+    with _quietly(), torch.inference_mode(False):
+        model = _from_pretrained(
+            model_class, folder, {"config": config, "state_dict": state, "dtype": model_dtype}
+        )
+        if has_adapter:
+            _load_adapter(model, folder)
     return model.to(place)

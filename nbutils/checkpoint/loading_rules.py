@@ -1,4 +1,4 @@
-"""What from_pretrained does with the keys of a quantized checkpoint. It has no public way to ask."""
+"""Predicts how from_pretrained renames, merges and splits the keys of a quantized checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -8,32 +8,28 @@ import transformers
 from nbutils.checkpoint.layers import natural_order
 from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.errors import InputError
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
+from nbutils.models import transformers_internals as internals
 
 PARTS = ("packed", "scale", "shape")
-# The releases before this method ignore the caller's dtype for any key that they have to rename.
-_NEEDS_OWN_NAMES = not hasattr(HfQuantizer, "get_new_dtype")
-# The releases that have this one dequantize by rules, and take every key that a rule meets for quantized.
-_DEQUANTIZES_BY_RULES = hasattr(HfQuantizer, "get_load_operations")
-# The rules that only lay whole tensors end to end.
+# The rules that only concatenate tensors.
 _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)], [("Concatenate", 0)])
 
 
 class LoadingRules:
     def __init__(self, model: Any) -> None:
-        self._model, self._state, rules = model, model.state_dict(), get_model_conversion_mapping(model)
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._model, self._state, rules = model, model.state_dict(), internals.conversion_rules(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, internals.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, internals.WeightConverter)]
         self._state |= {f"{key}_{part}": value for key, value in self._state.items() for part in PARTS}
 
     def _route(self, key: str) -> tuple[str, str | None]:
         """The model's name for it, and the pattern of the rule that reshapes it, if one does."""
         prefix = self._model.base_model_prefix
-        route = rename_source_key(key, self._renamings, self._converters, prefix, self._state)
+        route = internals.rename_source_key(key, self._renamings, self._converters, prefix, self._state)
         needs_original_names = route[0] not in self._state and key in self._state
-        return rename_source_key(key, [], [], prefix, self._state) if needs_original_names else route
+        return (
+            internals.rename_source_key(key, [], [], prefix, self._state) if needs_original_names else route
+        )
 
     def rename(self, key: str) -> str | None:
         name, pattern = self._route(key)
@@ -42,13 +38,13 @@ class LoadingRules:
     def may_store_as(self, key: str, name: str) -> bool:
         """Only under a name that 5.5 has too. It would leave any other weight random, with a warning."""
         known = key.replace("block_sparse_moe", "mlp").replace(".gamma", ".weight").replace(".beta", ".bias")
-        return _NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
+        return internals.NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
 
     def finds(self, key: str) -> bool:
         return self._route(key)[0] in self._state
 
     def stack(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
-        """Experts as the model holds them, so that no rule meets them. A group's first stands for all."""
+        """Experts as the model holds them, so that no rule matches them. The key is a group's first."""
         groups: dict[str, dict[str, list[Tensor]]] = {}
         for tensor in sorted(tensors, key=lambda tensor: natural_order(tensor.name)):
             name, pattern = self._route(tensor.name)
@@ -66,7 +62,7 @@ class LoadingRules:
     def obstacle(self, unstacked: Sequence[Tensor]) -> str | None:
         """Why this release could not load the model once it is quantized."""
         for kind in {type(module).__name__ for module in self._model.modules()}:
-            patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind)
+            patch = internals.MODULES_PATCHED_FOR_QUANTIZATION.get(kind)
             if patch and "compressed-tensors" in patch["quantization_methods"]:
                 return f"replaces {kind} with layers that this checkpoint has no weights for"
         keys = [self._route(tensor.name)[1] or "" for tensor in unstacked]
@@ -75,7 +71,11 @@ class LoadingRules:
         keys += [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
         keys += [name for name, _ in self._model.named_buffers() if name in self._state]
         lost = [key for key in keys if key.endswith(".weight")]
-        return f"fails to load {lost[0]}; try transformers 5.15" if lost and _DEQUANTIZES_BY_RULES else None
+        return (
+            f"fails to load {lost[0]}; try transformers 5.15"
+            if lost and internals.DEQUANTIZES_BY_RULES
+            else None
+        )
 
 
 def _concatenated(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:

@@ -1,17 +1,15 @@
-"""Decides what becomes of each tensor."""
+"""Decides for each tensor whether it is quantized, copied, renamed or stacked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbutils.checkpoint.format import KEY, describe, without_quantization
-from nbutils.checkpoint.layers import CONVERTED, COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
-from nbutils.checkpoint.source import Source, already_quantized
-from nbutils.checkpoint.tensor_files import Tensor, same_bytes
+from nbutils.checkpoint.format import describe
+from nbutils.checkpoint.layers import COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
+from nbutils.checkpoint.source import Checkpoint
+from nbutils.checkpoint.tensor_files import FLOATS, Tensor, same_bytes
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
-
-FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -70,14 +68,9 @@ def _with_tables(model: LayerMap, tensors: Mapping[str, Tensor]) -> LayerMap:
     )
 
 
-def make_plan(source: Source, asked: Scheme, embeddings: bool) -> Plan:
-    config, earlier = without_quantization(source.config), source.config.get(KEY)
+def make_plan(source: Checkpoint, asked: Scheme, embeddings: bool) -> Plan:
+    config = source.folder.config
     model = find_layers(config, source.tensors)
-    if earlier and (embeddings or not model.stacked):
-        raise InputError(already_quantized(source.name, source.config))
-    if earlier:  # an earlier release's output, of which only the experts change
-        kept = {tensor.name: CONVERTED for tensor in source.tensors}
-        return Plan(asked, replace(model, renamed={}), kept, {(): earlier})
     if embeddings:
         model = _with_tables(model, {tensor.name: tensor for tensor in source.tensors})
     layers = [tensor for tensor in source.tensors if tensor.name in model.linear]

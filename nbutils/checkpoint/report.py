@@ -1,4 +1,4 @@
-"""What a conversion did."""
+"""The report of a conversion: sizes, errors by layer, and what was not quantized or not copied."""
 
 import statistics
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbutils.checkpoint.layers import CONVERTED
+from nbutils.models.files import LeftOut, describe_left_out
 from nbutils.report import Report, Rows, byte_size, html_table, text_table
 
 _HOW_TO_LOAD = {
@@ -34,6 +35,7 @@ class ConversionReport(Report):
     left_alone: tuple[LeftAlone, ...]
     seconds: float
     embeddings: bool = False  # whether any were quantized
+    left_out: tuple[LeftOut, ...] = ()  # files of the source
     _json = (
         "target",
         "bits",
@@ -43,9 +45,13 @@ class ConversionReport(Report):
         "errors",
         "left_alone",
         "embeddings",
+        "left_out",
     )
 
     def _findings(self) -> list[str]:
+        return self._summary() + describe_left_out(self.left_out)
+
+    def _summary(self) -> list[str]:
         before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
         if any(tensor.reason == CONVERTED for tensor in self.left_alone):
             return [f"It was converted before, so {self.target} is the same with its experts stacked."]

@@ -1,4 +1,4 @@
-"""Asks transformers where each tensor would go, through a skeleton of the model that holds no weights."""
+"""Finds the linear layers of any architecture, by building the model without weights on the meta device."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, ConfigPat
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
 from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.errors import InputError
+from nbutils.models.transformers_internals import initialize_again
 from transformers.pytorch_utils import Conv1D
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
@@ -100,11 +101,9 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
     """Packing removes `weight`, which some architectures' initialisers read even while loading."""
     for module in modules:
         del module.weight
-    for module in model.modules():
-        module._is_hf_initialized = False
     try:
         with torch.device("meta"):
-            model.initialize_weights()
+            initialize_again(model)
     except AttributeError:
         return False
     return True

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from nbutils.checkpoint.plan import FLOATS, Plan
-from nbutils.checkpoint.tensor_files import Tensor, Writer, read_blocks
+from nbutils.checkpoint.plan import Plan
+from nbutils.checkpoint.tensor_files import FLOATS, Tensor, Writer, as_floats, read_blocks
 from nbutils.errors import InputError
 from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
@@ -15,16 +15,10 @@ from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
 _TOO_LARGE = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "F32": 2.0**128 - 2.0**103}
 
 
-def _as_floats(bits: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "BF16":
-        return (bits.astype(np.uint32) << 16).view(np.float32)
-    return bits.view(FLOATS[dtype])
-
-
 def _check_range(tensor: Tensor, first_row: int, weight: np.ndarray, scale: np.ndarray, top: int) -> None:
-    if float(_as_floats(scale, tensor.dtype).max()) * top < _TOO_LARGE[tensor.dtype]:
+    if float(as_floats(scale, tensor.dtype).max()) * top < _TOO_LARGE[tensor.dtype]:
         return
-    numbers = _as_floats(weight, tensor.dtype)
+    numbers = as_floats(weight, tensor.dtype)
     n, k = np.unravel_index(np.abs(numbers).argmax(), numbers.shape)  # NaN counts as the largest
     reason = "would load as infinity once rounded" if np.isfinite(numbers[n, k]) else "cannot be quantized"
     raise InputError(f"{tensor.name}[{first_row + n}, {k}] is {float(numbers[n, k]):g}, which {reason}")
@@ -64,7 +58,7 @@ def _quantize(tensor: Tensor, writer: Writer, plan: Plan) -> float:
 def convert_shard(
     tensors: Sequence[Tensor], target: Path, plan: Plan, advance: Callable[[int], object]
 ) -> dict[str, float]:
-    """Returns the errors by tensor name. `advance` hears of each tensor's size once it is done."""
+    """Returns the errors by tensor name. `advance` gets each finished tensor's size."""
     errors = {}
     with target.open("wb") as writing:
         writer = Writer(writing, [output for tensor in tensors for output in plan.outputs(tensor)])

@@ -1,4 +1,4 @@
-"""safetensors files, a block at a time. The library reads and writes only whole tensors."""
+"""Reads and writes safetensors files a block at a time, as the library handles only entire tensors."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import numpy as np
 from nbutils.errors import InputError
 from nbutils.store.folders import check_safetensors
 
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 Span = tuple[Path, int, int]  # a file, a start and a count of bytes
 _BLOCK = 2**21  # bytes: small enough to stay in the cache between the steps of a conversion
 
@@ -50,6 +51,12 @@ def read_blocks(tensor: Tensor, unit: int = 1, most: int = 0) -> Iterator[np.nda
                 if file.readinto(block.data) != len(block):
                     raise InputError(f"{path} was truncated while it was being read")
                 yield block
+
+
+def as_floats(bits: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "BF16":  # which numpy lacks
+        return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return bits.view(FLOATS[dtype])
 
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:

@@ -1,69 +1,89 @@
-"""`check_float16` and `repair_float16`. Each loads only the framework that its model needs."""
+"""The float16 pipeline, for both back ends: open, inputs, check, repair, compare and save."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nbutils.errors import InputError
-from nbutils.extras import explain_missing_extra
-from nbutils.float16.report import Float16Report
-from nbutils.float16.runtime import is_file, is_pytorch
-from nbutils.report import check_tolerance, say
+from nbutils.errors import InputError, RepairError
+from nbutils.float16.limits import SAME_FUNCTION
+from nbutils.float16.options import Backend, Options
+from nbutils.float16.report import CommandReport, Float16Report, Repair
+from nbutils.float16.runtime import is_model_file, open_backend
+from nbutils.models.files import LeftOut, describe_left_out
+from nbutils.report import TOLERANCE, percent, prefixed, say
+from nbutils.store.exporting import ProgressBar
 from nbutils.store.names import Name, as_path
 from nbutils.store.writing import check_new, free_name
 
 
-def _refuse(runtime: str, **options: object) -> None:
-    if given := [name for name, value in options.items() if value]:
-        raise InputError(f"{given[0]} has no meaning for a model that is checked as {runtime}")
+def _check(backend: Backend) -> Float16Report:
+    verdicts = {}
+    for name in ProgressBar(backend.inputs, desc="Checking", unit="part", disable=len(backend.inputs) == 1):
+        verdict = backend.check(name)
+        causes = [replace(cause, part=name) for cause in verdict.causes]
+        verdicts[name] = replace(verdict, causes=causes, inputs=backend.inputs[name])
+    return Float16Report(verdicts, backend.runtime, backend.method)
 
 
-def _named_after(model: Any, folder: Path, as_pytorch: bool) -> Path:
-    """A free name in `folder`: that of an .xml file for a single OpenVINO model, and else of a folder."""
-    if isinstance(model, str | os.PathLike):
-        path, is_single = as_path(model).absolute(), is_file(model)
-        stem = path.stem if is_single else path.name
+def _compare(backend: Backend, name: str, repair: Repair, saved: Path | None) -> str:
+    """Compares the repair, or the saved copy of it, with the original. Returns the summary."""
+    change = backend.float32_change(name, repair, saved)
+    if change > SAME_FUNCTION:
+        raise RepairError(prefixed(name, f"the repair would change the float32 outputs by {percent(change)}"))
+    result = f"is {percent(repair.verdict.relative_error)} off in float16, {backend.where}"
+    if repair.changes:
+        subject = "Loaded again, it" if saved else "It"
+        likeness = f"is within {change:.0e} of the original" if change else "equals the original"
+        summary = (
+            f"The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, and {result}."
+        )
     else:
-        stem, is_single = type(model).__name__, not as_pytorch
-    check_new(target := free_name(folder, stem, (".xml" if is_single else "")))
-    folder.mkdir(parents=True, exist_ok=True)
-    return target
+        summary = f"Needs no repair: it {result}."
+    inputs = backend.inputs.get(name)
+    warning = [str(inputs)] if inputs and inputs.origin == "guessed" else []
+    return "\n".join([prefixed(name, summary), *warning, *repair.notes])
+
+
+def _repair(backend: Backend, target: Path | None) -> tuple[dict[str, Repair], str, list[LeftOut]]:
+    """Nothing is written unless every part is right, also once it is loaded again."""
+    repairs, left_out = backend.repair(), []
+    lines: list[str] = []
+
+    def verify(saved: Path | None) -> None:
+        lines.extend(_compare(backend, name, repair, saved) for name, repair in repairs.items())
+
+    if target:
+        left_out = backend.save(repairs, target, verify)
+    else:
+        verify(None)
+    return repairs, "\n".join(lines + describe_left_out(left_out)), left_out
 
 
 def check_float16(
     model: Any,
     inputs: Any = None,
     *,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     runtime: str = "auto",
     keep_state: bool = False,
     keep_float32: Collection[str] = (),
 ) -> Float16Report:
     """Says whether a model will be right on a GPU in float16, and if not, why. Needs no GPU.
 
-    `model` is a `torch.nn.Module`, an `ov.Model`, a file, a folder or a hub id. All but the first have their
-    `inputs` made if none are given. `keep_state` makes an OpenVINO model's samples one sequence, and
+    `model` is a `torch.nn.Module`, an `ov.Model`, a file, a folder or a hub id. All but the first get
+    generated `inputs` if none are given. `keep_state` makes an OpenVINO model's samples one sequence, and
     `keep_float32` names the modules that a PyTorch model keeps in float32.
     """
-    check_tolerance(tolerance)
-    if is_pytorch(model, runtime):
-        _refuse("PyTorch", keep_state=keep_state)
-        with explain_missing_extra("check_float16", "float16"):
-            from nbutils.float16.pytorch import backend as modules
-
-            return modules.check(modules.subject_of(model, inputs), tolerance, keep_float32)
-    _refuse("OpenVINO", keep_float32=keep_float32)
-    with explain_missing_extra("check_float16"):
-        from nbutils.float16.openvino import backend as graphs
-    return graphs.check(model, inputs, tolerance, keep_state)
+    return _check(open_backend(model, inputs, Options(tolerance, runtime, keep_state, keep_float32)))
 
 
 def repair_float16(
     model: Any,
     inputs: Any = None,
     *,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     runtime: str = "auto",
     keep_state: bool = False,
     keep_float32: Collection[str] = (),
@@ -78,24 +98,43 @@ def repair_float16(
     With `save_to`, it writes an .xml file or a folder, and returns that path. `save_in` does the same
     under a free name in that folder.
     """
-    check_tolerance(tolerance)
     if save_to is not None and save_in is not None:
         raise InputError("give save_to or save_in, not both")
-    as_pytorch, target = is_pytorch(model, runtime), None if save_to is None else as_path(save_to).absolute()
+    target = None if save_to is None else as_path(save_to).absolute()
+    if target:
+        check_new(target)
+    backend = open_backend(model, inputs, Options(tolerance, runtime, keep_state, keep_float32, unused))
     if save_in is not None:
-        target = _named_after(model, as_path(save_in).absolute(), as_pytorch)
-    if as_pytorch:
-        _refuse("PyTorch", keep_state=keep_state)
-        with explain_missing_extra("repair_float16", "float16"):
-            from nbutils.float16.pytorch import backend as modules
-
-            subject = modules.subject_of(model, inputs, target)
-            result, summary = modules.repair(subject, tolerance, target, keep_float32, unused)
-    else:
-        _refuse("OpenVINO", keep_float32=keep_float32, unused=unused)
-        with explain_missing_extra("repair_float16"):
-            from nbutils.float16.openvino import backend as graphs
-        result, summary = graphs.repair(model, inputs, tolerance, keep_state, target)
+        folder, name = as_path(save_in).absolute(), type(model).__name__
+        if isinstance(model, str | os.PathLike):
+            name = as_path(model).stem if is_model_file(model) else as_path(model).absolute().name
+        check_new(target := free_name(folder, name, backend.saved_suffix))
+        folder.mkdir(parents=True, exist_ok=True)
+    backend.check_target(target)
+    repairs, summary, _ = _repair(backend, target)
     if not quiet:
-        say(summary + (f"\nSaved as {target}" if target else ""))
-    return target or result
+        say(f"{summary}\nSaved as {target}" if target else summary)
+    return target or next(iter(repairs.values())).model
+
+
+def run_command(model: str, inputs: Sequence[Path], options: Options, target: Path | None) -> CommandReport:
+    """`nbutils check`. A repair that is refused is part of the report, not an error."""
+    if target:
+        check_new(target)
+    backend = open_backend(model, list(inputs) or None, options)
+    if target:
+        backend.check_target(target)
+    report = backend.diagnose(CommandReport(_check(backend), is_file=is_model_file(model)))
+    if not target:
+        return report
+    try:
+        repairs, summary, left_out = _repair(backend, target)
+    except RepairError as error:
+        return replace(report, repair=f"Wrote nothing: {error}")
+    return replace(
+        report,
+        repair=f"Wrote {target}.\n{summary}",
+        repaired_file=target,
+        left_out=left_out,
+        repaired_on_device=backend.compare_on_device(repairs),
+    )

@@ -1,4 +1,4 @@
-"""The answer to "will it be right in float16?", for one model or for the parts of a folder."""
+"""The results of the float16 check and repair, for one model or for the parts of a folder."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,16 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from nbutils.extras import explain_missing_extra
-from nbutils.report import Report, Rows, percent
+from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
+from nbutils.models.files import LeftOut
+from nbutils.models.input_source import InputSource
+from nbutils.report import Report, Rows, is_within, percent, prefixed
 
 _ROWS_SHOWN = 6
+_CHECKED_AS = {
+    "pytorch": "Checked as a PyTorch model. To check its OpenVINO export, add --runtime openvino.",
+    "openvino": "Checked as an OpenVINO export, not as a PyTorch model.",
+}
 
-ONLY_EMPTY = "these inputs give only empty outputs, so there is nothing to judge; give others"
+
+def headroom_warning(peak: float, where: str) -> list[str]:
+    """For a model that is right on these inputs."""
+    if peak <= SAFE_PEAK:
+        return []
+    return [
+        f"A tensor reaches {peak:,.0f} in {where}. float16 holds {FLOAT16_MAX / peak:.2g} times that, "
+        "so check your largest inputs too."
+    ]
 
 
 @dataclass(frozen=True)
 class Cause:
-    """`kind` is "overflow", "underflow", "rounding" or, for a known fault of its own, "plugin"."""
+    """`kind` is "overflow", "underflow", "rounding" or, for a known bug in the GPU plugin, "plugin"."""
 
     kind: str
     name: str
@@ -35,7 +50,8 @@ class Verdict(Report):
     unseen: list[str]
     trace: dict[str, float]
     notes: list[str] = field(default_factory=list)
-    _json = ("ok", "relative_error", "errors", "causes", "unseen", "notes")
+    inputs: InputSource = field(default_factory=InputSource)
+    _json = ("ok", "relative_error", "errors", "causes", "unseen", "notes", "inputs")
 
     @property
     def relative_error(self) -> float:
@@ -43,7 +59,7 @@ class Verdict(Report):
 
     @property
     def ok(self) -> bool:
-        return math.isfinite(self.relative_error) and self.relative_error <= self.tolerance
+        return is_within(self.relative_error, self.tolerance)
 
     def _findings(self) -> list[str]:
         error = self.relative_error
@@ -51,12 +67,14 @@ class Verdict(Report):
         lines = [f"{'Right' if self.ok else 'WRONG'} in float16: {result}."]
         if self.ok and error > self.tolerance / 3:
             lines.append("That is too close to the tolerance to be sure: confirm it on your GPU.")
+        if self.inputs.origin != "user":
+            lines.append(str(self.inputs))
         return lines + self.notes + ([f"Not seen: {'; '.join(self.unseen)}."] if self.unseen else [])
 
 
 @dataclass(frozen=True, repr=False)
 class Float16Report(Report):
-    """`parts` has one verdict, under an empty name, for a model that is no folder."""
+    """`parts` has one verdict, under an empty name, for a model that has no parts."""
 
     parts: dict[str, Verdict]
     runtime: str
@@ -90,9 +108,7 @@ class Float16Report(Report):
                 cause = part.causes[0]
                 title = f"{cause.kind.capitalize()} starts in {(cause.module or cause.name)[-60:]}"
                 first = list(part.trace).index(cause.name)
-            plot_errors(
-                list(part.trace.values()), part.tolerance, first, (f"{name}: " if name else "") + title
-            )
+            plot_errors(list(part.trace.values()), part.tolerance, first, prefixed(name, title))
 
     def _findings(self) -> list[str]:
         tolerance = percent(next(iter(self.parts.values())).tolerance)
@@ -100,8 +116,8 @@ class Float16Report(Report):
         for name, part in self.parts.items():
             first, *rest = part._findings()
             lines += [
-                (f"{name}: " if name else "") + first,
-                *(("  " if name else "") + line for line in rest),
+                prefixed(name, first),
+                *(f"  {line}" if name else line for line in rest),
             ]
         return lines
 
@@ -109,28 +125,40 @@ class Float16Report(Report):
         rows = [("cause", "operation", "where", "why")]
         for part in self.parts.values():
             for cause in part.causes[:_ROWS_SHOWN]:
-                where = (f"{cause.part}: " if cause.part else "") + (cause.module or cause.name)
+                where = prefixed(cause.part, cause.module or cause.name)
                 rows.append((cause.kind, cause.operation, where, cause.detail))
             if rest := part.causes[_ROWS_SHOWN:]:
                 rows.append(("", "", f"and {len(rest)} more, in .causes", ""))
         return rows
 
 
+@dataclass(frozen=True)
+class Repair:
+    """`changes` continue the sentence "The repair ...", and are empty for a model that needs none."""
+
+    model: Any
+    verdict: Verdict
+    changes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
-class Outcome(Report):
+class CommandReport(Report):
     """What `nbutils check` prints. Only a file has a `scan`, and only OpenVINO a device's comparisons."""
 
     verdict: Float16Report
+    is_file: bool
     scan: Any = None
     device: Any = None
     device_in_float32: Any = None
     diagnosis: str | None = None
     repair: str | None = None
     repaired_file: Path | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
     repaired_on_device: Any = None
     _json = (
-        *("ok", "verdict", "device", "device_in_float32", "diagnosis"),
-        *("repair", "repaired_file", "repaired_on_device"),
+        *("ok", "verdict", "scan", "device", "device_in_float32", "diagnosis"),
+        *("repair", "repaired_file", "left_out", "repaired_on_device"),
     )
 
     @property
@@ -143,7 +171,5 @@ class Outcome(Report):
         in_float32 = self.device_in_float32 and f"In float32: {self.device_in_float32}"
         repaired = self.repaired_on_device and f"Repaired: {self.repaired_on_device}"
         parts = (self.verdict, scan, self.device, in_float32, self.diagnosis, self.repair, repaired)
-        return "\n\n".join(str(part) for part in parts if part).splitlines()
-
-    def as_json(self) -> dict[str, Any]:
-        return (self.scan.as_json() if self.scan else {}) | super().as_json()
+        lines = "\n\n".join(str(part) for part in parts if part).splitlines()
+        return lines if self.is_file else [_CHECKED_AS[self.verdict.runtime], *lines]

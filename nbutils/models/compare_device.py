@@ -1,16 +1,17 @@
-"""Holds a device's results against the CPU's in float32."""
+"""Compares an OpenVINO model's outputs on a device with those on the CPU in float32."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
+import openvino as ov
+from nbutils.models.compare import compare_outputs, require_finite, require_values
 from nbutils.openvino import models
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Inputs, ModelSource, Sample
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
-from nbutils.report import Report, Rows, check_tolerance, percent, relative_error
+from nbutils.report import TOLERANCE, Report, Rows, check_tolerance, is_within, percent
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,7 +30,7 @@ class Comparison(Report):
 
     @property
     def ok(self) -> bool:
-        return math.isfinite(self.relative_error) and self.relative_error <= self.tolerance
+        return is_within(self.relative_error, self.tolerance)
 
     def _findings(self) -> list[str]:
         where, verdict = ", ".join(self.devices), "matches" if self.ok else "DIFFERS from"
@@ -41,11 +42,12 @@ class Comparison(Report):
 
 
 def _run(
-    model: ModelSource, samples: list[Sample], device: str, per_device: PerDevice | None, keep_state: bool
-) -> tuple[list[list[np.ndarray]], list[str]]:
-    """Lets go of the compiled model on return, so that only one is ever in memory."""
+    model: ov.Model, samples: list[Sample], device: str, per_device: PerDevice | None, keep_state: bool
+) -> tuple[list[dict[str, np.ndarray]], list[str]]:
+    """Frees the compiled model on return, so that only one is ever in memory."""
     compiled = compile_model(model, device, per_device)
-    return models.run_samples(compiled, samples, keep_state), execution_devices(compiled)
+    results = models.run_samples(compiled, samples, keep_state)
+    return [models.named_outputs(model, arrays) for arrays in results], execution_devices(compiled)
 
 
 def compare_to_cpu(
@@ -54,7 +56,7 @@ def compare_to_cpu(
     device: str,
     per_device: PerDevice | None = None,
     *,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     keep_state: bool = False,
 ) -> Comparison:
     """Runs `inputs` on `device` and on the CPU in float32, and reports the worst output."""
@@ -62,12 +64,9 @@ def compare_to_cpu(
     resolve_device(device)
     model = models.read_model(model)
     samples = models.read_inputs(model, inputs)
-    names = [models.port_name(port) for port in model.outputs]
     actual, devices = _run(model, samples, device, per_device, keep_state)
     expected, _ = _run(model, samples, "CPU", {"CPU": FLOAT32}, keep_state)
-    errors: dict[str, float] = {}
-    for got, wanted in zip(actual, expected, strict=True):
-        models.require_finite(model, wanted)
-        for name, output, reference in zip(names, got, wanted, strict=True):
-            errors[name] = max(errors.get(name, 0.0), relative_error(output, reference))
-    return Comparison(normalize_device(device), devices, errors, tolerance)
+    for reference in expected:
+        require_finite(reference)
+    require_values(array.size for outputs in expected for array in outputs.values())
+    return Comparison(normalize_device(device), devices, compare_outputs(actual, expected), tolerance)

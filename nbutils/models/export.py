@@ -1,15 +1,16 @@
-"""Converts a transformers model with optimum-intel, once."""
+"""Exports a transformers model or a diffusers pipeline to OpenVINO with optimum-intel, and caches it."""
 
 from pathlib import Path
 
 from nbutils.errors import InputError
 from nbutils.extras import check_versions, versions
+from nbutils.models.folder import ModelFolder, open_model
+from nbutils.models.kinds import EXPORTABLE, GRAPHS, Kind
 from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
-from nbutils.store.folders import file_sizes, is_export, read_json, revision, what_instead
-from nbutils.store.hub import SMALL_FILES, download, download_model, fetch_model, known_files, look_up
-from nbutils.store.names import Name, locate
+from nbutils.store.folders import file_sizes, revision
+from nbutils.store.names import Name
 
 _CLI = "optimum.commands.optimum_cli"
 _TASKS = {  # by how the name of the model's class ends
@@ -28,6 +29,29 @@ _TASKS = {  # by how the name of the model's class ends
 }
 
 
+def _export(source: ModelFolder, task: str, weight_format: str) -> Path:
+    check_versions("Exporting a model", "sana")
+    path = source.download_for_loading()
+    source.has_adapter()
+
+    def build(target: Path) -> None:
+        # Without a weight format, optimum quantizes a model of a billion parameters to int8.
+        options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
+        with ProgressBar(total=1, desc=f"Converting {source.name}"):
+            run_exporter(source.name, _CLI, "export", "openvino", "-m", path, *options, target)
+        for xml in target.glob("*/openvino_model.xml"):  # the parts of a diffusion pipeline
+            restore_frequencies_in(xml)
+
+    key = {
+        "source": source.name,
+        "revision": path.name if source.listing else revision(path, file_sizes(path)),
+        "task": task,
+        "weight_format": weight_format,
+        "libraries": versions(*LIBRARIES),
+    }
+    return cached(Path(source.name).name, key, build)
+
+
 def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Path:
     """The cached export of a hub id or a folder. `task` is optimum's, such as `"feature-extraction"`.
 
@@ -35,45 +59,18 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     """
     if weight_format not in ("fp32", "fp16", "int8"):
         raise InputError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
-    check_versions("Exporting a model", "sana")
-    name, source = locate(hub_id), fetch_model(hub_id).resolve()
-
-    def build(target: Path) -> None:
-        # Without a weight format, optimum quantizes a model of a billion parameters to int8.
-        options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
-        with ProgressBar(total=1, desc=f"Converting {name}"):
-            run_exporter(str(name), _CLI, "export", "openvino", "-m", source, *options, target)
-        for xml in target.glob("*/openvino_model.xml"):  # the parts of a diffusion pipeline
-            restore_frequencies_in(xml)
-
-    version = revision(source, file_sizes(source)) if isinstance(name, Path) else source.name
-    key = {"source": str(name), "revision": version, "task": task, "libraries": versions(*LIBRARIES)}
-    if weight_format != "fp32":
-        key["weight_format"] = weight_format
-    if (source / "model_index.json").exists():
-        key["frequencies"] = "float32"
-    return cached(Path(name).name, key, build)
+    return _export(open_model(hub_id, "export_model", (*EXPORTABLE, Kind.TIMM)), task, weight_format)
 
 
-def find_export(name: Name) -> Path:
-    """The folder or the hub model if it is an export already. Otherwise it is exported, once."""
-    folder = source = locate(name, ", nor an .xml or .onnx file")
-    if isinstance(folder, str):
-        listing = look_up(folder)
-        files = known_files(listing)
-        if is_export(files):
-            folder = download(listing, [*SMALL_FILES, "*.xml", "*openvino*.bin"])
-        elif "model_index.json" in files:
-            folder = source = download_model(listing, pipeline=True)
-        else:
-            folder = fetch_model(folder)
-    if is_export(files := file_sizes(folder)):
-        return folder
-    if "model_index.json" in files:
-        return export_model(source, "text-to-image", weight_format="fp16")
-    config = read_json(folder / "config.json") if "config.json" in files else {}
-    if not (classes := config.get("architectures")):
-        part = '; check a single part of one with runtime="pytorch"' if "_class_name" in config else ""
-        hint = part or what_instead(folder)
-        raise InputError(f"{name} holds no OpenVINO model, transformers model or diffusers pipeline{hint}")
-    return export_model(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)))
+def as_openvino(source: ModelFolder) -> ModelFolder:
+    """The folder itself if it holds graphs. Otherwise it is exported, once."""
+    if source.kind in GRAPHS:
+        source.download_for_loading()
+        return source
+    if source.kind is Kind.DIFFUSERS_PIPELINE:
+        path = _export(source, "text-to-image", "fp16")
+    elif classes := source.config.get("architectures"):
+        path = _export(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)), "fp32")
+    else:
+        raise InputError(f"the config.json of {source.name} names no architectures; give export_model a task")
+    return open_model(path, "OpenVINO", GRAPHS)

@@ -1,4 +1,4 @@
-"""Text, a photograph and a voice, through a model folder's own tokenizer or processor."""
+"""Generates text, image and audio inputs through a model's own tokenizer or processor."""
 
 from collections.abc import Set
 from functools import cached_property
@@ -15,6 +15,9 @@ _TEXTS = (
     "Translate to German: Water boils at 100 degrees, but on a high mountain it boils sooner, so the "
     "climbers' rice (which they had carried for three days) stayed hard!",
 )
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions")
+TEXT = "sample text, through its tokenizer"
 
 
 def photograph() -> Any:
@@ -24,15 +27,20 @@ def photograph() -> Any:
     return Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
 
 
+def as_pixels(image: Any) -> np.ndarray:
+    """A batch of one, from -1 to 1, as a VAE takes it."""
+    return np.ascontiguousarray(np.asarray(image, np.float32).transpose(2, 0, 1)[None]) / 127.5 - 1
+
+
 def _voice(rate: int) -> np.ndarray:
-    """Three seconds of hummed syllables, with a wandering pitch, pauses and a little noise."""
+    """Three seconds of hummed syllables, with a varying pitch, pauses and a little noise."""
     time = np.arange(3 * rate) / rate
     phase = 2 * np.pi * np.cumsum(130 + 30 * np.sin(3 * time)) / rate
     hum = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 25)) * np.sin(11 * time).clip(0)
     return (0.1 * hum + np.random.default_rng(0).normal(0, 0.002, time.size)).astype(np.float32)
 
 
-class Material:
+class InputGenerator:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
 
@@ -54,35 +62,44 @@ class Material:
         return read_json(self.folder / "config.json") if self.folder and self.has("config.json") else {}
 
     @cached_property
+    def tokenizer(self) -> Any:
+        return self._load("AutoTokenizer") if any(map(self.has, _TOKENIZER_FILES)) else None
+
+    @cached_property
     def tokens(self) -> list[list[int]]:
-        if not (self.has("tokenizer_config.json") or self.has("tokenizer.json")):
+        if self.tokenizer is None:
             return []
-        longest = self.config.get("max_position_embeddings") or 512
-        return self._load("AutoTokenizer")(list(_TEXTS), truncation=True, max_length=longest - 2)["input_ids"]
+        config = self.config.get("text_config") or self.config
+        limits = [self.tokenizer.model_max_length, *(config.get(key) for key in _LENGTH_KEYS), 512]
+        longest = int(min(limit for limit in limits if limit and limit > 2)) - 2  # room for a start token
+        return self.tokenizer(list(_TEXTS), truncation=True, max_length=longest)["input_ids"]
 
     def media(self, names: Set[str]) -> tuple[dict[str, np.ndarray], str]:
         if not (self.has("preprocessor_config.json") or self.has("processor_config.json")):
             return {}, ""
         if "pixel_values" in names:
-            made = self._load("AutoImageProcessor")(photograph(), return_tensors="np")
-            return dict(made), "a photograph, through its processor"
+            generated = self._load("AutoImageProcessor")(photograph(), return_tensors="np")
+            return dict(generated), "a photograph, through its processor"
         if not names & {"input_features", "input_values"}:
             return {}, ""
         extractor = self._load("AutoFeatureExtractor")
         rate = extractor.sampling_rate
-        made = extractor(_voice(rate), sampling_rate=rate, return_tensors="np", return_attention_mask=True)
-        return dict(made), "a synthetic voice, not real speech, through its processor"
+        generated = extractor(
+            _voice(rate), sampling_rate=rate, return_tensors="np", return_attention_mask=True
+        )
+        return dict(generated), "a synthetic voice, not real speech, through its processor"
 
-    def text(self, rows: list[list[int]], start: int = 0) -> dict[str, np.ndarray]:
-        """The tokens from `start` on, with those before it in the cache."""
-        length = max(map(len, rows))
-        padding = self.config.get("pad_token_id") or 0
-        ids = np.array([row + [padding] * (length - len(row)) for row in rows])[:, start:]
-        positions = np.arange(start, length)
+    def text(self, rows: list[list[int]], start: int = 0, *, side: str = "") -> dict[str, np.ndarray]:
+        """The tokens from `start` on, with those before it in the cache. It pads as the tokenizer does."""
+        length, is_left = max(map(len, rows)), (side or self.tokenizer.padding_side) == "left"
+        fills = (self.tokenizer.pad_token_id, self.config.get("pad_token_id"), self.tokenizer.eos_token_id, 0)
+        mask = np.array([np.arange(length) < len(row) for row in rows])[:, :: -1 if is_left else 1]
+        ids = np.full(mask.shape, next(fill for fill in fills if fill is not None), np.int64)
+        ids[mask] = np.concatenate(rows)
         return {
-            "input_ids": ids,
-            "attention_mask": np.array([np.arange(length) < len(row) for row in rows], np.int64),
-            "token_type_ids": np.zeros_like(ids),
-            "position_ids": np.broadcast_to(positions, ids.shape),
-            "cache_position": positions,
+            "input_ids": ids[:, start:],
+            "attention_mask": mask.astype(np.int64),
+            "token_type_ids": np.zeros_like(ids[:, start:]),
+            "position_ids": (mask.cumsum(1) - 1).clip(0)[:, start:],
+            "cache_position": np.arange(start, length),
         }

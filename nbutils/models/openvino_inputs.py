@@ -1,4 +1,4 @@
-"""Makes realistic inputs for the parts of an optimum-intel export, from its own tokenizer or processor."""
+"""Generates inputs for an OpenVINO model, or for each part of an optimum-intel export."""
 
 import inspect
 from functools import cached_property
@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import openvino as ov
 from nbutils.errors import InputError
-from nbutils.models.inputs import Material, photograph
+from nbutils.models.input_source import InputSource, generated_from
+from nbutils.models.inputs import TEXT, InputGenerator, as_pixels, photograph
 from nbutils.openvino.interpreter import in_float32
 from nbutils.openvino.models import Sample, port_name, read_inputs
 from nbutils.openvino.pipelines import load_pipeline, on_cpu_in_float32, record_inputs
@@ -43,12 +44,12 @@ def _guess(port: ov.Output) -> np.ndarray:
     return rng.integers(0, 256 if port.element_type == ov.Type.u8 else 2, shape)
 
 
-class Sampler(Material):
-    """Ask for an encoder's inputs first: its decoder gets what it puts out."""
+class OpenVINOInputs(InputGenerator):
+    """Ask for an encoder's inputs first: its decoder gets its output."""
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__(folder)
-        self.handed_on: dict[str, np.ndarray] = {}
+        self.from_earlier_parts: dict[str, np.ndarray] = {}
 
     @cached_property
     def _recorded(self) -> dict[str, list[Sample]]:
@@ -60,29 +61,28 @@ class Sampler(Material):
         pipeline.set_progress_bar_config(disable=True)
         side = getattr((pipeline.unet or pipeline.transformer).config, "sample_size", None)
         side = side * pipeline.vae_scale_factor if isinstance(side, int) else 1024
-        picture = photograph().resize((side, side))
+        image = photograph().resize((side, side))
         known = inspect.signature(pipeline.auto_model_class.__call__).parameters
-        wishes = {
+        options = {
             **dict.fromkeys(("height", "width"), side),
-            **dict.fromkeys(("image", "mask_image"), picture),
+            **dict.fromkeys(("image", "mask_image"), image),
             "num_inference_steps": 2 if "intermediate_timesteps" in known else 3,  # Sprint takes only two
             "use_resolution_binning": False,
             "generator": torch.Generator().manual_seed(0),
         }
         with on_cpu_in_float32(pipeline), record_inputs(pipeline) as recorded:
-            pipeline(_PROMPT, **{name: value for name, value in wishes.items() if name in known})
-        pixels = np.asarray(picture, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
-        return {"vae_encoder": [{"sample": pixels}]} | recorded
+            pipeline(_PROMPT, **{name: value for name, value in options.items() if name in known})
+        return {"vae_encoder": [{"sample": as_pixels(image)}]} | recorded
 
     def _texts(self, model: ov.Model, names: set[str]) -> list[Sample]:
         if "input_ids" not in names or not self.tokens:
             return []
         rows, start = self.tokens, self.config.get("decoder_start_token_id")
-        if "encoder_hidden_states" in self.handed_on and start is not None:
+        if "encoder_hidden_states" in self.from_earlier_parts and start is not None:
             rows = [row if row[0] == start else [start, *row] for row in rows]
         row, prompt = rows[0], len(rows[0]) - _CACHED_STEPS
         takes_past = any(name.startswith(_PAST) for name in names)
-        if takes_past and any(name.startswith(_PAST) for name in self.handed_on):
+        if takes_past and any(name.startswith(_PAST) for name in self.from_earlier_parts):
             return [self.text([row[: prompt + 1]], prompt)]
         if model.get_sinks():
             steps = (self.text([row[: end + 1]], end) for end in range(prompt, len(row)))
@@ -91,25 +91,26 @@ class Sampler(Material):
             return [self.text([row[:prompt]])]
         return [self.text([row]), self.text(rows)]  # the second has padding
 
-    def _hand_on(self, model: ov.Model, sample: Sample) -> None:
+    def _keep_outputs(self, model: ov.Model, sample: Sample) -> None:
         [outputs] = in_float32(model, [sample])
         for port, values in zip(model.outputs, outputs, strict=True):
-            self.handed_on |= {n.replace("present", _PAST): values for n in port.names if "present" in n}
+            self.from_earlier_parts |= {
+                n.replace("present", _PAST): values for n in port.names if "present" in n
+            }
         if "encoder_hidden_states" not in sample and "last_hidden_state" in model.outputs[0].names:
-            self.handed_on["encoder_hidden_states"] = outputs[0]
-            self.handed_on["encoder_attention_mask"] = np.ones(outputs[0].shape[:2], np.int64)
+            self.from_earlier_parts["encoder_hidden_states"] = outputs[0]
+            self.from_earlier_parts["encoder_attention_mask"] = np.ones(outputs[0].shape[:2], np.int64)
 
-    def samples(self, part: str, model: ov.Model) -> tuple[list[Sample], str]:
-        """Also says, in a sentence, where they come from."""
-        if self.has("model_index.json") and part in self._recorded:
+    def samples(self, part: str, model: ov.Model) -> tuple[list[Sample], InputSource]:
+        if self.has("model_index.json") and self.has(f"{part}/openvino_model.xml") and part in self._recorded:
             origin = "a photograph" if part == "vae_encoder" else "a few steps of the pipeline, on the CPU"
-            return read_inputs(model, self._recorded[part]), f"Inputs: {origin}."
+            return read_inputs(model, self._recorded[part]), generated_from(origin)
         ports = {port_name(port): port for port in model.inputs}
         media, origin = self.media({*ports})
         guessed: set[str] = set()
 
         def complete(text: Sample) -> Sample:
-            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.handed_on | media | text, {}
+            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.from_earlier_parts | media | text, {}
             for name, port in ports.items():
                 if name in known and port.partial_shape.rank == known[name].ndim:
                     sample[name] = _fitted(known[name], port)
@@ -122,14 +123,11 @@ class Sampler(Material):
 
         samples = list(map(complete, (texts := self._texts(model, {*ports})) or [{}]))
         has_past = any("present" in name for port in model.outputs for name in port.names)
-        if part == "encoder" or (has_past and not any(name.startswith(_PAST) for name in self.handed_on)):
-            self._hand_on(model, samples[0])
+        if part.rpartition("/")[2] == "encoder" or (
+            has_past and not any(name.startswith(_PAST) for name in self.from_earlier_parts)
+        ):
+            self._keep_outputs(model, samples[0])
             if texts and any(name.startswith(_PAST) for name in ports):
                 samples += map(complete, self._texts(model, {*ports}))
-        origins = [origin, ("sample text, through its tokenizer" if texts else "")]
-        origins.append("the encoder's output" if "encoder_hidden_states" in {*ports} - guessed else "")
-        if guessed:
-            origins.append(
-                f"GUESSED at random for {', '.join(sorted(guessed))}, so give real ones to be sure"
-            )
-        return samples, f"Inputs: {'; '.join(filter(None, origins))}."
+        encoded = "the encoder's output" if "encoder_hidden_states" in {*ports} - guessed else ""
+        return samples, generated_from(origin, TEXT if texts else "", encoded, guessed=guessed)

@@ -1,113 +1,122 @@
-"""Loads a transformers or diffusers model, makes its inputs, and writes it back."""
+"""Loads a transformers or diffusers model from its folder, and writes its weights back."""
 
 import importlib
-import inspect
-import json
-import shutil
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from nbutils.errors import InputError, RepairError, last_line
-from nbutils.models.inputs import Material, photograph
-from nbutils.models.pytorch_inputs import device_of
-from nbutils.store.folders import read_json, what_instead
-from nbutils.store.hub import SMALL_FILES
-from nbutils.store.writing import atomic_write
+from nbutils.errors import InputError, last_line
+from nbutils.models.arguments import describe_arguments
+from nbutils.models.files import USUAL_WEIGHTS, WEIGHTS_KEY, LeftOut
+from nbutils.models.folder import ModelFolder, open_model
+from nbutils.models.input_source import InputSource
+from nbutils.models.kinds import TRANSFORMERS, Kind
+from nbutils.models.pytorch_inputs import transformers_inputs
+from nbutils.models.save import write_json
+from nbutils.store.folders import check_safetensors, read_json
+from nbutils.store.names import Name
 
-_SIDE = 160  # pixels
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
-def load(folder: Path) -> torch.nn.Module:
-    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
-    library = "diffusers" if "_class_name" in config else "transformers"
-    name = config.get("_class_name") or next(iter(config.get("architectures") or []), None)
-    if not name:
-        hint = what_instead(folder)
-        raise InputError(f"{folder} holds no OpenVINO model, and no transformers or diffusers one{hint}")
+@dataclass(frozen=True)
+class LoadedModel:
+    """`model(**inputs)` has been seen to run."""
+
+    model: torch.nn.Module
+    inputs: dict[str, Any]
+    input_source: InputSource
+
+
+def _stored_tensors(files: list[Path]) -> dict[str, tuple[str, int]]:
+    """Each one's dtype and number of elements."""
+    import safetensors  # a plain module needs only torch
+
+    tensors: dict[str, tuple[str, int]] = {}
+    for path in (path for path in files if path.suffix == ".safetensors"):
+        check_safetensors(path)
+        with safetensors.safe_open(path, "numpy") as file:
+            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118, as it is no dict
+            tensors |= {key: (one.get_dtype(), math.prod(one.get_shape())) for key, one in slices.items()}
+    return tensors
+
+
+def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> Any:
+    """By default, a transformers model gets the dtype of its files, which may be wider than its config's."""
+    path, is_diffusers = source.download_for_loading(), source.kind is Kind.DIFFUSERS_MODEL
+    library = "diffusers" if is_diffusers else "transformers"
+    name = source.config.get("_class_name") or next(
+        iter(source.config.get("architectures") or []), "AutoModel"
+    )
     model_class: Any = getattr(importlib.import_module(library), str(name), None)
-    if torch.nn.Module not in getattr(model_class, "__mro__", ()):
+    if not (name == "AutoModel" or torch.nn.Module in getattr(model_class, "__mro__", ())):
         raise InputError(f"{library} has no model {name}, and remote code is not run: load it yourself")
-    if config.get("quantization_config"):
-        raise InputError(f"{folder} is quantized; give the model that it was made from")
+    source.has_adapter()
+    sizes: Counter[torch.dtype] = Counter()
+    for stored, size in _stored_tensors([path / file for file in source.weights]).values():
+        sizes[_FLOATS.get(stored, torch.float32)] += size
+    options = {"dtype": dtype or max(sizes, key=sizes.__getitem__, default=None), "trust_remote_code": False}
     try:
-        model, info = model_class.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
+        model, info = model_class.from_pretrained(
+            path, use_safetensors=True, output_loading_info=True, **({} if is_diffusers else options)
+        )
     except Exception as error:  # a damaged file raises whatever its parser does
-        raise InputError(f"{name} cannot load {folder}: {last_line(error)}") from None
+        raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
     if missing := sorted(info["missing_keys"]):
-        raise InputError(f"{folder} lacks weights of {name}, such as {missing[0]}")
+        raise InputError(f"{source.name} lacks weights of {name}, such as {missing[0]}")
     return model
 
 
-def is_autoencoder(model: torch.nn.Module) -> bool:
-    return all(hasattr(model, name) for name in ("encode", "decode", "register_to_config"))
+def load_saved(model: Any, folder: Path) -> Any:
+    """`model` as its own class loads it from `folder`, which may be a class of the user's."""
+    dtype = {} if hasattr(model, "register_to_config") else {"dtype": model.dtype}  # diffusers takes float32
+    return type(model).from_pretrained(folder, **dtype)
 
 
-def _encoded(vae: Any, pictures: torch.Tensor) -> torch.Tensor:
-    encoded = vae.encode(pictures.to(vae.device, vae.dtype), return_dict=False)[0]
-    return encoded if isinstance(encoded, torch.Tensor) else encoded.mode()
-
-
-def _for_autoencoder(vae: Any) -> dict[str, list[Any]]:
-    pixels = np.asarray(photograph().resize((_SIDE, _SIDE)), np.float32) / 127.5 - 1
-    picture = torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous()
-    with torch.no_grad():
-        latents = _encoded(vae, picture)
-    return {
-        "encode": [lambda model: _encoded(model, picture)],
-        "decode": [lambda model: model.decode(latents.to(model.dtype), return_dict=False)[0]],
+def load_model(name: Name, *, dtype: torch.dtype | None = None) -> LoadedModel:
+    """A transformers model from a hub id or a folder, on the CPU, with one sample of inputs for it."""
+    model = load_pretrained(source := open_model(name, "load_model", TRANSFORMERS), dtype)
+    [sample, *_], origin = transformers_inputs(model, source.path, guess=True)
+    tensors = {key: torch.tensor(value) for key, value in sample.items() if isinstance(value, np.ndarray)}
+    inputs = {
+        key: value.to(model.dtype) if value.is_floating_point() else value for key, value in tensors.items()
     }
-
-
-def _for_transformers(model: Any, folder: Path) -> tuple[list[dict[str, Any]], str]:
-    names, material = set(inspect.signature(model.forward).parameters), Material(folder)
-    media, origin = material.media(names)
-    start = getattr(model.config, "decoder_start_token_id", None)
-    samples = []
-    for rows in [material.tokens[:1], material.tokens][: 1 if media else 2] if material.tokens else [[]]:
-        sample: dict[str, Any] = {**media, "use_cache": False}
-        if rows and "input_ids" in names:
-            sample |= {name: material.text(rows)[name] for name in ("input_ids", "attention_mask")}
-        if rows and "decoder_input_ids" in names and start is not None:
-            sample["decoder_input_ids"] = material.text([[start, *row] for row in rows])["input_ids"]
-        samples.append({name: value for name, value in sample.items() if name in names})
-    has_text = any("input_ids" in name for name in samples[0])
-    return samples, "; ".join(
-        filter(None, [origin, ("sample text, through its tokenizer" if has_text else "")])
-    )
-
-
-def made_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, list[Any]], str]:
-    """By part. Also says where they come from."""
-    if is_autoencoder(model):
-        try:
-            return _for_autoencoder(model), f"a photograph at {_SIDE} px"
-        except (RuntimeError, ValueError, IndexError):  # it is for video or sound
-            pass
-    samples, origin = _for_transformers(model, folder)
-    if not origin:
-        names = ", ".join(list(inspect.signature(model.forward).parameters)[:4])
+    try:
+        with torch.no_grad():
+            model(**inputs)
+    except Exception as error:  # each architecture rejects inputs in its own way
         raise InputError(
-            f"no inputs can be made for {type(model).__name__}, as no tokenizer or processor suits it; "
-            f"give its arguments ({names}) as inputs, or as --inputs FILE.npz, written with numpy.savez"
-        )
-    return {"": samples}, origin
+            f"{source.name} fails on the generated inputs ({last_line(error)}), so load it yourself and give "
+            f"your own: {describe_arguments(model)}"
+        ) from None
+    return LoadedModel(model, inputs, origin)
 
 
-def save(model: Any, source: Path | None, target: Path, settings: dict[str, Any]) -> None:
-    """`settings` go into its config. The folder gets its name once it has loaded with the same weights."""
-    weights = model.state_dict()
-    with atomic_write(target, sum(parameter.nbytes for parameter in model.parameters())) as unfinished:
-        model.save_pretrained(unfinished)
-        config = unfinished / "config.json"
-        config.write_text(json.dumps(read_json(config) | settings, indent=2), encoding="utf-8")
-        for pattern in (*SMALL_FILES, "LICENSE*", "README*"):
-            for file in filter(Path.is_file, source.glob(pattern) if source else ()):
-                if not (file.name.endswith(".index.json") or (unfinished / file.name).exists()):
-                    shutil.copyfile(file, unfinished / file.name)
-        for name, loaded in type(model).from_pretrained(unfinished).state_dict().items():
-            if name not in weights or not torch.equal(
-                loaded.to(device_of(model)).float(), weights[name].float()
-            ):
-                raise RepairError(f"{name} has another value once from_pretrained has loaded it again")
+def write_pretrained(
+    model: Any, folder: Path, source: ModelFolder | None, changes: Mapping[str, Any]
+) -> list[LeftOut]:
+    """Writes the weights, and a config with `changes`. Returns the source's tensors that the model lacks."""
+    model.save_pretrained(folder)
+    if source is None:
+        config = read_json(folder / "config.json")
+        head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
+        if head is not None and head.weight is not model.get_input_embeddings().weight:
+            config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
+        write_json(folder / "config.json", config | dict(changes))
+        return []
+    for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used
+        if not USUAL_WEIGHTS.fullmatch(path.name):
+            path.unlink()
+    write_json(
+        folder / "config.json", {k: v for k, v in source.config.items() if k != WEIGHTS_KEY} | dict(changes)
+    )
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    kept = {key.removeprefix(prefix) for key in (*_stored_tensors([*folder.iterdir()]), *model.state_dict())}
+    stored = _stored_tensors([source.path / file for file in source.weights])
+    reason = f"tensors that {type(model).__name__} does not load under that name"
+    return [LeftOut(key, reason) for key in stored if key.removeprefix(prefix) not in kept]

@@ -1,4 +1,4 @@
-"""Reads a user's model and inputs, and says what is wrong with them."""
+"""Reads an OpenVINO model file and checks inputs against it, with errors that name the cause."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.errors import InputError, InputTypeError, UnavailableError, last_line
 from nbutils.openvino.devices import core
-from nbutils.store.folders import read_arrays, what_instead
+from nbutils.store.folders import read_arrays
 from nbutils.store.names import Name, as_path, as_text, where_to_look
 
 ModelSource: TypeAlias = ov.Model | Name
@@ -30,7 +30,12 @@ def read_model(model: ModelSource) -> ov.Model:
         )
     path = as_path(model)
     if not os.path.isfile(path):
-        hint = what_instead(path) if os.path.isdir(path) else where_to_look(as_text(model))
+        inside = (
+            [str(file) for kind in ("*.xml", "*.onnx") for file in sorted(path.glob(kind))][:3]
+            if os.path.isdir(path)
+            else []
+        )
+        hint = f"; did you mean {' or '.join(inside)}?" if inside else where_to_look(as_text(model))
         raise UnavailableError(f"there is no model file (.xml or .onnx) at '{as_text(model)}'{hint}")
     if path.suffix.lower() in _NO_GRAPHS:
         raise InputError(
@@ -171,9 +176,7 @@ def run_samples(
     return outputs
 
 
-def require_finite(model: ov.Model, reference: list[np.ndarray]) -> None:
-    for port, values in zip(model.outputs, reference, strict=True):
-        if np.isnan(values).any() or np.isposinf(values).any():
-            raise InputError(
-                f"output {port_name(port)!r} is not finite even on the CPU in float32; check the inputs"
-            )
+def named_outputs(model: ov.Model, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    names = [port_name(port) for port in model.outputs]  # the outputs of one node may share a name
+    unique = [f"{name}:{index}" if name in names[:index] else name for index, name in enumerate(names)]
+    return dict(zip(unique, arrays, strict=True))

@@ -1,6 +1,6 @@
 """Records the operations that torch runs, for the float16 check and both audits."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,17 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             tensors += tensors_in(value)
     return tensors
+
+
+def nested_tensors(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:
+    """The dense tensors in any object, such as a key-value cache."""
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided:
+            yield value
+    elif depth and not isinstance(value, torch.nn.Module | type):
+        inside = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+        for item in inside.values() if isinstance(inside, Mapping) else inside:
+            yield from nested_tensors(item, depth - 1)
 
 
 def reads_its_size(op: Any, kwargs: dict[str, Any]) -> bool:

@@ -100,14 +100,14 @@ def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str)
 
 def _from_hub(name: str) -> SanaSource:
     factors, note = _factors_of(name)
-    listing = hub.look_up(name, sizes=True)
-    if listing.absence:
+    listing = hub.look_up(name)
+    if listing.failure:
         if found := _in_local_caches(name):
-            why = f"Using the cached copy, because {listing.absence.partition(';')[0]}."
+            why = f"Using the cached copy, because {listing.failure.partition(';')[0]}."
             return SanaSource(name, *found, factors, f"{why} {note}")
         raise listing.unavailable()
-    indexes = [file for file in listing.sizes if ".safetensors.index." in file]  # they name the shards
-    with_indexes = hub.download(listing, indexes, revision=listing.revision) if indexes else None
+    indexes = [file for file in listing.sizes if ".safetensors.index." in file or file == "config.json"]
+    with_indexes = hub.download(name, indexes, listing.revision) if indexes else None
     files = select_files(name, listing.sizes, with_indexes)
     downloaded = [folder for folder in hub.snapshots(name) if folder.name == listing.revision]
     folder = next((folder for folder in downloaded if files.items() <= file_sizes(folder).items()), None)

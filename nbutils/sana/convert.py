@@ -58,7 +58,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
         raise UnavailableError(
             f"{source.name} is cached with other options or versions only, and the hub is out of reach"
         )
-    # The small files come first: they tell a Sana from a look-alike, and give the picture's size.
+    # The small files come first: they tell a Sana from a similar pipeline, and give the picture's size.
     small = [file for file in source.files if file.endswith(".json")]
     folder = source.folder or _download(source, small)
     configs = {file: read_json(folder / file) for file in small}
@@ -85,4 +85,4 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
 
 
 def _download(source: SanaSource, files: list[str]) -> Path:
-    return hub.download(hub.Listing(source.name), files, revision=source.revision)
+    return hub.download(source.name, files, source.revision)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nbutils.errors import InputError
-from nbutils.store.hub import indexed_shards
+from nbutils.models.files import graph_files, indexed_shards
+from nbutils.models.kinds import Kind, classify, refusal
+from nbutils.store.folders import read_json
 
 PARTS = ("text_encoder", "transformer", "vae")
 _REQUIRED = (
@@ -18,7 +20,7 @@ _VARIANTS = ("fp16", "bf16", None)  # the unnamed one is often float32, twice th
 
 
 def weights_of(part: str, files: Iterable[str], folder: Path | None) -> tuple[str | None, list[str]]:
-    """The first variant of a part's weights that is whole, and its files. No files if none is.
+    """The first variant of a part's weights that is complete, and its files. No files if none is.
 
     `folder` holds the indexes, if there are any.
     """
@@ -37,6 +39,10 @@ def weights_of(part: str, files: Iterable[str], folder: Path | None) -> tuple[st
 
 
 def select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:
+    config = read_json(folder / "config.json") if folder and "config.json" in sizes else {}
+    if Kind.DIFFUSERS_PIPELINE not in (kinds := classify(sizes, graph_files(folder, sizes), config)):
+        wrong_kind = refusal("Sana's converter", name, kinds[0], sizes)
+        raise InputError(f"{wrong_kind}. A Sana in diffusers' format has a name that ends in _diffusers")
     for file in _REQUIRED:
         if file not in sizes:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The conversion cache. An entry is whole or absent, whatever happens to the process that builds it."""
+"""The conversion cache. An entry is complete or absent, whatever happens to the process that builds it."""
 
 import errno
 import hashlib
@@ -21,7 +21,7 @@ from nbutils.store.folders import file_sizes
 from nbutils.store.names import as_path, as_text
 from nbutils.store.writing import atomic_write
 
-_MANIFEST = "nbutils-entry.json"
+MANIFEST = "nbutils-entry.json"
 _FORMAT = 1
 # Only names of this form are ever listed or deleted, so the cache can share a folder with other files.
 _ENTRY_NAME = re.compile(r"nbutils-compiled|nbutils-[\w.-]+-[0-9a-f]{16}")
@@ -76,7 +76,7 @@ def trim_compiled() -> None:
 
 def _key_if_complete(folder: Path) -> Mapping[str, Any] | None:
     try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads((folder / MANIFEST).read_bytes())
         is_complete = all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
         return manifest["key"] if is_complete else None
     except (OSError, ValueError, KeyError, TypeError):
@@ -89,7 +89,7 @@ def _lock(name: str) -> FileLock:
 
 
 def cached(label: str, key: Mapping[str, Any], build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills for `key`. It runs only when no whole entry exists."""
+    """The folder that `build` fills for `key`. It runs only when no complete entry exists."""
     digest = hashlib.sha256(json.dumps([_FORMAT, key], sort_keys=True).encode()).hexdigest()[:16]
     entry = cache_dir() / f"nbutils-{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)[:50]}-{digest}"
     trim_compiled()
@@ -129,14 +129,14 @@ def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], No
         _make_folder(folder)
         build(folder)
         manifest = json.dumps({"key": key, "files": file_sizes(folder)}, indent=1)
-        (folder / _MANIFEST).write_text(manifest, encoding="utf-8")
+        (folder / MANIFEST).write_text(manifest, encoding="utf-8")
 
 
 def list_entries(match: str = "") -> list[Entry]:
     """The entries whose name contains `match`, in any case."""
     entries, root = [], cache_dir()
-    for folder in sorted([*root.glob("nbutils-*"), *root.glob(".*partial-*/nbutils-*")]):
-        name = re.sub(r"\.partial-\d+$", "", folder.name)  # left by an interrupted removal or build
+    for folder in sorted([*root.glob("nbutils-*"), *root.glob(".partial-*/nbutils-*")]):
+        name = folder.name
         if _ENTRY_NAME.fullmatch(name) and folder.is_dir() and match.lower() in name.lower():
             path = root / folder.relative_to(root).parts[0]
             finished = path.name == name
@@ -155,8 +155,15 @@ def describe(match: str = "") -> str:
 
 
 def _remove(entry: Entry) -> None:
-    """Windows does not rename a folder whose files are open, so an entry that is in use stays whole."""
-    folder = entry.path.rename(entry.path.with_name(f"{entry.name}.partial-{time.time_ns()}"))
+    """Windows does not rename a folder whose files are open, so an entry that is in use stays intact."""
+    folder = entry.path
+    if entry.state != "unfinished":  # hidden first, so that an interrupted removal is listed as unfinished
+        (folder := cache_dir() / f".partial-{time.time_ns()}").mkdir()
+        try:
+            entry.path.rename(folder / entry.name)
+        except OSError:
+            folder.rmdir()
+            raise
     for file in folder.rglob("*"):
         if file.is_file() and not file.is_symlink():
             file.chmod(0o600)  # Windows cannot delete a read-only file

@@ -1,34 +1,21 @@
-"""Reads what any model's folder holds, and names a file that is damaged."""
+"""Lists a folder, and reads JSON, .npz and safetensors files with errors that name the file."""
 
 import hashlib
 import json
-import re
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from nbutils.errors import InputError
+
+_MAX_DEPTH = 50
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
     """By relative path. A part of a pipeline may be a link to a folder, which rglob does not enter."""
     found = {*folder.rglob("*"), *folder.glob("*/*")}
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
-
-
-def is_export(files: Collection[str]) -> bool:
-    pattern = r"(.+/)?openvino.*\.xml" if "model_index.json" in files else r"[^/]+\.xml"
-    return any(re.fullmatch(pattern, file) for file in files)
-
-
-def what_instead(folder: Path) -> str:
-    """Ends the error about a folder that holds no model of the kind that is needed."""
-    if (folder / "adapter_config.json").exists():
-        return "; it is an adapter, so merge it into its base model and save that"
-    found = [*folder.glob("*.xml"), *folder.glob("*.onnx"), *folder.glob("*/config.json")]
-    names = [str(path.parent if path.suffix == ".json" else path) for path in sorted(found)]
-    return f"; did you mean {' or '.join(names[:3])}?" if names else ""
 
 
 def revision(folder: Path, files: Iterable[str]) -> str:
@@ -39,12 +26,21 @@ def revision(folder: Path, files: Iterable[str]) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    too_deep = InputError(f"{path} is nested more than {_MAX_DEPTH} levels deep, which no model's file is")
     try:
         content = json.loads(path.read_bytes())  # from bytes, json copes with a BOM and with UTF-16
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object")
+    level: list[Any] = [content]
+    for _ in range(_MAX_DEPTH):  # libraries copy a config recursively, and fail long before json does
+        children = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for values in children for child in values if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
     return content
 
 
@@ -63,7 +59,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
 
 
 def check_safetensors(path: Path) -> None:
-    """The library holds the header against the file's size."""
+    """The library compares the header with the file's size."""
     import safetensors  # the cache needs no extra
 
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Writes files and folders whole or not at all."""
+"""Atomic writes: a file or a folder appears complete, or not at all."""
 
 import errno
 import gc
@@ -70,7 +70,7 @@ def atomic_write(
     Files made beside that path come along, and first. `nbytes` is the size, where it is known.
     An error names `shown`, if that is given.
     """
-    # A checksum stands for the name, because Windows limits the length of a whole path.
+    # A checksum stands for the name, because Windows limits the length of a full path.
     parent, prefix = _nearest_existing(target), f".partial-{zlib.crc32(os.fsencode(target.name)):08x}-"
     for leftover in parent.glob(f"{prefix}[0-9]*-*"):  # of a process that was killed outright
         if not psutil.pid_exists(int(leftover.name.removeprefix(prefix).partition("-")[0])):
@@ -82,6 +82,10 @@ def atomic_write(
         hidden.mkdir()  # not by tempfile, whose private rights Windows would pass on to the result
         yield hidden / target.name
         for path in filter(Path.is_file, hidden.rglob("*")):
+            with suppress(OSError):  # some network drives refuse it
+                path.chmod(
+                    hidden.stat().st_mode & 0o666
+                )  # as the umask says; safetensors makes files private
             _retry_if_in_use(_sync, path)
         target.parent.mkdir(parents=True, exist_ok=True)
         for path in sorted(hidden.iterdir(), key=lambda path: path.name == target.name):

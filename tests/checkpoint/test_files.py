@@ -97,9 +97,6 @@ def test_an_index_and_a_single_file_that_do_not_conflict(sharded, llama, tmp_pat
 
 
 def test_pickles_only(llama, refuses):
-    (llama / "2_Dense").mkdir()
-    (llama / "2_Dense" / "pytorch_model.bin").touch()
-    refuses(llama, "2_Dense has no model.safetensors")
     (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
     refuses(llama, r"only pickled weights \(pytorch_model.bin\)")
 
@@ -114,7 +111,7 @@ def test_bad_config(llama, refuses):
         config.write_text(text)
         refuses(llama, cause)
     config.rename(llama / "adapter_config.json")
-    refuses(llama, "no config.json.*adapter")
+    refuses(llama, "a peft adapter; merge it")
 
 
 def test_already_quantized(llama, tmp_path, refuses):
@@ -220,7 +217,7 @@ def signalled_halfway(source, target, number):
         from nbutils.__main__ import main
         from nbutils.checkpoint import convert
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        convert._write_companions = lambda *_: signal.raise_signal({int(number)})
+        convert.write_json = lambda *_: signal.raise_signal({int(number)})
         sys.exit(main(sys.argv[1:]))
     """
     return python("-c", code, "int8", source, target)
@@ -239,19 +236,6 @@ def test_the_next_run_clears_what_a_killed_one_left(llama, tmp_path, target):
     assert not target.exists() and len(list(tmp_path.glob(".*partial*"))) == 1
     nbutils.convert_checkpoint(llama, target)
     assert set(tmp_path.iterdir()) == {llama, target.parent}
-
-
-def test_companions_come_along_and_other_weights_do_not(llama, target):
-    wanted = ["spiece.model", "merges.txt", "chat_template.jinja", "LICENSE", "1_Pooling/config.json"]
-    unwanted = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors"]
-    for name in [*wanted, *unwanted, "._config.json", "onnx/config.json", "checkpoint-9/config.json"]:
-        (llama / name).parent.mkdir(exist_ok=True)
-        (llama / name).write_text(name)
-    before = contents(llama)
-    after = contents(nbutils.convert_checkpoint(llama, target).target)
-    copied = {*wanted, "tokenizer.json", "generation_config.json"}
-    assert set(after) == {*copied, "config.json", "model.safetensors"}
-    assert all(after[name] == before[name] for name in copied) and contents(llama) == before
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -287,7 +271,7 @@ def test_the_hub(sharded, tmp_path, target, monkeypatch):
 
         hub.status, hub.downloaded[:] = 200, []
         (sharded / INDEX).unlink()
-        with pytest.raises(ValueError, match="pickled weights are never read"):
+        with pytest.raises(ValueError, match="no index to say which"):
             nbutils.convert_checkpoint("some/pickles", tmp_path / "no")
         hub.folder = target
         with pytest.raises(ValueError, match="already quantized"):

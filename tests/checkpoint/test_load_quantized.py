@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as tf
 from nbutils.__main__ import main
-from nbutils.checkpoint import stored
+from nbutils.checkpoint import lazy_tensors
 from nbutils.checkpoint.weight import QuantizedWeight
 from nbutils.kernels.int8.packed import Packed
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -53,7 +53,7 @@ def stock(converted):
 )
 @every_device
 def test_it_is_the_model_that_transformers_loads(device, kind, options, tmp_path, target, monkeypatch):
-    monkeypatch.setattr(stored, "_BLOCK", 1000)
+    monkeypatch.setattr(lazy_tensors, "_BLOCK", 1000)
     original = saved(kind, tmp_path / "source", max_shard_size="200KB")
     report = nbutils.convert_checkpoint(tmp_path / "source", target, **options)
     model, stock = load(target, device=device), type(original).from_pretrained(target).to(device)
@@ -175,6 +175,16 @@ def test_lora_gets_the_same_gradients(device, converted, stock):
     assert relative_error(gradients(load(converted, device=device)), gradients(floats.to(device))) < 1e-4
 
 
+def test_layers_that_the_original_never_loaded_are_only_named(llama, target):
+    edit_json(llama / "config.json", num_hidden_layers=1)
+    nbutils.convert_checkpoint(llama, target)
+    with pytest.warns(UserWarning, match=r"does not use model\.layers\.1"):
+        assert (
+            relative_error(outputs(load(target)), outputs(tf.AutoModelForCausalLM.from_pretrained(llama)))
+            < 0.02
+        )
+
+
 def test_from_the_hub(converted, stock, tmp_path, monkeypatch):
     with serving(converted, tmp_path, monkeypatch):
         assert relative_error(outputs(load("some/int8")), outputs(stock)) < 1e-5
@@ -216,6 +226,13 @@ def test_a_folder_that_we_did_not_write_is_refused(converted, tmp_path_factory):
     refused("damaged", quantization_config=weights(num_bits=4))
     refused("damaged", quantization_config=None)
     refused(r"is \[64, 96\] in .* needs \[64, 128\]", intermediate_size=128)
+    refused(r"has model.layers.1.* which the LlamaForCausalLM of its config.json lacks", num_hidden_layers=1)
+    refused(f"has {LAYER}.bias", lambda found: found | {f"{LAYER}.bias": torch.ones(96)})
+    for value in (torch.nan, torch.inf):
+        refused(
+            "scale holds NaN",
+            lambda found, value=value: found[f"{LAYER}.weight_scale"][-1].fill_(value) is None,
+        )
     refused("another tool", quantization_config=weights(symmetric=False))
     refused("another tool", quantization_config={"quant_method": "gptq", "bits": 4})
     refused("another tool", lambda found: found | {f"{LAYER}.weight_zero_point": torch.zeros(96, 1)})

@@ -10,8 +10,10 @@ import torch
 import transformers as tf
 from nbutils.checkpoint import layers, plan, skeleton
 from nbutils.checkpoint.loading_rules import LoadingRules
-from nbutils.checkpoint.source import open_source
+from nbutils.checkpoint.source import read_checkpoint
 from nbutils.checkpoint.tensor_files import read_header
+from nbutils.models.folder import open_model
+from nbutils.models.kinds import Kind
 
 from tests.checkpoint.models import DECODER, IDS, edit_json, edit_tensors, outputs, relative_error, saved
 from tests.helpers import TRANSFORMERS, from_hub, python
@@ -237,9 +239,10 @@ def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monke
 @pytest.mark.parametrize("auto", [tf.AutoModel, tf.AutoModelForCausalLM], ids=["base", "head"])
 def test_names_alone_agree_with_transformers(kind, auto, tmp_path):
     auto.from_config(tf.AutoConfig.for_model(kind, **DECODER)).save_pretrained(tmp_path)
-    source = open_source(tmp_path)
+    source = read_checkpoint(open_model(tmp_path, "", [*Kind]))
     quick, asked = (
-        find(source.config, source.tensors) for find in (plan.find_layers, skeleton.layers_from_skeleton)
+        find(source.folder.config, source.tensors)
+        for find in (plan.find_layers, skeleton.layers_from_skeleton)
     )
     assert quick.linear and quick == dataclasses.replace(asked, other_linear=())
 

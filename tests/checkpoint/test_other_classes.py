@@ -61,6 +61,24 @@ def test_a_tower_was_wrong_while_only_the_whole_was_described(tmp_path, target):
     )
 
 
+@pytest.mark.parametrize(
+    ("kind", "tower"),
+    [("clip", "CLIPTextModel"), ("siglip", "SiglipVisionModel"), ("qwen3.5", "Qwen3_5TextModel")],
+)
+def test_once_transformers_has_saved_it_again_it_is_right_or_an_error(kind, tower, tmp_path, target):
+    whole = type(saved(kind, tmp_path / "source"))
+    nbutils.convert_checkpoint(tmp_path / "source", target)
+    whole.from_pretrained(target).save_pretrained(tmp_path / "floats")
+    for model_class in (whole, getattr(tf, tower)):
+        assert worst_weight(model_class.from_pretrained(target), tmp_path / "source") < 0.01
+        try:
+            model = model_class.from_pretrained(tmp_path / "floats")
+        except (AttributeError, ValueError, RuntimeError):
+            assert TRANSFORMERS <= (5, 15)  # later releases remove the towers' descriptions
+        else:
+            assert worst_weight(model, tmp_path / "source") < 0.01
+
+
 def test_towers_with_the_same_layer_names_and_different_fates(tmp_path, target):
     config = tf.CLIPConfig(text_config=TEXT | {"intermediate_size": 128}, vision_config=VISION)
     tf.CLIPModel(config).save_pretrained(tmp_path / "source")

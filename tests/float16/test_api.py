@@ -11,7 +11,7 @@ import openvino.opset13 as ops
 import pytest
 import torch
 from nbutils import RepairError, check_float16, repair_float16
-from nbutils.report import relative_error
+from nbutils.models.compare import relative_error
 
 from tests.float16.cases import CASES, WRONG, converted
 from tests.helpers import X, graph, overflowing_model, run_in_float32
@@ -90,11 +90,17 @@ def test_a_refusal_names_the_node_and_writes_nothing(tmp_path):
 
 
 def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
-    assert "GUESSED at random for x" in str(check_float16(overflowing_model()))
+    guessed = check_float16(overflowing_model())
+    assert "GUESSED at random for x" in str(guessed)
+    assert guessed.as_json()["parts"][""]["inputs"] == {
+        "origin": "guessed",
+        "generated": [],
+        "guessed": ["x"],
+    }
     np.savez(tmp_path / "x.npz", **X)
     report = check_float16(overflowing_model(), f' "{tmp_path / "x.npz"}" ')
     assert not report.ok
-    assert "GUESSED" not in str(report)
+    assert report.parts[""].inputs.origin == "user"
 
 
 @pytest.mark.parametrize("call", [check_float16, repair_float16])
@@ -104,12 +110,12 @@ def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
         (["none.xml"], {}, "no model file"),
         (["no such/thing/here"], {}, "not a folder or a hub id"),
         (["some/model"], {}, "HF_HUB_OFFLINE"),
-        (["."], {}, "holds no OpenVINO model"),
-        (["."], {"runtime": "openvino"}, "holds no OpenVINO model"),
+        (["."], {}, "no config.json, and no .xml or .onnx model"),
+        (["."], {"runtime": "openvino"}, "no config.json, and no .xml or .onnx model"),
         ([3], {}, "not int"),
         ([overflowing_model(), {"y": 1}], {}, "unknown input 'y'"),
         ([overflowing_model(), X], {"tolerance": -1}, "tolerance"),
-        ([graph(ops.sqrt), {"x": -X["x"]}], {}, "not finite even on the CPU"),
+        ([graph(ops.sqrt), {"x": -X["x"]}], {}, "not finite even in float32"),
     ],
 )
 def test_a_mistake_is_one_line_in_a_notebook(call, arguments, options, cause, tmp_path, monkeypatch):
@@ -131,7 +137,7 @@ def test_a_bug_keeps_its_traceback(monkeypatch):
     [
         ("lora/adapter_config.json", "{}", "lora", "pytorch", "merge it into its base model"),
         ("lora/adapter_config.json", "{}", "lora", "openvino", "merge it into its base model"),
-        ("export/model.onnx", "", "export", "openvino", "did you mean export.model.onnx"),
+        ("export/model.onnx", "", "export", "openvino", "cannot read .*model.onnx"),
         ("vae/config.json", '{"_class_name": "AutoencoderKL"}', "vae", "openvino", 'runtime="pytorch"'),
         ("run/model.safetensors", "", "run/model.safetensors", "openvino", "holds no graph"),
     ],

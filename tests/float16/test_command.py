@@ -45,22 +45,27 @@ def test_exit_status(check):
 def test_repair_and_json(check):
     status, text, _ = check("model.xml --inputs hot.npz --repair out.xml --device CPU --json")
     result = json.loads(text)
-    assert (status, result["ok"], result["scale_factor"], result["repaired_file"]) == (1, False, 4, "out.xml")
-    assert result["hot"][0]["name"] == "grow"
+    assert (status, result["ok"], result["scan"]["scale_factor"], result["repaired_file"]) == (
+        1,
+        False,
+        4,
+        "out.xml",
+    )
+    assert result["scan"]["hot"][0]["name"] == "grow"
     assert result["repaired_on_device"]["ok"]
     assert check("out.xml --inputs hot.npz")[0] == 0
 
 
-def test_the_status_follows_the_verdict_and_the_json_keeps_its_keys(check):
+def test_the_status_follows_the_verdict_and_not_the_scan(check):
     model, inputs = converted("std_pool")
     ov.save_model(model, "pool.xml")
     np.savez("pool.npz", inputs[0])
     status, text, _ = check("pool.xml --inputs pool.npz --json")
     result = json.loads(text)
-    assert (status, result["ok"], result["hot"]) == (1, False, [])
+    assert (status, result["ok"], result["scan"]["hot"]) == (1, False, [])
     assert result["verdict"]["causes"][0]["kind"] == "rounding"
     assert set(result) - {"verdict"} == {
-        *("ok", "hot", "peak", "scale_factor", "stamped_factor", "covered", "unseen", "device"),
+        *("ok", "scan", "device", "left_out"),
         *("device_in_float32", "diagnosis", "repair", "repaired_file", "repaired_on_device"),
     }
 
@@ -80,7 +85,7 @@ def test_onnx(check):
     module[0].weight.data = 1000 * torch.rand(8, 8, generator=torch.Generator().manual_seed(0))
     torch.onnx.export(module, (torch.ones(1, 8),), "model.onnx", input_names=["x"], dynamo=False)
     status, text, _ = check("model.onnx --inputs hot.npz --repair out.xml --json")
-    assert (status, json.loads(text)["hot"][0]["module"]) == (1, "0")
+    assert (status, json.loads(text)["scan"]["hot"][0]["module"]) == (1, "0")
     assert check("out.xml --inputs hot.npz")[0] == 0
 
 

@@ -6,8 +6,8 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 import torch
+from nbutils.models.compare import relative_error
 from nbutils.models.compare_device import Comparison
-from nbutils.report import relative_error
 
 from tests.helpers import X, overflowing_model
 
@@ -62,7 +62,7 @@ def test_bad_inputs_are_refused_with_the_expected_ones(inputs, cause):
 
 def test_a_model_that_is_broken_on_the_cpu_is_not_blamed_on_the_device():
     x = ops.parameter([1, 8], np.float32, name="x")
-    with pytest.raises(ValueError, match="even on the CPU"):
+    with pytest.raises(ValueError, match="even in float32"):
         nbutils.compare_to_cpu(ov.Model([ops.sqrt(ops.negative(x))], [x]), X, "CPU")
 
 

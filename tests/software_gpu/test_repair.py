@@ -100,6 +100,6 @@ def test_check_tries_float32_when_the_scan_is_clean(tmp_path, capsys):
     x = ops.parameter([1, 8], np.float32, name="x")
     cancelling = ov.Model([ops.subtract(x, ops.floor(x))], [x])  # float16 has no fractions at 4,000
     status, result = check_on_gpu(cancelling, {"x": np.full((1, 8), 4000.5, np.float32)}, tmp_path, capsys)
-    assert (status, result["hot"], result["device"]["ok"]) == (1, [], False)
+    assert (status, result["scan"]["hot"], result["device"]["ok"]) == (1, [], False)
     assert result["device_in_float32"]["ok"]
     assert "the cause is precision" in result["diagnosis"]

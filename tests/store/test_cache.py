@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 from nbutils.__main__ import main
@@ -125,13 +126,14 @@ def test_compiled_models_stay_within_their_limit_and_the_least_recently_used_go(
         cache.trim_compiled()
 
 
-@pytest.mark.parametrize("leftover", ["{0}.partial-12", ".{0}.nbutils-partial-12-0badf00d/{0}"])
-def test_entries_and_leftovers_of_earlier_releases_are_still_known(empty_cache, leftover):
-    entry = empty_cache / "nbutils-model-b9af626e525fa7ae"
-    (empty_cache / leftover.format(entry.name)).mkdir(parents=True)
+def test_an_interrupted_removal_is_listed_and_cleared(empty_cache, monkeypatch):
+    cache.cached("model", KEY, build)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache.shutil, "rmtree", Mock(side_effect=KeyboardInterrupt))
+        cache.clear()
     assert states() == ["unfinished"]
-    assert cache.cached("model", KEY, build) == entry and states() == ["ready"]
-    assert [path for path in empty_cache.iterdir() if path.is_dir()] == [entry]
+    cache.clear()
+    assert not [path for path in empty_cache.iterdir() if path.is_dir()]
 
 
 def test_the_command_lists_and_clears_only_its_own_folders(empty_cache, capsys):

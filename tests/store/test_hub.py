@@ -5,7 +5,8 @@ import socket
 import huggingface_hub
 import nbutils
 import pytest
-from nbutils.models import export
+from nbutils.models.folder import open_model
+from nbutils.models.kinds import Kind
 from nbutils.store import hub
 
 from tests.helpers import MINI
@@ -49,12 +50,6 @@ def test_it_takes_no_pickles_or_code_and_then_needs_no_hub(served, monkeypatch):
         nbutils.fetch_model("other/model")
 
 
-def test_offline_a_file_that_was_never_fetched_does_not_hide_the_rest(served):
-    (served.folder / "README.md").write_text("a card")
-    folder = nbutils.fetch_model("some/model")
-    assert hub.download(hub.Listing("some/model", absence="it is offline"), ["*"]) == folder
-
-
 def test_a_mirror_that_lists_a_model_but_serves_no_tree(served):
     served.tree_status = 404
     folder = nbutils.fetch_model("some/model")
@@ -94,23 +89,22 @@ def test_shards_are_those_that_the_index_names(served):
 
 def test_an_index_cannot_bring_a_pickle(served):
     shard(served.folder, [SHARDS[0], "pytorch_model.bin"])
-    with pytest.raises(ValueError, match="pickled ones are not read"):
+    with pytest.raises(ValueError, match="not a safetensors file"):
         nbutils.fetch_model("some/model")
     assert weights(served.downloaded) == []
 
 
 @pytest.mark.usefixtures("empty_cache")
-def test_the_shards_of_a_pipelines_part(served, tmp_path, monkeypatch):
+def test_the_shards_of_a_pipelines_part(served, tmp_path):
     served.folder = shutil.copytree(MINI / "sana", tmp_path / "pipeline")
     shard(served.folder / "text_encoder")
     expected = [f"text_encoder/{name}" for name in SHARDS]
     expected += [f"{part}/diffusion_pytorch_model.safetensors" for part in ("transformer", "vae")]
     assert weights(nbutils.find_sana("some/sana").files) == expected and not weights(served.downloaded)
-    monkeypatch.setattr(export, "export_model", lambda source, *_, **__: source)
-    folder = export.find_export("some/sana")
+    folder = open_model("some/sana", "", [*Kind]).download_for_loading()
     assert weights(served.downloaded) == expected
     served.status = 503
-    assert export.find_export("some/sana") == folder
+    assert open_model("some/sana", "", [*Kind]).download_for_loading() == folder
     assert (
         weights(nbutils.find_sana("some/sana").files) == weights(nbutils.find_sana(folder).files) == expected
     )
@@ -141,7 +135,7 @@ def test_refusals(served, tmp_path):
         with pytest.raises(FileNotFoundError, match="not a folder or a hub id"):
             nbutils.fetch_model(name)
     (served.folder / "model.safetensors").unlink()
-    with pytest.raises(ValueError, match="pickled ones are not read"):
+    with pytest.raises(ValueError, match="only pickled weights"):
         nbutils.fetch_model("some/pickles")
     served.status = 401
     with pytest.raises(FileNotFoundError, match="hf auth login"):

@@ -8,21 +8,15 @@ from typing import Any
 
 from nbutils.audit.shapes.buckets import Size, propose
 from nbutils.audit.shapes.report import Source
+from nbutils.models.arguments import flatten
 
 Layout = dict[str, tuple[Size, str]]  # each input's shape and dtype
 
 
-def layout_of(value: Any, name: str = "") -> Layout:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return {name or "inputs": (tuple(value.shape), str(value.dtype))}
-    value = vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else value
-    if isinstance(value, Mapping):
-        inside = [(f"{name}.{key}" if name else str(key), item) for key, item in value.items()]
-    elif isinstance(value, list | tuple):
-        inside = [(f"{name or 'inputs'}[{index}]", item) for index, item in enumerate(value)]
-    else:
-        return {}
-    return {key: form for path, item in inside for key, form in layout_of(item, path).items()}
+def layout_of(inputs: Any) -> Layout:
+    leaves = flatten(inputs, "" if isinstance(inputs, Mapping) or is_dataclass(inputs) else "inputs")
+    arrays = {name: leaf for name, leaf in leaves if hasattr(leaf, "shape") and hasattr(leaf, "dtype")}
+    return {name: (tuple(array.shape), str(array.dtype)) for name, array in arrays.items()}
 
 
 def _varying(layouts: list[Layout]) -> Iterator[tuple[str, tuple[int, ...], list[Any], list[int]]]:

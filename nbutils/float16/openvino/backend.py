@@ -1,100 +1,172 @@
-"""The verdict and the repair for an OpenVINO model, a file, a folder or a hub id."""
+"""The OpenVINO back end of the float16 pipeline: an `ov.Model`, a file, or the graphs in a folder."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import openvino as ov
-from nbutils.errors import InputError, RepairError
-from nbutils.float16.limits import SAME_FUNCTION
+from nbutils.errors import InputError, RepairError, UnavailableError
 from nbutils.float16.openvino.check import check_model
-from nbutils.float16.openvino.parts import Part, check_target, find_parts, folder_of, writing
+from nbutils.float16.openvino.overflow import find_overflow
 from nbutils.float16.openvino.release import release_warning
-from nbutils.float16.openvino.repair import Repair, repair_model
-from nbutils.float16.report import Float16Report
-from nbutils.openvino.devices import core
+from nbutils.float16.openvino.repair import repair_model
+from nbutils.float16.options import Options
+from nbutils.float16.report import CommandReport, Repair, Verdict
+from nbutils.models.compare import compare_outputs
+from nbutils.models.compare_device import Comparison, compare_to_cpu
+from nbutils.models.export import as_openvino
+from nbutils.models.files import LeftOut
+from nbutils.models.folder import ModelFolder
+from nbutils.models.openvino_parts import folder_parts, single_part
+from nbutils.models.save import check_outside, save_file, save_folder
+from nbutils.openvino.config import FLOAT32, PerDevice
+from nbutils.openvino.devices import core, resolve_device
 from nbutils.openvino.interpreter import in_float32
-from nbutils.openvino.models import ModelSource
-from nbutils.report import percent, relative_error
+from nbutils.openvino.models import expected_inputs, named_outputs, read_model
+from nbutils.openvino.strings import family
+from nbutils.report import prefixed
 from nbutils.store.exporting import ProgressBar
+from nbutils.store.writing import check_new
 
-_RECORD = ["nbutils", "float16_repair"]
-
-
-def _with_progress(parts: list[Part], verb: str) -> Iterator[Part]:
-    yield from ProgressBar(parts, desc=verb, unit="part", disable=len(parts) == 1)
+_REPAIR_KEY = ["nbutils", "float16_repair"]  # in a model's runtime info
 
 
-def check_parts(parts: list[Part], tolerance: float) -> Float16Report:
-    verdicts = {}
-    for part in _with_progress(parts, "Checking"):
-        verdict = check_model(part.model, part.samples, tolerance, part.keep_state)
-        notes = ([part.origin] if part.origin else []) + verdict.notes + release_warning()
-        if part.model.has_rt_info(_RECORD):
-            notes.append(f"A repair {part.model.get_rt_info(_RECORD).astype(str)}.")
-        causes = [replace(cause, part=part.name) for cause in verdict.causes]
-        verdicts[part.name] = replace(verdict, causes=causes, notes=notes)
-    return Float16Report(verdicts, "openvino", "An emulation on the CPU of OpenVINO's GPU plugin")
+class OpenVINOBackend:
+    runtime, where = "openvino", "emulated on the CPU"
+    method = "An emulation on the CPU of OpenVINO's GPU plugin"
 
+    def __init__(self, source: Any, inputs: Any, options: Options) -> None:
+        options.refuse("OpenVINO", "keep_float32", "unused")
+        if options.device is not None:
+            resolve_device(options.device)
+        self.options, self.source, self.folder = options, source, None
+        if isinstance(source, ModelFolder):
+            self.folder = as_openvino(source)
+            self.parts = folder_parts(self.folder, inputs, options.keep_state)
+        elif inputs is None and options.needs_inputs:
+            expected = expected_inputs(read_model(source))
+            raise InputError(f"give --inputs FILE.npz, written with numpy.savez: {expected}")
+        else:
+            self.parts = {"": single_part(source, inputs, options.keep_state)}
+        self.inputs = {name: part.inputs for name, part in self.parts.items()}
+        self.saved_suffix = "" if self.folder else ".xml"
 
-def _cured(part: Part, tolerance: float) -> Repair:
-    try:
-        repair = repair_model(part.model, part.samples, tolerance, part.keep_state)
-    except RepairError as error:
-        raise RepairError((f"{part.name}: " if part.name else "") + str(error)) from None
-    if repair.changes:
-        repair.model.set_rt_info(", and ".join(repair.changes), _RECORD)
-    return repair
-
-
-def _summary(part: Part, repair: Repair, saved: Path | None) -> str:
-    """Compares the repair, or the file that it was saved in, with the original."""
-    prefix, error = (f"{part.name}: " if part.name else ""), percent(repair.verdict.relative_error)
-    guessed = f" {part.origin}" if "GUESSED" in part.origin else ""
-    if not repair.changes:
-        return f"{prefix}Needs no repair: it is {error} off in emulated float16.{guessed}"
-    # Windows cannot rename or delete a file that is mapped.
-    result = core().read_model(saved, config={"ENABLE_MMAP": False}) if saved else repair.model
-    ours, theirs = (in_float32(model, part.samples, part.keep_state) for model in (result, part.model))
-    change = max(max(map(relative_error, *pair)) for pair in zip(ours, theirs, strict=True))
-    if change > SAME_FUNCTION:
-        raise RepairError(
-            f"{prefix}cannot repair this model without changing it by {percent(change)} in float32; "
-            "compile it with INFERENCE_PRECISION_HINT=f32"
+    def check(self, part: str) -> Verdict:
+        model, samples, keep_state = (
+            self.parts[part].model,
+            self.parts[part].samples,
+            self.parts[part].keep_state,
         )
-    likeness = f"is within {change:.0e} of the original" if change else "equals the original"
-    subject = "Loaded again, it" if saved else "It"
-    return (
-        f"{prefix}The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, "
-        f"and is {error} off in emulated float16.{guessed}"
-    )
+        verdict = check_model(model, samples, self.options.tolerance, keep_state)
+        notes = verdict.notes + release_warning()
+        if model.has_rt_info(_REPAIR_KEY):
+            notes.append(f"A repair {model.get_rt_info(_REPAIR_KEY).astype(str)}.")
+        return replace(verdict, notes=notes)
 
+    def check_target(self, target: Path | None) -> None:
+        if target is None:
+            if len(self.parts) > 1:
+                count = f"{self.source.name} has {len(self.parts)} parts"
+                raise InputError(f"{count}, so name a new folder for them with save_to=")
+        elif self.folder:
+            if target.suffix == ".xml":
+                raise InputError(f"the repair of a folder is a new folder, which {target} is not")
+            check_outside(target, self.folder)
+        else:
+            if target.suffix != ".xml":
+                raise InputError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
+            if not target.parent.is_dir():
+                raise UnavailableError(f"there is no folder {target.parent} to write the repair in")
+            check_new(target.with_suffix(".bin"))
 
-def repair_parts(
-    parts: list[Part], tolerance: float, folder: Path | None, target: Path | None
-) -> tuple[list[Repair], str]:
-    """Also says what changed. Nothing is written unless every part is right."""
-    pairs = [(part, _cured(part, tolerance)) for part in _with_progress(parts, "Repairing")]
-    changed = {part.file: repair.model for part, repair in pairs if repair.changes or not folder}
-    with writing(target, folder, changed) if target else nullcontext() as saved:
-        lines = [_summary(part, new, saved / (part.file or "") if saved else None) for part, new in pairs]
-    return [repair for _, repair in pairs], "\n".join(lines + release_warning())
+    def repair(self) -> dict[str, Repair]:
+        repairs = {}
+        for name, part in ProgressBar(
+            self.parts.items(), desc="Repairing", unit="part", disable=len(self.parts) == 1
+        ):
+            try:
+                repair = repair_model(part.model, part.samples, self.options.tolerance, part.keep_state)
+            except RepairError as error:
+                raise RepairError(prefixed(name, str(error))) from None
+            if repair.changes:
+                repair.model.set_rt_info(", and ".join(repair.changes), _REPAIR_KEY)
+            repairs[name] = replace(repair, notes=tuple(release_warning()))
+        return repairs
 
+    def float32_change(self, part: str, repair: Repair, saved: Path | None) -> float:
+        original, model = self.parts[part], repair.model
+        if saved:  # Windows cannot rename or delete a file that is mapped
+            file = original.repaired_file if repair.changes else original.file
+            model = core().read_model(saved / file, config={"ENABLE_MMAP": False})
+        if not repair.changes and (self.folder or not saved):  # it is a copy
+            return 0.0
+        runs = (in_float32(one, original.samples, original.keep_state) for one in (model, original.model))
+        return max(
+            compare_outputs(*([named_outputs(model, arrays) for arrays in run] for run in runs)).values()
+        )
 
-def check(model: ModelSource, inputs: Any, tolerance: float, keep_state: bool) -> Float16Report:
-    return check_parts(find_parts(model, folder_of(model), inputs, keep_state), tolerance)
+    def save(
+        self, repairs: Mapping[str, Repair], target: Path, verify: Callable[[Path], None]
+    ) -> list[LeftOut]:
+        changed = {
+            name: self.parts[name] for name, repair in repairs.items() if repair.changes or not self.folder
+        }
 
+        def write(path: Path) -> None:
+            for name, part in changed.items():  # compressing would round what the repair keeps in float32
+                (path / part.repaired_file).parent.mkdir(exist_ok=True)
+                ov.save_model(repairs[name].model, path / part.repaired_file, compress_to_fp16=False)
 
-def repair(
-    model: ModelSource, inputs: Any, tolerance: float, keep_state: bool, target: Path | None
-) -> tuple[ov.Model, str]:
-    folder = folder_of(model)
-    if target:
-        check_target(target, folder)
-    parts = find_parts(model, folder, inputs, keep_state)
-    if parts[1:] and not target:
-        raise InputError(f"{model} has {len(parts)} parts, so name a new folder for them with save_to=")
-    repairs, summary = repair_parts(parts, tolerance, folder, target)
-    return repairs[0].model, summary
+        if not self.folder:
+            save_file(target, write, verify)
+            return []
+        sources = [
+            (self.folder, [f for part in changed.values() for f in self.folder.files_of_graph(part.file)])
+        ]
+        if self.source is not self.folder:  # the export lacks the original's other files
+            sources.append((self.source, self.source.weights))
+        renamed = [part for part in changed.values() if part.file != part.repaired_file]
+        left_out = [LeftOut(part.file, f"its repair is {part.repaired_file}") for part in renamed]
+        return left_out + save_folder(target, write, verify, sources)
+
+    def _compare(self, models: Mapping[str, Any], settings: PerDevice | None = None) -> Comparison:
+        """`models` holds parts or repairs."""
+        errors: dict[str, float] = {}
+        device, tolerance = str(self.options.device), self.options.tolerance
+        for name, part in self.parts.items():
+            found = compare_to_cpu(
+                models[name].model,
+                part.samples,
+                device,
+                settings,
+                tolerance=tolerance,
+                keep_state=part.keep_state,
+            )
+            errors |= {prefixed(name, output): error for output, error in found.errors.items()}
+        return replace(found, errors=errors)
+
+    def compare_on_device(self, repairs: Mapping[str, Any]) -> Comparison | None:
+        return None if self.options.device is None else self._compare(repairs)
+
+    def diagnose(self, report: CommandReport) -> CommandReport:
+        scan = None if self.folder else find_overflow(self.parts[""].model, self.parts[""].samples)
+        report = replace(report, scan=scan, device=self.compare_on_device(self.parts))
+        if not report.device or report.device.ok or not (report.verdict.ok or (scan and scan.ok)):
+            return report
+        families = {family(name) for name in resolve_device(str(self.options.device))}
+        if "NPU" in families:
+            return replace(
+                report, diagnosis="An NPU cannot compute in float32, so precision cannot be ruled out."
+            )
+        retry = self._compare(self.parts, dict.fromkeys(families, FLOAT32))
+        diagnosis = (
+            "It is wrong in float32 too, so precision is not the cause: suspect the plugin or the driver."
+        )
+        if retry.ok:
+            missed = ", in a way that the emulation misses" if report.verdict.ok else ""
+            diagnosis = (
+                f"It is right in float32, so the cause is precision{missed}. "
+                "Set INFERENCE_PRECISION_HINT=f32 for this device."
+            )
+        return replace(report, device_in_float32=retry, diagnosis=diagnosis)

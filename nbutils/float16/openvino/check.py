@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import openvino as ov
-from nbutils.errors import InputError
+from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.causes import StepAnalysis
 from nbutils.float16.openvino.emulation import MOVING, DeviceTensor, Emulator
 from nbutils.float16.openvino.fused_ops import PRODUCTS
+from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import NORMS
 from nbutils.float16.openvino.rounding import peak_of
 from nbutils.float16.openvino.tensor_roles import leading_to_softmax
-from nbutils.float16.report import ONLY_EMPTY, Cause, Verdict
+from nbutils.float16.report import Cause, Verdict, headroom_warning
+from nbutils.models.compare import compare_outputs, require_finite, require_values
 from nbutils.openvino.interpreter import WITH_BODY, Step
-from nbutils.openvino.models import Sample, port_name, require_finite
-from nbutils.report import relative_error
+from nbutils.openvino.models import Sample, named_outputs
 
 _OPAQUE = {
     *(*WITH_BODY, "LSTMSequence", "GRUSequence", "RNNSequence", "LSTMCell", "GRUCell", "RNNCell", "Einsum"),
@@ -60,7 +61,7 @@ class _TensorPair:
 
     @property
     def is_all_nan(self) -> bool:
-        """All NaN, as far as a spread of its values shows. Nothing after it need be computed."""
+        """All NaN, judging by a subsample. Nothing after it need be computed."""
         values = self.emulated.values
         return self.error == math.inf and bool(np.isnan(values.flat[:: values.size // 4093 + 1]).all())
 
@@ -71,8 +72,8 @@ class _Checker:
         self.before_softmax = leading_to_softmax(self.emulator.model.get_ordered_ops())
         self.trace: dict[str, float] = {}
         self.resized: Cause | None = None
-        self.flipped: Cause | None = None  # the first whole number or truth value to come out differently
-        self.peak_share = 0.0  # the largest share of the range that a tensor takes
+        self.flipped: Cause | None = None  # the first integer or boolean tensor that differs
+        self.peak = (0.0, "")  # the largest stored value, and where it is
 
     def wrap(self, step: Step, values: np.ndarray) -> _TensorPair:
         return _TensorPair(values, self.emulator.wrap(step, values))
@@ -116,7 +117,7 @@ class _Checker:
                 if step.outputs[0] in self.before_softmax
                 else peak_of(references[0])
             )
-            self.peak_share = max(self.peak_share, peak / half.largest)
+            self.peak = max(self.peak, (peak * FLOAT16_MAX / half.largest, module_of(step.name) or step.name))
         if results[0].values.shape == references[0].shape:
             explanation = self.explain(analysis, inputs, error)
         else:
@@ -158,27 +159,25 @@ def check_model(
         samples, checker.apply, checker.wrap, {} if keep_state else None
     ):
         compared += sum(pair.reference.size for pair in results)
-        require_finite(model, [pair.reference for pair in results])
-        for port, pair in zip(model.outputs, results, strict=True):
-            error = relative_error(pair.emulated.values, pair.reference)
-            errors[port_name(port)] = max(errors.get(port_name(port), 0.0), error)
+        ours, theirs = ([pair.emulated.values for pair in results], [pair.reference for pair in results])
+        require_finite(expected := named_outputs(model, theirs))
+        sample_errors = compare_outputs([named_outputs(model, ours)], [expected])
+        for (name, error), pair in zip(sample_errors.items(), results, strict=True):
+            errors[name] = max(errors.get(name, 0.0), error)
             if error > tolerance:
                 responsible = pair.causes or filter(None, pair.steepest[1:])
                 found = {(cause.name, cause.kind): cause for cause in responsible} | found
-    if not compared:
-        raise InputError(ONLY_EMPTY)
+    require_values([compared])
     # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
     if checker.flipped and any(kind == "rounding" for _, kind in found):
         found[checker.flipped.name, "rounding"] = checker.flipped
     order = {name: index for index, name in enumerate(steps)}
     opaque = Counter(step.kind for step in steps.values() if step.kind in _OPAQUE)
-    unseen = [f"the insides of {count} {operation}" for operation, count in opaque.items()]
+    unseen = [f"the operations inside {count} {operation}" for operation, count in opaque.items()]
     factor = checker.emulator.plan.factor
     notes = [f"The scale factor of {factor:g} that the model stores is applied."] if factor != 1 else []
-    if checker.peak_share > 1 / 2 and not found:
-        notes.append(
-            f"A tensor fills {checker.peak_share:.0%} of float16's range, so other inputs may overflow."
-        )
+    if not found:
+        notes += headroom_warning(*checker.peak)
     weights = (step.node.get_element_type() for step in steps.values() if step.kind == "Constant")
     if any(weight.bitwidth <= 8 and weight != ov.Type.boolean for weight in weights):
         unseen.append("the int8 activations that some GPUs use with compressed weights")

@@ -1,4 +1,4 @@
-"""Reports which tensors of a model lie past float16's range."""
+"""`find_overflow`: reports which tensors of an OpenVINO model exceed float16's range."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class TensorPeak:
 
 @dataclass(frozen=True, repr=False)
 class OverflowReport(Report):
-    """`tensors` is in graph order. `unseen` counts the operations whose insides were not measured."""
+    """`tensors` is in graph order. `unseen` counts the nodes whose inner tensors were not measured."""
 
     tensors: list[TensorPeak]
     stamped_factor: float | None
@@ -94,7 +94,7 @@ class OverflowReport(Report):
             lines.append(f"The model stores a scale factor of {self.stamped_factor:g}, which is {verdict}.")
         if self.unseen:
             counts = ", ".join(f"{count} {operation}" for operation, count in self.unseen.items())
-            lines.append(f"Not seen: the insides of {counts}.")
+            lines.append(f"Not seen: the operations inside {counts}.")
         if self.ok:
             lines.append(
                 "This is not a verdict: peaks show no underflow or rounding. check_float16 gives one."

@@ -6,9 +6,10 @@ import numpy as np
 import openvino as ov
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.tensor_roles import Roles, find_roles
+from nbutils.models.compare import require_finite
 from nbutils.openvino.graph import Key, finite_peak, key, kind, plain_constant, private_copy, users
 from nbutils.openvino.interpreter import Interpreter, Step
-from nbutils.openvino.models import Sample, require_finite
+from nbutils.openvino.models import Sample, named_outputs
 
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "MatMul", "Convolution", "GroupConvolution")
 
@@ -37,7 +38,7 @@ def scan(model: ov.Model, samples: list[Sample], keep_state: bool) -> Scan:
 
     outputs = list(interpreter.run(samples, measure, lambda _, array: array, {} if keep_state else None))
     for results in outputs:
-        require_finite(model, results)
+        require_finite(named_outputs(model, results))
     roles, peaks = find_roles(model, samples, measured), {}
     for tensor in (tensor for node in model.get_ordered_ops() for tensor in node.outputs()):
         if roles.is_activation(tensor) and key(tensor) in measured:

@@ -1,9 +1,8 @@
-"""Makes a graph right in float16 by the cheapest cure: rescaling, then stable forms, then float32."""
+"""Makes a graph right in float16 with the cheapest fix: rescaling, stable forms, or float32 nodes."""
 
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
@@ -16,20 +15,13 @@ from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import HELPER, plan
 from nbutils.float16.openvino.repair_overflow import rescaled
 from nbutils.float16.openvino.runtime_info import keep_in_float32, remove_scale_factor, stored_scale_factor
-from nbutils.float16.report import Cause, Verdict
+from nbutils.float16.report import Cause, Repair
 from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
 from nbutils.openvino.models import Sample
-from nbutils.report import percent
+from nbutils.report import listed, percent
 
 _TRIED_NODES = 30_000  # a search for fewer float32 nodes stops when it has run about this many
 _FEWEST_TRIES = 6
-
-
-@dataclass(frozen=True)
-class Repair:
-    model: ov.Model
-    verdict: Verdict
-    changes: tuple[str, ...] = ()
 
 
 def _stable_soft_plus(node: ov.Node) -> ov.Node:
@@ -73,7 +65,7 @@ _STABLE_FORMS: dict[str, Callable[[ov.Node], ov.Node | None]] = {
 
 def _listed(nodes: list[ov.Node]) -> str:
     places = [f"{kind(n)} in {m}" if (m := module_of(n.friendly_name)) else n.friendly_name for n in nodes]
-    return ", ".join(places[:4]) + (f" and {len(places) - 4} more" if places[4:] else "")
+    return listed(places, 4)
 
 
 class _Repairer:
@@ -100,7 +92,7 @@ class _Repairer:
 
     def stabilize(self, before: Repair, causes: list[Cause]) -> Repair:
         model, changed = private_copy(before.model), []
-        # Every node of a failing kind: its twin in the next layer fails on the next input.
+        # Every node of a failing kind: its counterpart in the next layer fails on the next input.
         failing = {cause.operation for cause in causes if cause.kind != "rounding"}
         for node in model.get_ordered_ops():
             if kind(node) in failing & {*_STABLE_FORMS} and (stable := _STABLE_FORMS[kind(node)](node)):
@@ -119,7 +111,7 @@ class _Repairer:
         return self.checked(model, *before.changes)
 
     def add_float32_nodes(self, before: Repair) -> Repair:
-        """Keeps ever more of the causes' surroundings in float32, and then takes back what is not needed."""
+        """Keeps a growing region around the causes in float32, and then removes the nodes not needed."""
         if before.verdict.ok:
             return before
         constants = constant_keys(before.model)
@@ -155,7 +147,7 @@ class _Repairer:
     def remove_float32_nodes(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
         """Tries to do without half of the nodes, then a quarter, and so on. The costly ones go first."""
         allowed = min(self.tolerance, max(self.tolerance / 4, 1.2 * best.verdict.relative_error))
-        roles: dict[str, set[str]] = {}  # a node and its twins in the other layers go together
+        roles: dict[str, set[str]] = {}  # a node and its counterparts in the other layers go together
         for node in sorted(nodes, key=lambda node: kind(node) not in PRODUCTS):
             module, name = module_of(node.friendly_name), node.friendly_name
             roles.setdefault(name.replace(module, re.sub(r"\d+", "", module)), set()).add(name)

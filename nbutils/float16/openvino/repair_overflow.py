@@ -1,4 +1,4 @@
-"""Repairs a model that overflows float16, and checks the repair before handing it over."""
+"""`repair_overflow`: rescales an OpenVINO model that overflows float16, and checks the result."""
 
 import openvino as ov
 from nbutils.errors import RepairError
@@ -7,14 +7,14 @@ from nbutils.float16.openvino.overflow import report_of
 from nbutils.float16.openvino.peaks import scan
 from nbutils.float16.openvino.rescale import CannotRescaleError, rescale
 from nbutils.float16.openvino.runtime_info import remove_scale_factor
-from nbutils.openvino.models import Inputs, ModelSource, Sample, port_name, read_inputs, read_model
-from nbutils.report import relative_error
+from nbutils.models.compare import compare_outputs
+from nbutils.openvino.models import Inputs, ModelSource, Sample, named_outputs, read_inputs, read_model
 
 
 def _refusal(cause: object) -> RepairError:
     return RepairError(
         f"cannot repair this model by rescaling: {cause}; "
-        "try repair_float16, which has more cures, or run it with INFERENCE_PRECISION_HINT=f32"
+        "try repair_float16, which has more fixes, or run it with INFERENCE_PRECISION_HINT=f32"
     )
 
 
@@ -35,10 +35,10 @@ def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Mod
     if culprit := report_of(repaired).culprit:
         cause = f"{culprit.operation} {culprit.name!r} reaches {culprit.peak:,.0f}, and cannot be scaled"
         raise _refusal(cause)
-    for results, expected in zip(repaired.outputs, original.outputs, strict=True):
-        for port, result, reference in zip(model.outputs, results, expected, strict=True):
-            if (change := relative_error(result, reference)) > SAME_FUNCTION:
-                raise _refusal(f"rescaling changes output {port_name(port)!r} by {change:.2%}")
+    outputs = ([named_outputs(model, arrays) for arrays in run.outputs] for run in (repaired, original))
+    for name, change in compare_outputs(*outputs).items():
+        if change > SAME_FUNCTION:
+            raise _refusal(f"rescaling changes output {name!r} by {change:.2%}")
     remove_scale_factor(repaired.model)
     return repaired.model
 

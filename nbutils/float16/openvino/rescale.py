@@ -81,23 +81,18 @@ def pooled_peaks(scan: Scan) -> dict[Key, float]:
 
     A spike in a residual stream comes layers earlier for one input than for another.
     """
-    parents = {name: name for name in scan.peaks if name not in scan.roles.constants}
+    from networkx.utils import UnionFind  # a slow import, which only a repair needs
 
-    def root(name: Key) -> Key:
-        while parents[name] != name:
-            parents[name] = name = parents[parents[name]]
-        return name
-
+    activations = scan.peaks.keys() - scan.roles.constants
+    groups = UnionFind(activations)
     for node in scan.model.get_ordered_ops():
         if kind(node) in _JOINING:
             joined = [*(node.input_value(port) for port in _scaled_ports(node)), *node.outputs()]
-            members = [name for name in map(key, joined) if name in parents]
-            for name in members[1:]:
-                parents[root(name)] = root(members[0])
-    largest: dict[Key, float] = {}
-    for name in parents:
-        largest[root(name)] = max(largest.get(root(name), 0.0), scan.peaks[name])
-    return {name: largest[root(name)] for name in parents}
+            groups.union(*activations.intersection(map(key, joined)))
+    pooled: dict[Key, float] = {}
+    for group in groups.to_sets():
+        pooled |= dict.fromkeys(group, max(scan.peaks[name] for name in group))
+    return pooled
 
 
 class _Rescaler:

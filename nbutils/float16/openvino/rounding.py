@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL
+from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.models.compare import MASK_FILL
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
 

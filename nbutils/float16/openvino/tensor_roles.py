@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
-from nbutils.float16.limits import MASK_FILL
 from nbutils.float16.openvino.plugin import plan
+from nbutils.models.compare import MASK_FILL
 from nbutils.openvino.graph import (
     REARRANGING,
     SELECTING,

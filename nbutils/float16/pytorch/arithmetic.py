@@ -79,7 +79,7 @@ def check_names(model: torch.nn.Module, names: Collection[str], *, weights_too: 
         raise InputError(f"{type(model).__name__} has no module {unknown[0]!r}; see its named_modules()")
 
 
-def is_within(name: str, modules: Collection[str]) -> bool:
+def is_inside(name: str, modules: Collection[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
@@ -88,7 +88,7 @@ def half_except(model: torch.nn.Module, names: Collection[str]) -> torch.nn.Modu
     check_names(model, names)
     result = copy_of(model, torch.float16)
     for name in sorted(set(names)):
-        if not is_within(name, set(names) - {name}):
+        if not is_inside(name, set(names) - {name}):
             kept = copy_of(model.get_submodule(name), torch.float32)
             kept.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
             kept.register_forward_hook(lambda _, __, output: cast(output, torch.float16))

@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from nbutils.float16.limits import FLOAT16_MAX, MASK_FILL, SMALLEST_NORMAL
+from nbutils.float16.limits import FLOAT16_MAX, SMALLEST_NORMAL
 from nbutils.float16.pytorch.arithmetic import HALF_DTYPES, MATRIX_PRODUCTS
 from nbutils.float16.pytorch.runner import Location, Observer, Step, peak_of, subsample, typical_of
 from nbutils.float16.report import Cause
-from nbutils.report import percent, relative_error
+from nbutils.models.compare import MASK_FILL, relative_error
+from nbutils.report import percent
 
 _SINGULAR_AT_ZERO = {"div", "reciprocal", "rsqrt", "log", "log2", "log10"}
 _DEVICE_DEPENDENT_SUMS = (
@@ -30,16 +31,6 @@ _OWN_CASTS = "the error of its own casts to 16 bits, or of its autocast, which t
 _RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no harm
 
 
-def error_of(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """For whole numbers, such as tokens, it is the share that differ."""
-    if ours.shape != theirs.shape:
-        return math.inf
-    if theirs.dtype.kind != "f":
-        return float(np.mean(ours != theirs)) if ours.size else 0.0
-    masked = (theirs < -1e30) & (ours < MASK_FILL)  # each dtype fills with its own lowest number
-    return relative_error(ours[~masked], theirs[~masked])
-
-
 def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
         # Nearly every step has no mask and no infinity, and the general way is a tenth of a small repair.
@@ -49,7 +40,7 @@ def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)  # its softmax will tell
     ignored = is_mask | ~np.isfinite(theirs)
     ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)
-    return max(error_of(ours[:-2], theirs[:-2]), error_of(ours[-2:], theirs[-2:]))
+    return max(relative_error(ours[:-2], theirs[:-2]), relative_error(ours[-2:], theirs[-2:]))
 
 
 def _source_line(step: Step) -> str:

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from nbutils.float16.pytorch.arithmetic import MATRIX_PRODUCTS
 from nbutils.float16.pytorch.runner import Location, Observer, Step, peak_of, subsample, typical_of
-from nbutils.models.pytorch_inputs import tensors_in
+from nbutils.pytorch.tracing import nested_tensors
 
 Exponent = tuple[tuple[int, float], ...]  # a weight's index, and its multiple
 UNSCALED: Exponent = ()
@@ -76,7 +76,7 @@ class Exponents(Observer):
                 self.sizes.append(Size(((index, 1.0),), None, peak_of(values), math.inf))
 
     def _known(self, values: object) -> list[Exponent]:
-        found = (self._exponents.get(t.untyped_storage(), UNSCALED) for t in tensors_in(values))
+        found = (self._exponents.get(t.untyped_storage(), UNSCALED) for t in nested_tensors(values))
         return [exponent for exponent in found if exponent is not None]
 
     def _of(self, value: object) -> Exponent:

@@ -1,4 +1,4 @@
-"""Runs samples through a throwaway copy of a model, and shows each operation to its observers."""
+"""Runs samples through a temporary copy of a model, and passes each traced operation to observers."""
 
 import math
 from collections import Counter
@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from nbutils.errors import InputError
 from nbutils.float16.pytorch.arithmetic import Arithmetic
-from nbutils.models.pytorch_inputs import Sample, device_of, outputs_of, tensors_in
+from nbutils.models.arguments import describe_arguments
+from nbutils.models.pytorch_inputs import Sample, device_of, outputs_of
+from nbutils.pytorch.tracing import nested_tensors
 from nbutils.torch_internals import schema
 
 Location = tuple[int, str | None, str, int]  # the sample, the module, the operation and its count there
@@ -117,7 +119,7 @@ class Runner(Arithmetic):
         self.model, self.dtype, self.observers = model.eval(), dtype, observers
         self.ran: set[str] = set()
         self.opaque_outputs: set[str] = set()
-        self._weights = {t.untyped_storage() for t in tensors_in([*model.parameters(), *model.buffers()])}
+        self._weights = {t.untyped_storage() for t in nested_tensors([*model.parameters(), *model.buffers()])}
         self._stack: list[str | None] = [None]
         self._latest: str | None = None
         for name, module in model.named_modules():
@@ -127,7 +129,7 @@ class Runner(Arithmetic):
 
     def _cross(self, values: Any) -> None:
         for observer in self.observers:
-            observer.module_boundary(self._stack[-2:], list(tensors_in(values)))
+            observer.module_boundary(self._stack[-2:], list(nested_tensors(values)))
 
     def _enter(self, name: str, _module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._stack.append(name)
@@ -146,12 +148,14 @@ class Runner(Arithmetic):
     def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if op.is_view or (self._is_used and not self.observers):
             return
-        operands = list(tensors_in((args, kwargs)))
+        operands = list(nested_tensors((args, kwargs)))
         self._is_used = self._is_used or any(t.untyped_storage() in self._weights for t in operands)
         site = (self._latest, op.overloadpacket.__name__.removesuffix("_"))
         self._counts[site] += 1
         arguments = dict(zip((a.name for a in schema(op).arguments), args, strict=False)) | kwargs
-        step = Step((self._number, *site, self._counts[site]), arguments, operands, list(tensors_in(result)))
+        step = Step(
+            (self._number, *site, self._counts[site]), arguments, operands, list(nested_tensors(result))
+        )
         for observer in self.observers:
             observer.step(step)
 
@@ -163,13 +167,15 @@ class Runner(Arithmetic):
         except Exception as error:  # the user's code can raise anything
             words = " ".join(str(error).split())[:300]
             dtype = str(self.dtype).removeprefix("torch.")
+            if self.dtype == torch.float32:  # most often, the inputs do not fit
+                words = f"{words.rstrip('.')}; {describe_arguments(self.model)}"
             failure = SampleError(f"sample {number} fails in {dtype}, with {type(error).__name__}: {words}")
             failure.module = self._latest
             raise failure from error
         if not self._is_used:
             raise InputError(f"sample {number} must run the model that it is given, as in lambda m: m(x)")
         for observer in self.observers:
-            observer.returned(list(tensors_in(returned)))
+            observer.returned(list(nested_tensors(returned)))
         arrays, opaque_outputs = outputs_of(returned)
         if not arrays:
             raise InputError(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
-from nbutils.float16.pytorch.arithmetic import copy_of, is_within
+from nbutils.float16.pytorch.arithmetic import copy_of, is_inside
 from nbutils.float16.pytorch.exponents import Exponent, Exponents
 
 
@@ -61,7 +61,7 @@ class Weights:
             name: index
             for index, same in enumerate(self.names)
             for name in same
-            if (index not in found.reached or self._is_idle(name, same, ran)) and not is_within(name, unused)
+            if (index not in found.reached or self._is_idle(name, same, ran)) and not is_inside(name, unused)
         }
 
 

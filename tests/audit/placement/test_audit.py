@@ -298,9 +298,9 @@ def test_a_transformers_sync_is_traced_to_its_file():
     [
         (len, {}, None, TypeError, "torch.nn.Module"),
         (nn.ReLU(), X, None, TypeError, "got a Tensor"),
-        (nn.ReLU(), {"x": X}, None, TypeError, "'x'"),
+        (nn.ReLU(), {"x": X}, None, TypeError, "do not fit.*ReLU takes input"),
         (nn.ReLU(), {"input": X}, "gpu", ValueError, "available devices"),
-        (nn.LazyLinear(1), {"input": X}, None, ValueError, "call the lazy model once"),
+        (nn.LazyLinear(1), {"input": X}, None, ValueError, "run it once first"),
         (nn.Linear(3, 1, device="meta"), {"input": X}, None, ValueError, "weight is on the meta device"),
     ],
 )

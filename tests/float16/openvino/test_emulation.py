@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from nbutils import check_float16
 from nbutils.float16.openvino.rounding import Half
 from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY, keep_in_float32
+from nbutils.models.compare import relative_error
 from nbutils.openvino.interpreter import in_float32
-from nbutils.report import relative_error
 
 from tests.float16.random_graphs import random_graph
 from tests.helpers import X, Y, convolution_stack, graph, overflowing_model, picture_like, run_in_float32
@@ -69,11 +69,11 @@ def test_a_stamp_is_applied(stamp, ok):
 
 
 def test_little_headroom_is_said():
-    assert "fills 92% of float16's range" in str(check_float16(overflowing_model(), {"x": X["x"] / 4}))
-    assert "fills" not in str(check_float16(overflowing_model(), {"x": X["x"] / 40}))
+    assert "reaches 60,000 in grow" in str(check_float16(overflowing_model(), {"x": X["x"] / 4}))
+    assert "reaches" not in str(check_float16(overflowing_model(), {"x": X["x"] / 40}))
 
 
-def test_a_stamp_does_not_help_what_is_no_product():
+def test_a_stored_scale_factor_helps_only_products():
     model = graph(lambda x: ops.sqrt(ops.multiply(x, ops.multiply(x, np.float32(10)))))
     model.set_rt_info("8.0", SCALE_FACTOR_KEY)
     assert nbutils.find_overflow(model, X).covered
@@ -139,8 +139,8 @@ def test_what_is_not_seen_is_said():
 
     model = ov.convert_model(torch.jit.script(Branching()), input=([1, 8], ov.Type.f32))
     report = check_float16(model, {0: X["x"]})
-    assert (report.ok, report.unseen) == (True, ["the insides of 1 If"])
-    assert "Not seen: the insides of 1 If" in str(report)
+    assert (report.ok, report.unseen) == (True, ["the operations inside 1 If"])
+    assert "Not seen: the operations inside 1 If" in str(report)
 
 
 def test_a_mark_keeps_a_node_in_float32_but_not_in_a_fused_norm():

@@ -157,7 +157,7 @@ def test_what_is_not_seen_is_said():
         ov.convert_model(torch.jit.script(Branching()), input=([1, 8], ov.Type.f32)), {0: X["x"]}
     )
     assert report.unseen == {"If": 1}
-    assert "insides of 1 If" in str(report)
+    assert "operations inside 1 If" in str(report)
 
 
 def test_module_names():

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
 from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
-from nbutils.report import relative_error
+from nbutils.models.compare import relative_error
 
 from tests.helpers import (
     X,

@@ -128,12 +128,16 @@ def edit(folder, **settings):
 @pytest.mark.parametrize(
     ("damage", "flags", "cause"),
     [
-        (lambda f: (f / "model.safetensors").write_bytes(b"x" * 99), [], "cannot load"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"x" * 99), [], "truncated or damaged"),
         (lambda f: edit(f, architectures=["Mine"]), [], "has no model Mine"),
         (lambda f: edit(f, num_hidden_layers=3), [], "lacks weights"),
-        (lambda f: edit(f, quantization_config={"bits": 4}), [], "is quantized"),
-        (lambda f: [file.unlink() for file in f.glob("tokenizer*")], [], "no inputs can be made"),
-        (lambda f: (f / "model_index.json").write_text("{}"), ["--runtime", "pytorch"], "whole pipeline"),
+        (lambda f: edit(f, quantization_config={"bits": 4}), [], "already quantized"),
+        (lambda f: [file.unlink() for file in f.glob("tokenizer*")], [], "no inputs can be generated"),
+        (
+            lambda f: (f / "model_index.json").write_text("{}"),
+            ["--runtime", "pytorch"],
+            "a diffusers pipeline",
+        ),
         (lambda _: None, ["--repair", "llama"], "exists"),
         (lambda _: None, ["--repair", "out.xml"], "written as a folder"),
         (lambda _: None, ["--device", "cuda:7"], "cuda"),

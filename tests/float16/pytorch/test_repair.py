@@ -47,7 +47,7 @@ def test_a_healthy_model_comes_back_as_a_copy(capsys):
     result = repair_float16(model, sample())
     assert not changed(result, model)
     assert result[0].weight.data_ptr() != model[0].weight.data_ptr()
-    assert "No weight was changed" in capsys.readouterr().out
+    assert "Needs no repair" in capsys.readouterr().out
 
 
 def rms_norm(_, x):

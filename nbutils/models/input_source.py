@@ -1,0 +1,25 @@
+"""Records where the inputs of a check came from: the user, the model's own processor, or a guess."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class InputSource:
+    """Where a check's inputs came from. `guessed` names those that are only random numbers."""
+
+    origin: Literal["user", "generated", "guessed"] = "user"
+    generated: tuple[str, ...] = ()
+    guessed: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        guesses = f"GUESSED at random for {', '.join(self.guessed)}, so give real ones to be sure"
+        return (
+            f"Inputs: {'; '.join([*self.generated, guesses] if self.guessed else self.generated) or 'yours'}."
+        )
+
+
+def generated_from(*descriptions: str, guessed: Collection[str] = ()) -> InputSource:
+    origin: Any = "guessed" if guessed else "generated"
+    return InputSource(origin, tuple(filter(None, descriptions)), tuple(sorted(guessed)))

@@ -1,51 +1,92 @@
-"""Runs a kernel on as many threads as torch uses."""
+"""Runs a kernel on as many threads as torch uses. Each thread takes tasks until none is left."""
 
 import ctypes
+import os
+import struct
 import sys
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from nbutils.errors import ExecutionError
+from nbutils.kernels.jit import JOB_OFFSET, UNFINISHED_THREADS, c_function
 from nbutils.torch_internals import LIBRARY_FILE
 
-_callable = cache(lambda address: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address))
+_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PROCESS_ID = os.getpid()
+_PF_FORKNOEXEC = 0x40  # Linux's flag for a forked process
 
 
-def thread_count(shares: int) -> int:
-    """`shares` is how many threads the work is worth."""
-    return max(1, min(torch.get_num_threads(), shares))
-
-
-def on_threads(work: Callable[[int], object], threads: int) -> None:
-    """Calls `work` with each thread's number. A pool that was kept would not survive a fork."""
-    with ThreadPoolExecutor(threads) as pool:
-        others = pool.map(work, range(1, threads))
-        work(0)
-        list(others)
+def thread_count(useful: int) -> int:
+    """`useful` is the largest number of threads that the work can keep busy."""
+    return max(1, min(torch.get_num_threads(), useful))
 
 
 @cache
-def _torch_team() -> Any:
-    """OpenMP's entry point for a parallel region, in the runtime that torch itself has loaded.
+def _openmp_parallel() -> Any:
+    """The function that starts a parallel region in torch's OpenMP runtime, or None.
 
-    Torch's threads spin for a while after each operation. Threads of our own would have to be woken, and
-    would then fight those for the cores, which takes longer than a small GroupNorm.
+    Torch's threads spin for a while after each operation. Separate threads would have to wake up and then
+    compete with them for the cores, which takes longer than a small GroupNorm.
     """
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
+    with suppress(OSError):  # a fork before this module was imported shows only in the process's flags
+        if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC:
+            return None
     start = getattr(ctypes.CDLL(LIBRARY_FILE), "GOMP_parallel", None)
     if start is not None:
-        start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+        start.argtypes, start.restype = (_WORKER, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     return start
 
 
-def run_on_threads(function: int, argument: int | bytes, threads: int) -> None:
-    """Calls the C function at an address, with a pointer. The calls share the work out among themselves."""
+def _run_on_threads(worker: Any, argument: int, threads: int) -> None:
+    """After a fork, OpenMP would wait forever for the parent's threads, so Python threads are used."""
     if threads == 1:
-        _callable(function)(argument)
-    elif team := _torch_team():
-        team(function, argument, torch.get_num_threads(), 0)  # all of them, or OpenMP would resize its pool
+        worker(argument)
+    elif os.getpid() == _PROCESS_ID and (parallel := _openmp_parallel()):
+        parallel(worker, argument, torch.get_num_threads(), 0)  # all threads, or OpenMP would resize its pool
     else:
-        on_threads(lambda _: _callable(function)(argument), threads)
+        with ThreadPoolExecutor(threads) as pool:
+            others = pool.map(worker, [argument] * (threads - 1))
+            worker(argument)
+            list(others)
+
+
+@cache
+def _load_kernel(function: Any, element: Any, job_type: Any) -> tuple[Any, struct.Struct]:
+    fields = "".join("d" if job_type[name] == np.float64 else "q" for name in job_type.names)
+    return _WORKER(c_function(function, element).address), struct.Struct(f"{JOB_OFFSET}x{fields}")
+
+
+def run_job(function: Any, element: Any, job_type: np.dtype, job: tuple, threads: int) -> None:
+    """Runs a numba function that uses `start_job` and `next_task`. `job` has the fields of `job_type`."""
+    worker, layout = _load_kernel(function, element, job_type)
+    block = array("q", layout.pack(*job))
+    _run_on_threads(worker, block.buffer_info()[0], threads)
+    if block[UNFINISHED_THREADS]:  # a C function cannot raise: numba prints the exception and returns
+        raise ExecutionError("a numba kernel failed, perhaps for lack of memory; its error is printed above")
+
+
+def run_tasks(function: Callable[[int], None], tasks: range, threads: int) -> None:
+    """Calls a Python function with each task. It should spend its time in code that releases the GIL."""
+    remaining, errors = iter(tasks), []
+
+    def work(_argument: object = None) -> None:
+        try:
+            while not errors and (task := next(remaining, None)) is not None:
+                function(task)
+        except BaseException as error:  # ctypes would print it and continue
+            errors.append(error)
+
+    if threads > 1:
+        _run_on_threads(_WORKER(work), 0, threads)
+    work()  # does whatever is left, which for one thread is everything
+    if errors:
+        raise errors[0]

@@ -1,14 +1,13 @@
 """What the numba kernels share: loads, stores and prefetches of vectors, in portable LLVM IR."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, WORD, emit_narrow, emit_widen
-from numba import cfunc, from_dtype, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -19,22 +18,6 @@ def aligned_bytes(count: int) -> np.ndarray:
     """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
     memory = np.empty(count + 63, np.int8)
     return memory[-memory.ctypes.data % 64 :][:count]
-
-
-def compiled(function: Any, **options: Any) -> Any:
-    """No GIL, so plain threads can share the work: numba's own pool may abort under concurrent callers."""
-    loop = njit(function, nogil=True, error_model="numpy", **options)
-    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
-        loop.enable_caching()
-    return loop
-
-
-def c_function(function: Any, element: Any) -> Any:
-    """For `run_on_threads`. It takes a pointer to `element`, whose type it can specialise on."""
-    signature = types.void(types.CPointer(from_dtype(np.dtype(element))))
-    with suppress(RuntimeError):  # nowhere to write
-        return cfunc(signature, cache=True, error_model="numpy")(function)
-    return cfunc(signature, error_model="numpy")(function)
 
 
 @njit(forceinline=True, error_model="numpy")
@@ -128,6 +111,6 @@ def pointer(builder: Any, address: Any) -> Any:
 
 
 @emitted(types.int64)
-def claim(builder: Any, counter: Array) -> Any:
-    """Adds one to `counter[0]` atomically, and returns what it was."""
-    return builder.atomic_rmw("add", counter.data, INDEX(1), "monotonic")
+def atomic_add(builder: Any, counters: Array, index: Any, amount: Any) -> Any:
+    """Returns the value before the addition."""
+    return builder.atomic_rmw("add", builder.gep(counters.data, [index]), amount, "monotonic")

@@ -7,21 +7,18 @@ Sums are kept in float64, of distances from the group's first value, the pivot. 
 sqrt(n) deviations from its group's mean, so the one-pass variance loses no digit that float32 could hold.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
-from nbutils.kernels.floats import CARRIERS, widen
+from nbutils.kernels.floats import widen
 from nbutils.kernels.group_norm import numba_intrinsics as llvm
 from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES
-from nbutils.kernels.vectors import aligned, c_function, claim, pointer
+from nbutils.kernels.jit import next_task, start_job
+from nbutils.kernels.vectors import aligned, pointer
 from numba import carray, njit
 
-# numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "2f2bf3834654"
-
 SUM, SCALE = 1, 2
-# Threads are handed one pointer, so the arguments travel in a record. The first five are addresses.
+# The first five fields are addresses.
 JOB = np.dtype(
     [(name, np.int64) for name in ("x", "out", "weight", "bias", "sums")]
     + [(name, np.int64) for name in ("spans", "size", "piece", "pieces", "channels", "groups", "width")]
@@ -135,11 +132,10 @@ def _scale_planes(
         _scale_rows(span[run], out[run], table, job.silu, job.stream)
 
 
-def _work(argument: Any) -> None:
-    """Does pieces until none is left. `argument` points to a counter, and a JOB 64 bytes after it."""
-    start = carray(argument, 1)
-    counter, kind = carray(pointer(start.ctypes.data), 1, np.int64), start.dtype
-    job = carray(pointer(start.ctypes.data + 64), 1, JOB)[0]
+def normalize(argument: Any) -> None:
+    """Sums or scales pieces until none is left. The type that `argument` points to is the type of x."""
+    counters, job = start_job(argument, JOB)
+    kind = carray(argument, 1).dtype
     x = carray(pointer(job.x), (job.spans, job.size), kind)
     out = carray(pointer(job.out), (job.spans, job.size), kind)
     weight = carray(pointer(job.weight), job.channels, f32)
@@ -150,10 +146,9 @@ def _work(argument: Any) -> None:
     table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
     tasks, tabled = job.spans * job.pieces, -1
     while True:
-        task = claim(counter)
-        if task >= tasks:
-            llvm.fence()
-            return
+        task = next_task(counters, tasks)
+        if task < 0:
+            break
         # A second pass runs backwards, because the end of the first is still in the cache.
         span, part = divmod(task if job.steps & SUM else tasks - 1 - task, job.pieces)
         piece = slice(part * job.piece, (part + 1) * job.piece)
@@ -168,9 +163,4 @@ def _work(argument: Any) -> None:
             first = span % job.groups * (job.channels // job.groups)
             start = part * job.piece
             _scale_planes(job, x[span], out[span], start, sums[span], weight[first:], bias[first:], table)
-
-
-@cache
-def worker(dtype: str) -> Any:
-    """`_work` as a C function, for the float type of this name."""
-    return c_function(_work, CARRIERS[dtype])
+    llvm.fence()

@@ -10,7 +10,7 @@ from nbutils.kernels.int8.layouts import arrange
 from nbutils.kernels.int8.reference import scale_dtype
 from nbutils.kernels.int8.scheme import TILE, Scheme
 from nbutils.kernels.tensors import as_integers, dtype_name
-from nbutils.kernels.threads import on_threads, thread_count
+from nbutils.kernels.threads import run_tasks, thread_count
 from nbutils.kernels.vectors import aligned_bytes
 
 _WORTH_A_THREAD = 2**21  # elements
@@ -22,18 +22,13 @@ def _bits_of(tensor: torch.Tensor) -> np.ndarray:
     return as_integers(tensor).numpy().view(CARRIERS[dtype_name(tensor)])
 
 
-def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, most: int) -> None:
-    """Calls `work(start, stop)` on ranges of at most about `most` channels, cut at multiples of 16."""
+def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, max_channels: int) -> None:
+    """Calls `work(start, stop)` on equal ranges of output channels, which start at multiples of 16."""
     outputs = len(weight)
     threads = thread_count(min(weight.numel() // _WORTH_A_THREAD, outputs // 16))
-    cuts = [outputs * thread // threads // 16 * 16 for thread in range(threads)] + [outputs]
-    step = -(-most // 16) * 16
-
-    def share(thread: int) -> None:
-        for start in range(cuts[thread], cuts[thread + 1], step):
-            work(start, min(start + step, cuts[thread + 1]))
-
-    on_threads(share, threads)
+    tasks = -(-outputs // (max_channels * threads)) * threads
+    step = -(-outputs // (16 * tasks)) * 16
+    run_tasks(lambda start: work(start, min(start + step, outputs)), range(0, outputs, step), threads)
 
 
 def _words(out: np.ndarray, bits: int) -> np.ndarray:

@@ -8,11 +8,8 @@ from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8 import numba_intrinsics as llvm
 from nbutils.kernels.int8.numba_intrinsics import LANES, larger
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import compiled
+from nbutils.kernels.jit import compiled
 from numba import njit
-
-# numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "85ccf8612fbf"
 
 _inlined = njit(forceinline=True, error_model="numpy")
 

@@ -33,11 +33,11 @@ def launches(monkeypatch):
     """The threads of each launch of the numba kernel."""
     seen = []
 
-    def spy(function, argument, count):
-        seen.append(count)
-        threads.run_on_threads(function, argument, count)
+    def spy(*arguments):
+        seen.append(arguments[-1])
+        threads.run_job(*arguments)
 
-    monkeypatch.setattr(numba_backend, "run_on_threads", spy)
+    monkeypatch.setattr(numba_backend, "run_job", spy)
     return seen
 
 
@@ -46,7 +46,7 @@ def launches(monkeypatch):
 def test_one_group_of_one_sample_uses_every_thread(openmp, last, launches, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     if not openmp:
-        monkeypatch.setattr(threads, "_torch_team", lambda: None)
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
     x, weight, bias = sample((1, 7, 250, 251), last)
     assert_right(nbutils.group_norm(x, 1, weight, bias), in_float64(x, 1, weight, bias))
     assert launches == [5, 5]
@@ -109,13 +109,15 @@ def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dty
 def test_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
         import nbutils, torch
-        from nbutils.kernels.group_norm.numba_loops import worker
+        from nbutils.kernels.floats import CARRIERS
+        from nbutils.kernels.group_norm.numba_loops import normalize
+        from nbutils.kernels.jit import c_function
         bias = torch.arange(2**16).short().view(torch.float16).float()
         bias = torch.cat([bias, bias * (1 + 2**-11), bias * 1.0003]).nan_to_num()
         y = nbutils.group_norm(torch.zeros(1, len(bias), 33, dtype=torch.float16), 1, None, bias)
         assert torch.equal(y, bias.half()[:, None].expand_as(y))
         assert nbutils.group_norm(torch.tensor([[1, torch.inf]]).half(), 1).isnan().all()
-        print(worker("float16").cache_hits)
+        print(c_function(normalize, CARRIERS["float16"]).cache_hits)
     """
     env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert [python("-c", code, env=env).stdout.strip() for _ in range(2)] == ["0", "1"]

@@ -217,7 +217,7 @@ def test_threads_may_call_at_once():
 
 
 def test_without_torchs_openmp(monkeypatch):
-    monkeypatch.setattr("nbutils.kernels.threads._torch_team", lambda: None)
+    monkeypatch.setattr("nbutils.kernels.threads._openmp_parallel", lambda: None)
     for rows in (2, 100):
         check(NUMBA, rows, 700, 512, 8, None, torch.float32)
 
@@ -254,11 +254,11 @@ def test_bad_input_is_named(changes, error, message):
 
 
 ON_ANOTHER_CPU = """
-from nbutils.kernels.int8.linear import numba_loops
-from nbutils.kernels.vectors import c_function
+from nbutils.kernels import threads
+from nbutils.kernels.jit import c_function
 from tests.kernels.int8.test_linear import DTYPES, NUMBA, SCHEMES, check
 made = []
-numba_loops.c_function = lambda *given: made.append(c_function(*given)) or made[-1]
+threads.c_function = lambda *given: made.append(c_function(*given)) or made[-1]
 for scheme in SCHEMES:
     for rows, dtype in zip((1, 7, 100), DTYPES[::-1]):
         check(NUMBA, rows, 19, 101, *scheme, dtype)

@@ -1,6 +1,5 @@
 """Hands a product to one of the compiled loops, on as many threads as torch uses."""
 
-import struct
 from typing import Any
 
 import torch
@@ -8,12 +7,10 @@ from nbutils.kernels.int8.linear import numba_loops as loops
 from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
 from nbutils.kernels.int8.packed import Packed
-from nbutils.kernels.threads import run_on_threads
+from nbutils.kernels.threads import run_job
 from nbutils.torch_internals import has_amx
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
-# A job follows a counter at zero, which is alone in its cache line.
-_pack = struct.Struct(f"64x{loops.JOB.itemsize // 8}q").pack
 _WORTH_THREADS = 2**17  # products
 _HAS_AMX = has_amx()
 
@@ -22,8 +19,8 @@ def _run(loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: 
     codes, scale, outputs, inputs = weight.codes, weight.scale, weight.outputs, weight.inputs
     threads = torch.get_num_threads() if rows * outputs * inputs >= _WORTH_THREADS else 1
     of_weight = codes.data_ptr(), scale.data_ptr(), outputs, inputs, weight.width, _KINDS[scale.dtype]
-    job = _pack(*of_weight, out.data_ptr(), _KINDS[out.dtype], x, bias, rows, threads)
-    run_on_threads(loops.worker(loop, code), job, threads)
+    job = (*of_weight, out.data_ptr(), _KINDS[out.dtype], x, bias, rows, threads)
+    run_job(loop, code, loops.JOB, job, threads)
 
 
 def _with_amx(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, code: str) -> torch.Tensor:

@@ -1,21 +1,18 @@
 """The compiled CPU loops. Threads claim ranges of output channels from a shared counter."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8.linear import numba_tiles as tiles
 from nbutils.kernels.int8.linear.numba_tiles import DEPTH, PANEL, PANEL_ROWS, ROWS, STEP, STRIPES
-from nbutils.kernels.vectors import aligned, c_function, claim, pointer
+from nbutils.kernels.jit import next_task, start_job
+from nbutils.kernels.vectors import aligned, pointer
 from numba import carray, njit
 
-# numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "ae5f6db6597f"
-
-# The float types are told apart while running, so that they share one compilation.
+# The float type is checked at run time, so that all three share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
-# Threads are handed one pointer, so the arguments travel in a record. Tensors are there as addresses.
+# A job holds each tensor as its address.
 _OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
 JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
 MANY_ROWS = 96  # from here, writing the floats once is cheaper than converting for every tile
@@ -126,24 +123,17 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
     _finish(job, sums[: len(x)], row, start, count, spare)
 
 
-@njit(inline="always")  # a record cannot be returned by reference
-def _job(argument: Any) -> Any:
-    """`argument` points to a counter, and a JOB 64 bytes after it. Its type is that of the codes."""
-    return carray(pointer(carray(argument, 1).ctypes.data + 64), 1, JOB)[0]
-
-
 @_loop
-def _unpack(argument: Any, job: Any) -> Any:
-    start = carray(argument, 1)
-    per_code = _step(start)[1]
-    codes = carray(pointer(job.codes), (job.outputs, -(-job.inputs // per_code)), start.dtype)
-    return carray(pointer(start.ctypes.data), 1, np.int64), codes
+def _codes(argument: Any, job: Any) -> Any:
+    """The type that `argument` points to is the type of the codes."""
+    like = carray(argument, 1)
+    return carray(pointer(job.codes), (job.outputs, -(-job.inputs // _step(like)[1])), like.dtype)
 
 
 def multiply(argument: Any) -> None:
     """Turns each weight into a float in a register, and multiplies it there."""
-    job = _job(argument)
-    counter, codes = _unpack(argument, job)
+    counters, job = start_job(argument, JOB)
+    codes = _codes(argument, job)
     step = _step(codes)[0]
     pitch = -(-job.inputs // step) * step + 16  # the extra line puts the rows in different cache sets
     turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
@@ -156,9 +146,9 @@ def multiply(argument: Any) -> None:
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
     laid_out = -1
     while True:
-        task = claim(counter)
-        if task >= -(-job.rows // height) * pieces:
-            return
+        task = next_task(counters, -(-job.rows // height) * pieces)
+        if task < 0:
+            break
         row = task // pieces * height
         x = carray(pointer(memory.ctypes.data), (min(height, job.rows - row), pitch), f32)
         for r in range(len(x) if row != laid_out else 0):
@@ -225,32 +215,27 @@ def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: An
 
 def multiply_many(argument: Any) -> None:
     """Turns a panel of weights into floats once, in the cache, for all the rows."""
-    job = _job(argument)
-    counter, codes = _unpack(argument, job)
+    counters, job = start_job(argument, JOB)
+    codes = _codes(argument, job)
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
     pieces, spare = -(-job.outputs // piece), np.empty(piece + 2 * DEPTH, f32)
     while True:
-        task = claim(counter)
-        if task >= -(-job.rows // height) * pieces:
-            return
+        task = next_task(counters, -(-job.rows // height) * pieces)
+        if task < 0:
+            break
         _add_panels(job, codes, task // pieces * height, task % pieces * piece, _zeros(height, piece), spare)
 
 
 def to_bfloat16(argument: Any) -> None:
     """Writes the weights to `out`."""
-    job = _job(argument)
-    counter, codes = _unpack(argument, job)
+    counters, job = start_job(argument, JOB)
+    codes = _codes(argument, job)
     out, scales = carray(pointer(job.out), (job.outputs, job.inputs), np.uint16), np.empty(job.inputs, f32)
     while True:
-        top = claim(counter) * PANEL
-        if top >= job.outputs:
-            return
+        task = next_task(counters, -(-job.outputs // PANEL))
+        if task < 0:
+            break
+        top = task * PANEL
         _expand(job, codes, top, 0, job.inputs, scales, out[top : top + PANEL])
-
-
-@cache
-def worker(function: Any, code: str) -> int:
-    """The address of a loop above as a C function, which numba never unloads."""
-    return c_function(function, code).address

@@ -1,0 +1,61 @@
+"""Compiles the numba kernels, caches them on disk, and defines how their threads share a job.
+
+Each thread of a kernel gets the same pointer. It points to two counters, and 64 bytes later to the *job*:
+a record with the kernel's arguments. `threads.run_job` writes this block, and `start_job` reads it.
+"""
+
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from nbutils.kernels.vectors import atomic_add, pointer
+from numba import carray, cfunc, from_dtype, njit, types
+
+_SOURCES = sorted(Path(__file__).parent.rglob("[a-z]*.py"))
+CACHE_KEY = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]
+
+JOB_OFFSET = 64  # the counters change all the time, so they have their own cache line
+NEXT_TASK, UNFINISHED_THREADS = 0, 1  # the counters
+
+
+def _cached(decorator: Callable, function: Any, **options: Any) -> Any:
+    # numba checks only the file that defines a function. But it names its cache files after the function,
+    # so with the key in that name, a change to any kernel file causes a new compilation.
+    function.__qualname__ = f"{function.__name__}_{CACHE_KEY}"
+    with suppress(RuntimeError):  # no writable cache folder, as in a read-only container
+        return decorator(cache=True, error_model="numpy", **options)(function)
+    return decorator(error_model="numpy", **options)(function)
+
+
+def compiled(function: Any, **options: Any) -> Any:
+    """Releases the GIL. numba's own thread pool is not used, because concurrent callers can abort it."""
+    return _cached(njit, function, nogil=True, **options)
+
+
+@cache
+def c_function(function: Any, element: Any) -> Any:
+    """Compiles a function of one pointer. The pointer's type, `element`, selects the specialization."""
+    return _cached(cfunc, function, sig=types.void(types.CPointer(from_dtype(np.dtype(element)))))
+
+
+@njit(inline="always")  # a record cannot be returned by reference
+def start_job(argument: Any, job_type: Any) -> tuple[Any, Any]:
+    """Returns the counters and the job."""
+    address = carray(argument, 1).ctypes.data
+    counters = carray(pointer(address), 2, np.int64)
+    atomic_add(counters, UNFINISHED_THREADS, 1)
+    return counters, carray(pointer(address + JOB_OFFSET), 1, job_type)[0]
+
+
+@njit(forceinline=True)
+def next_task(counters: Any, count: int) -> int:
+    """Takes one of `count` tasks. When none is left, it marks this thread as finished and returns -1."""
+    task = atomic_add(counters, NEXT_TASK, 1)
+    if task < count:
+        return task
+    atomic_add(counters, UNFINISHED_THREADS, -1)
+    return -1

@@ -21,7 +21,7 @@ import llama_cpp_peer
 import nbutils
 import torch
 import transformers
-from nbutils.pytorch import gauges
+from nbutils.pytorch.memory import in_use, reserved_after_emptying_cache
 from nbutils.report import text_table
 from timing import ratio
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -75,7 +75,7 @@ def load(name: str, folder: Path) -> str:
     global _model
     transformers.logging.set_verbosity_error()
     make, _class = loader(name, folder), transformers.LlamaForCausalLM
-    resident = gauges.in_use(CPU)[0]
+    resident = in_use(CPU)[0]
     assert resident.peak, "this needs Linux's counter of peak memory"
     resident.reset_peak()
     before = resident.now()
@@ -88,7 +88,7 @@ def load(name: str, folder: Path) -> str:
             weight.data = weight.data.clone()
     generating(4, 2)  # a mapped file is resident only once it is read
     gc.collect()
-    grown = (gauges.emptied_reserve(CPU).now() - before) / 1e6  # the peers have freed their floats
+    grown = (reserved_after_emptying_cache(CPU).now() - before) / 1e6  # the peers have freed their floats
     generating(PROMPT, 1)
     return f"{grown:.0f}"
 

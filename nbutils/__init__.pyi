@@ -50,7 +50,7 @@ from .sana.catalog import SANA_MODELS as SANA_MODELS
 from .sana.catalog import find_sana as find_sana
 from .sana.convert import convert_sana as convert_sana
 from .sana.generate import Sana as Sana
-from .sana.guard import OverflowWarning as OverflowWarning
+from .sana.repair import OverflowWarning as OverflowWarning
 from .store.cache import cache_dir as cache_dir
 from .store.hub import fetch_model as fetch_model
 from .ui.demo import sana_demo as sana_demo

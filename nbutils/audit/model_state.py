@@ -41,7 +41,7 @@ def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
     return value
 
 
-def _keep(tensor: torch.Tensor, cleanup: ExitStack) -> None:
+def _restore_on_exit(tensor: torch.Tensor, cleanup: ExitStack) -> None:
     """One that need not move keeps its class, which may be a quantizer's, or Habana's for shared weights."""
     if not tensor.is_inference():
         cleanup.enter_context(preserve_version(tensor))
@@ -55,7 +55,7 @@ def move_tensor_temporarily(tensor: torch.Tensor, move: Move, cleanup: ExitStack
     with untraced():
         data, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
         if (moved := move(data)) is data:
-            return _keep(tensor, cleanup)
+            return _restore_on_exit(tensor, cleanup)
         with torch.inference_mode(moved.is_inference()):
             if isinstance(tensor, torch.nn.Parameter):
                 moved = torch.nn.Parameter(moved, tensor.requires_grad)

@@ -59,7 +59,7 @@ class Optimizers:
         self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
         self.moved_ids, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
         self.stepped: set[int] = set()
-        self.steps, self.met_idle_scaler = 0, False
+        self.steps, self.saw_disabled_scaler = 0, False
         cleanup.callback(self._restore)
         for scaler in (s.owner for s in self.snapshots.values() if isinstance(s.owner, torch.amp.GradScaler)):
             vars(scaler).update({k: move(v.data) for k, v in vars(scaler).items() if torch.is_tensor(v)})
@@ -73,7 +73,7 @@ class Optimizers:
             return
         self.stepped.add(id(optimizer))
         scalers = [owner for owner in map(owner_of, frames()) if isinstance(owner, torch.amp.GradScaler)]
-        self.met_idle_scaler |= not all(scaler.is_enabled() for scaler in scalers)
+        self.saw_disabled_scaler |= not all(scaler.is_enabled() for scaler in scalers)
         with untraced():
             if id(optimizer) not in self.snapshots:  # made during the audit, and perhaps kept after it
                 self.snapshots[id(optimizer)] = _Snapshot(optimizer)

@@ -46,7 +46,7 @@ def widen(_typing: Any, bits: Any) -> Any:
     return types.float32(bits), lambda context, builder, _, given: emit_widen(context, builder, bits, *given)
 
 
-def _emit_float16_by_hand(builder: Any, word: Any) -> Any:
+def _emit_float16_in_software(builder: Any, word: Any) -> Any:
     words, floats = word.type, in_lanes(FLOAT, word)
     size = builder.and_(word, words(0x7FFFFFFF))
     odd = builder.and_(builder.lshr(size, words(13)), words(1))
@@ -70,7 +70,7 @@ def emit_narrow(context: Any, builder: Any, carrier: Any, value: Any) -> Any:
         return builder.trunc(builder.lshr(rounded, words(16)), shorts)
     if _converts_float16(context):
         return builder.bitcast(builder.fptrunc(value, in_lanes(ir.HalfType(), value)), shorts)
-    return builder.trunc(_emit_float16_by_hand(builder, word), shorts)
+    return builder.trunc(_emit_float16_in_software(builder, word), shorts)
 
 
 @intrinsic

@@ -33,7 +33,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a × b + c, in one instruction where the processor has it."""
     return builder.fadd(builder.fmul(a, b, flags=("contract",)), c, flags=("contract",))
 
@@ -42,7 +42,7 @@ def shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(WORD, len(order))(list(order)))
 
 
-def spread(builder: Any, value: Any, lanes: int) -> Any:
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     lone = builder.insert_element(ir.VectorType(value.type, lanes)(0), value, WORD(0))
     return shuffle(builder, lone, lone, [0] * lanes)
 
@@ -67,14 +67,14 @@ class Array:
     def load_floats(self, index: Any, lanes: int) -> Any:
         return emit_widen(self._context, self._builder, self._dtype, self.load(index, lanes))
 
-    def store(self, index: Any, vector: Any, streamed_on: int = 0) -> None:
+    def store(self, index: Any, vector: Any, stream_align: int = 0) -> None:
         """A streamed store goes past the cache, which saves reading the line. It needs its alignment."""
-        store = self._builder.store(vector, self._place(index, vector.type), align=streamed_on or 1)
-        if streamed_on:
+        store = self._builder.store(vector, self._place(index, vector.type), align=stream_align or 1)
+        if stream_align:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([WORD(1)]))
 
-    def store_floats(self, index: Any, floats: Any, streamed_on: int = 0) -> None:
-        self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), streamed_on)
+    def store_floats(self, index: Any, floats: Any, stream_align: int = 0) -> None:
+        self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), stream_align)
 
     def prefetch(self, index: Any, lanes: int, bytes_ahead: Any, level: int = 2) -> None:
         """Brings the lines of so many elements to a cache. Past the array, it does not fault."""

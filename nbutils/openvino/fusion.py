@@ -18,13 +18,13 @@ from openvino.passes import AnyInput, Manager, Matcher, MatcherPass, WrapType
 _TRIALS = ((101, 103, 107, 109, 113, 127, 131, 137), (139, 149, 151, 157, 163, 167, 173, 179))
 
 
-class _LookAlikeError(Exception):
+class _NoMatchError(Exception):
     """The nodes compute something else, or something else needs one of them."""
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _LookAlikeError
+        raise _NoMatchError
 
 
 def _users(tensor: ov.Output) -> list[ov.Node]:
@@ -41,7 +41,7 @@ class _Chain:
 
     def extend(self, node: ov.Node, shape: Shape | None) -> Shape:
         if shape is None or (self.tensors and len(_users(self.tensors[-1])) != 1):
-            raise _LookAlikeError
+            raise _NoMatchError
         self.tensors.append(node.output(0))
         self.shapes[node.output(0)] = shape
         return shape
@@ -91,7 +91,7 @@ def _channels_of_the_scale(mvn: ov.Node) -> int | None:
     return None
 
 
-def _follow(mvn: ov.Node, shape: Shape, groups: int) -> tuple[list[ov.Output], np.ndarray, np.ndarray]:
+def _match(mvn: ov.Node, shape: Shape, groups: int) -> tuple[list[ov.Output], np.ndarray, np.ndarray]:
     """The chain's tensors, and its scale and bias by channel."""
     split = mvn.input_value(0).node
     chain = _Chain({split.input_value(0): shape}, [])
@@ -116,12 +116,12 @@ def _follow(mvn: ov.Node, shape: Shape, groups: int) -> tuple[list[ov.Output], n
     return chain.tensors, group_scale * scale, group_bias * scale + bias
 
 
-def _serves_only(node: ov.Node, chain: list[ov.Output]) -> bool:
+def _only_feeds(node: ov.Node, chain: list[ov.Output]) -> bool:
     if node.output(0) in chain:
         return True
     users = [use.get_node() for output in node.outputs() for use in output.get_target_inputs()]
     is_shape_work = not node.output(0).element_type.is_real() or node.output(0).partial_shape.is_static
-    return is_shape_work and bool(users) and all(_serves_only(user, chain) for user in users)
+    return is_shape_work and bool(users) and all(_only_feeds(user, chain) for user in users)
 
 
 def _fuse(mvn: ov.Node) -> None:
@@ -132,9 +132,9 @@ def _fuse(mvn: ov.Node) -> None:
     _require(grouped.rank.is_static and len(grouped) >= 3 and grouped[1].is_static)
     groups, channels = grouped[1].get_length(), _channels_of_the_scale(mvn)
     _require(groups and (channels or x.partial_shape[1].is_static))
-    (chain, scale, bias), _ = (_follow(mvn, _trial_shape(x, groups, channels, p), groups) for p in _TRIALS)
+    (chain, scale, bias), _ = (_match(mvn, _trial_shape(x, groups, channels, p), groups) for p in _TRIALS)
     # A ShapeOf that is needed elsewhere would keep the old nodes running beside the new one.
-    _require(all(_serves_only(use.get_node(), chain) for t in chain[:-1] for use in t.get_target_inputs()))
+    _require(all(_only_feeds(use.get_node(), chain) for t in chain[:-1] for use in t.get_target_inputs()))
 
     restore = next(tensor.node for tensor in chain[1:] if kind(tensor.node) == "Reshape")
     if restore.output(0).partial_shape.rank != x.partial_shape.rank:
@@ -157,7 +157,7 @@ class _GroupNormFusion(MatcherPass):
     def _try(self, matcher: Matcher) -> bool:
         try:
             _fuse(matcher.get_match_root())
-        except _LookAlikeError:
+        except _NoMatchError:
             return False
         self.fused += 1
         return True

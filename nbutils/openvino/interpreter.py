@@ -19,10 +19,10 @@ from nbutils.openvino.models import Sample, as_numbers
 from openvino.passes import ConstantFolding, Manager
 
 WITH_BODY = ("If", "Loop", "TensorIterator")
-_PASSING_ON = ("Parameter", "Constant", "ReadValue", "Assign", "Result")
+_PASS_THROUGH = ("Parameter", "Constant", "ReadValue", "Assign", "Result")
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
-_FEW = 8  # axes, shapes and exponents are this short, and are compiled in
-_LARGE = 2**25  # bytes of a tensor above which its kernel gives back its buffers
+_MAX_INLINED_SIZE = 8  # axes, shapes and exponents are this short, and are compiled in
+_LARGE_TENSOR_BYTES = 2**25  # bytes of a tensor above which its kernel gives back its buffers
 
 Value = TypeVar("Value")
 
@@ -49,7 +49,7 @@ class _Kernel:
 
 
 @functools.lru_cache(maxsize=400)
-def _prepared(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
+def _compile(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     """Compiling takes longer than most operations, so one that needs no kernel gets none."""
     model = kernel.build.pop()()
     if kernel.signature[0] in _VIEWS and len(model.inputs) == 1 and model.output().partial_shape.is_static:
@@ -70,14 +70,14 @@ def _prepared(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]
         ]
         request.infer(tensors, share_outputs=True)
         results = list(map(as_numbers, request.output_tensors))
-        if max(array.nbytes for array in results + given) > _LARGE:
+        if max(array.nbytes for array in results + given) > _LARGE_TENSOR_BYTES:
             compiled.release_memory()
         return results
 
     return run
 
 
-def _plain(array: np.ndarray) -> np.ndarray:
+def _as_float32(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
 
@@ -86,7 +86,7 @@ class Interpreter:
 
     def __init__(self, model: ov.Model) -> None:
         self.model, constants = model, constant_keys(model)
-        self._spare = {node.friendly_name: node for node in model.clone().get_ops()}  # to be cut out
+        self._cloned_nodes = {node.friendly_name: node for node in model.clone().get_ops()}  # to be cut out
         steps = {}
         for node in model.get_ordered_ops():
             name, outputs = node.friendly_name, [*map(key, node.outputs())]
@@ -106,30 +106,30 @@ class Interpreter:
 
     def compute(self, step: Step, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """Every float is a float32 here, whatever the model declares."""
-        if step.kind in _PASSING_ON or (
+        if step.kind in _PASS_THROUGH or (
             step.kind == "Convert"
             and arrays[0].dtype == np.float32
             and step.node.get_element_type().is_real()
         ):
             return arrays
         is_fixed = [
-            array.size <= _FEW and (array.dtype.kind == "i" or source in step.constants)
+            array.size <= _MAX_INLINED_SIZE and (array.dtype.kind == "i" or source in step.constants)
             for source, array in zip(step.inputs, arrays, strict=True)
         ]
         pairs = list(zip(arrays, is_fixed, strict=True))
         identity = object() if step.kind in WITH_BODY else repr(step.node.get_attributes())
         signature = [(array.dtype, array.shape, fixed and array.tobytes()) for array, fixed in pairs]
         version = step.node.type_info.version_id
-        build = functools.partial(self._alone, step, pairs)
+        build = functools.partial(self._single_op_model, step, pairs)
         try:
-            run = _prepared(_Kernel((step.kind, version, identity, *signature), [build]))
-            return [_plain(result) for result in run([array for array, fixed in pairs if not fixed])]
+            run = _compile(_Kernel((step.kind, version, identity, *signature), [build]))
+            return [_as_float32(result) for result in run([array for array, fixed in pairs if not fixed])]
         except RuntimeError as error:
             cause = f"{step.kind} {step.name!r}: {last_line(error)}"
             raise InputError(f"the model cannot run on these inputs: {cause}") from None
 
-    def _alone(self, step: Step, pairs: list[tuple[np.ndarray, bool]]) -> ov.Model:
-        node = self._spare[step.name]
+    def _single_op_model(self, step: Step, pairs: list[tuple[np.ndarray, bool]]) -> ov.Model:
+        node = self._cloned_nodes[step.name]
         sources = [
             ops.constant(array.copy()) if fixed else ops.parameter(array.shape, array.dtype)
             for array, fixed in pairs
@@ -161,14 +161,14 @@ class Interpreter:
             for step in self.steps.values():
                 inputs = [values[source] for source in step.inputs]
                 if step.kind == "Parameter":
-                    inputs = [wrap(step, _plain(given[step.name]))]
+                    inputs = [wrap(step, _as_float32(given[step.name]))]
                 elif step.kind == "Constant":
-                    inputs = [wrap(step, _plain(as_numbers(step.node.get_tensor_view())))]
+                    inputs = [wrap(step, _as_float32(as_numbers(step.node.get_tensor_view())))]
                 elif step.kind == "ReadValue" and (variable := step.node.get_variable_id()) in state:
                     inputs = [state[variable]]
                 elif step.kind == "ReadValue" and not inputs:
                     shape = step.node.get_output_partial_shape(0).get_min_shape()
-                    empty = _plain(as_numbers(ov.Tensor(step.node.get_element_type(), shape)))
+                    empty = _as_float32(as_numbers(ov.Tensor(step.node.get_element_type(), shape)))
                     inputs = [wrap(step, np.zeros_like(empty))]
                 with np.errstate(all="ignore"):
                     results = inputs if step.kind == "Constant" else apply(step, inputs)

@@ -30,7 +30,7 @@ def compile_model(
     candidates = resolve_device(device)
     config = device_config(device, per_device, base)
     for name in candidates:
-        _refuse_unknown_settings(name, settings_for(name, merge_per_device(per_device)))
+        _check_setting_names(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
     model = read_model(model)
     try:
@@ -62,7 +62,7 @@ def _compile_on_first_that_works(
     return _compile_on_first_that_works(model, candidates[1:], config)[0], failure
 
 
-def _refuse_unknown_settings(name: str, settings: Settings) -> None:
+def _check_setting_names(name: str, settings: Settings) -> None:
     """AUTO drops a setting that the device does not know, without a word."""
     if not settings:
         return

@@ -50,12 +50,12 @@ def with_graphs(model: torch.nn.Module) -> tuple[torch.nn.Module, str]:
     forward = wrapped.forward
 
     @wraps(forward)  # the wrapper reads its signature
-    def announced(*args: Any, **kwargs: Any) -> Any:
+    def flagged_forward(*args: Any, **kwargs: Any) -> Any:
         token = is_in_graph.set(True)
         try:
             return forward(*args, **kwargs)
         finally:
             is_in_graph.reset(token)
 
-    wrapped.forward = announced
+    wrapped.forward = flagged_forward
     return _bridge("hpu").wrap_in_hpu_graph(wrapped), "lazy, with HPU graphs"

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
-from nbutils.pytorch import gauges
+from nbutils.pytorch import memory
 from nbutils.pytorch.devices import synchronize, torch_device
-from nbutils.pytorch.gauges import Gauge
+from nbutils.pytorch.memory import MemoryCounter
 from nbutils.report import byte_size
 
 _SHORTEST_WAIT, _LONGEST_WAIT, _HISTORY_WAIT = 0.0005, 0.01, 0.05
@@ -31,69 +31,69 @@ class Measurement:
         return f"{self.seconds:.3g} s on {self.device}, peak {peak} ({self.memory_kind})"
 
 
-class _Track:
-    """The highest reading of one gauge. It starts at the first, because Gaudi resets its counter to 0."""
+class _PeakTracker:
+    """The highest reading of one counter. It starts at the first, because Gaudi resets its counter to 0."""
 
-    def __init__(self, gauge: Gauge) -> None:
-        self.gauge = gauge
-        self.start = self.high = gauge.now()
+    def __init__(self, counter: MemoryCounter) -> None:
+        self.counter = counter
+        self.start = self.peak = counter.now()
         self._lock = threading.Lock()
 
     def _note(self, reading: int) -> int:
         with self._lock:
-            self.high = max(self.high, reading)
+            self.peak = max(self.peak, reading)
         return reading
 
     def update(self) -> None:
-        self._note((self.gauge.peak or self.gauge.now)())
+        self._note((self.counter.peak or self.counter.now)())
 
-    def follow(self, done: threading.Event) -> None:
+    def sample(self, done: threading.Event) -> None:
         """Samples often only while a new peak is being set, which keeps the cost low."""
         wait = _SHORTEST_WAIT
         while not done.wait(wait):
-            before = self.high
+            before = self.peak
             self.update()
-            tolerance = max(2e6, (self.high - self.start) * 0.03)
-            wait *= tolerance / max(self.high - before, tolerance / 2)
+            tolerance = max(2e6, (self.peak - self.start) * 0.03)
+            wait *= tolerance / max(self.peak - before, tolerance / 2)
             wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def rise(self) -> int | None:
         """Samples that saw no rise may have missed it."""
         self.update()
-        return self.high - self.start if self.gauge.peak or self.high > self.start else None
+        return self.peak - self.start if self.counter.peak or self.peak > self.start else None
 
     def record(self, history: list[int], done: threading.Event) -> None:
         while not done.wait(_HISTORY_WAIT):
             # Noted too, because Linux's peak counter can lag by some pages.
-            history.append(max(self._note(self.gauge.now()) - self.start, 0))
+            history.append(max(self._note(self.counter.now()) - self.start, 0))
 
 
-_live: set[_Track] = set()
-_resetting = threading.Lock()
+_active_trackers: set[_PeakTracker] = set()
+_reset_lock = threading.Lock()
 
 
 @contextmanager
-def _tracking(gauge: Gauge, history: list[int] | None) -> Iterator[_Track]:
-    with _resetting:
-        if gauge.peak:
-            for outer in _live:  # they share the counter that is about to be reset
+def _tracking(counter: MemoryCounter, history: list[int] | None) -> Iterator[_PeakTracker]:
+    with _reset_lock:
+        if counter.peak:
+            for outer in _active_trackers:  # they share the counter that is about to be reset
                 outer.update()
-            gauge.reset_peak()
-        _live.add(track := _Track(gauge))
+            counter.reset_peak()
+        _active_trackers.add(tracker := _PeakTracker(counter))
     done = threading.Event()
-    threads = [] if gauge.peak else [threading.Thread(target=track.follow, args=[done], daemon=True)]
-    if history is not None and gauge.reserve:
-        threads.append(threading.Thread(target=track.record, args=[history, done], daemon=True))
+    threads = [] if counter.peak else [threading.Thread(target=tracker.sample, args=[done], daemon=True)]
+    if history is not None and counter.includes_cache:
+        threads.append(threading.Thread(target=tracker.record, args=[history, done], daemon=True))
     try:
         for thread in threads:
             thread.start()
-        yield track
+        yield tracker
     finally:
         done.set()
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join()
-        with _resetting:
-            _live.remove(track)
+        with _reset_lock:
+            _active_trackers.remove(tracker)
 
 
 @contextmanager
@@ -101,17 +101,17 @@ def _measuring(device: torch.device, history: list[int] | None) -> Iterator[Meas
     synchronize(device)
     if device.type in ("cuda", "xpu") and device.index is None:  # a sampling thread has its own default
         device = torch.device(device.type, getattr(torch, device.type).current_device())
-    chosen = gauges.in_use(device) if history is None else [gauges.emptied_reserve(device)]
+    chosen = memory.in_use(device) if history is None else [memory.reserved_after_emptying_cache(device)]
     result = Measurement(str(device), chosen[0].kind)
     with ExitStack() as stack:
-        tracks = [stack.enter_context(_tracking(gauge, history)) for gauge in chosen]
+        trackers = [stack.enter_context(_tracking(counter, history)) for counter in chosen]
         start = time.perf_counter()
         try:
             yield result
             synchronize(device)  # not after an error, which a broken device would replace with its own
         finally:
             result.seconds = time.perf_counter() - start
-            rises = [rise for track in tracks if (rise := track.rise()) is not None]
+            rises = [rise for tracker in trackers if (rise := tracker.rise()) is not None]
             result.peak_bytes = max(rises, default=None)
 
 

@@ -92,8 +92,8 @@ def pareto_front(
     for _, rows in itertools.groupby(order, groups.__getitem__):
         start = len(kept)
         for row in rows:
-            rivals, cost = front[:, start : len(kept)], costs[row, :, None]
-            if not ((rivals <= cost).all(axis=0) & (rivals < cost).any(axis=0)).any():
+            earlier, cost = front[:, start : len(kept)], costs[row, :, None]
+            if not ((earlier <= cost).all(axis=0) & (earlier < cost).any(axis=0)).any():
                 front[:, len(kept)] = costs[row]
                 kept.append(row)
     return frame.iloc[sorted(kept)]

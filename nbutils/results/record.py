@@ -23,7 +23,7 @@ def hardware(device: torch.device) -> str:
     return f"{product}, {threads} thread{'s' if threads > 1 else ''}" if device.type == "cpu" else product
 
 
-def started(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
+def initial_record(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
     """What stays on disk if the process is killed, as the system does when the host's memory runs out."""
     system = {
         name: getattr(platform, name)() for name in ("system", "release", "version", "machine", "processor")

@@ -79,7 +79,7 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _claim(path: Path) -> Iterator[bool]:
+def _try_lock(path: Path) -> Iterator[bool]:
     """Whether this sweep may do the run. The operating system frees the lock when its holder dies."""
     lock = FileLock(path.with_name(f".{path.stem}.lock"))
     with suppress(Timeout):
@@ -122,7 +122,7 @@ def _run(
         os.chdir(directory)  # or the caller's relative paths would lead to other folders from now on
 
 
-def _ending(row: dict[str, Any]) -> str:
+def _summary(row: dict[str, Any]) -> str:
     error = row["error_msg"]
     return f"failed with {error.splitlines()[0]}" if error else f"{row['total_time']:.1f} s"
 
@@ -170,8 +170,8 @@ def run_sweep(
         folder.mkdir(parents=True, exist_ok=True)
     while waiting:
         for path in list(waiting):
-            with _claim(path) as claimed:
-                if not claimed:
+            with _try_lock(path) as is_locked:
+                if not is_locked:
                     continue
                 waiting.remove(path)
                 (experiment, run_info), row = runs[path], _stored(path)
@@ -181,10 +181,10 @@ def run_sweep(
                 if row["status"] == "canceled" or (
                     retry and (row == before[path] or row["total_time"] is None)
                 ):
-                    _run(train, experiment, device, path, record.started(run_info, accelerator))
-                    say(_ending(_stored(path)), flush=True)
+                    _run(train, experiment, device, path, record.initial_record(run_info, accelerator))
+                    say(_summary(_stored(path)), flush=True)
                 else:
-                    say(_ending(row) + ", in another sweep", flush=True)
+                    say(_summary(row) + ", in another sweep", flush=True)
         if waiting:
             if not announced:
                 say(f"Waiting for {counted(len(waiting), 'run')} that another sweep is doing.", flush=True)

@@ -115,7 +115,7 @@ def _trace(source: Path, name: str, xml: Path) -> None:
     )
 
 
-def _select_the_mask(model: ov.Model) -> None:
+def _rewrite_attention_mask(model: ov.Model) -> None:
     """Builds the same attention bias with a Select, not as (1 - mask) × -10000.
 
     Given a scale factor, the GPU plugin gets the attention scores behind that product wrong.
@@ -126,10 +126,10 @@ def _select_the_mask(model: ov.Model) -> None:
             node.output(0).replace(ops.select(masked, np.float32(-10000), np.float32(0)).output(0))
 
 
-def _rework(traced: Path, xml: Path, name: str, options: dict[str, Any] | None) -> None:
+def _postprocess(traced: Path, xml: Path, name: str, options: dict[str, Any] | None) -> None:
     model = ov.Core().read_model(traced)
     if name == "transformer":
-        _select_the_mask(model)
+        _rewrite_attention_mask(model)
         restore_frequencies(model)
     ov.save_model(nncf.compress_weights(model, **options) if options else model, xml, compress_to_fp16=False)
 
@@ -141,7 +141,7 @@ def export_part(source: Path, name: str, target: Path, compression: str) -> None
     _trace(source, name, traced)
     gc.collect()
     if traced != xml:
-        _rework(traced, xml, name, options)
+        _postprocess(traced, xml, name, options)
         gc.collect()  # Windows cannot delete a file that is still mapped
         traced.unlink()
         traced.with_suffix(".bin").unlink()

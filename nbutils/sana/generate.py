@@ -19,8 +19,8 @@ from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import load_pipeline
 from nbutils.openvino.runtime import execution_devices
 from nbutils.sana import resources
-from nbutils.sana.guard import DRAWING_PARTS, SCANNED_STEPS, Guard, OverflowWarning
-from nbutils.sana.text_encoder import lent_model
+from nbutils.sana.repair import IMAGE_PARTS, SCANNED_STEPS, OverflowWarning, Repairer
+from nbutils.sana.text_encoder import temporary_model
 from nbutils.sana.tiles import decode_in_tiles
 from nbutils.store.names import as_path
 from PIL.Image import Image
@@ -36,7 +36,7 @@ def _load_pipeline(folder: Path) -> Any:
     return load_pipeline(folder)
 
 
-def _check_whole_number(name: str, value: int, low: int, high: int, step: int = 1) -> None:
+def _check_integer(name: str, value: int, low: int, high: int, step: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high or value % step:
         kind = "a whole number" if step == 1 else f"a multiple of {step}"
         raise InputError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
@@ -56,13 +56,13 @@ class Sana:
         self.size: int = self.pipeline.transformer.config.sample_size * self.pipeline.vae_scale_factor
         self.steps = 2 if self.is_sprint else 20
         self.devices: dict[str, list[str]] = {}  # where each part last ran
-        self._guard = Guard(self.pipeline, self.size**2)
+        self._repairer = Repairer(self.pipeline, self.size**2)
         self._embeddings: dict[tuple[str, str], dict[str, torch.Tensor]] = {}
         self._emulated_factors: Mapping[str, float] | None = None
 
     @property
     def is_repaired(self) -> bool:
-        return self._guard.is_repaired
+        return self._repairer.is_repaired
 
     def generate(
         self,
@@ -82,11 +82,11 @@ class Sana:
         steps = self.steps if steps is None else steps
         self._check(prompt, negative_prompt, seed, width, height, guidance, steps)
         vae = self.pipeline.vae_decoder.config
-        tile = resources.decoded_at_once(vae, width, height)
+        tile = resources.tile_size(vae, width, height)
         resources.check_for_picture(vae, *tile)
         keep = self.keep_loaded
         if keep is None:
-            keep = resources.holds_every_part(self.folder, self.pipeline._device, vae, math.prod(tile))
+            keep = resources.all_parts_fit(self.folder, self.pipeline._device, vae, math.prod(tile))
         if not keep and (prompt, negative_prompt) not in self._embeddings:
             self.pipeline.clear_requests()
         try:
@@ -94,10 +94,10 @@ class Sana:
         finally:
             if not keep:
                 self.pipeline.text_encoder.clear_requests()
-        draw = partial(self._draw, embeddings, int(seed), width, height, tile, guidance)
+        run = partial(self._run_pipeline, embeddings, int(seed), width, height, tile, guidance)
         if self._emulated_factors is None:
-            self._guard.check_size(width * height, partial(draw, min(steps, SCANNED_STEPS), None))
-        return draw(steps, on_step)
+            self._repairer.check_size(width * height, partial(run, min(steps, SCANNED_STEPS), None))
+        return run(steps, on_step)
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
         """Repairs the transformer and the decoder, from what `record_inputs` recorded on the CPU.
@@ -105,26 +105,26 @@ class Sana:
         Returns the reason for each part that cannot be repaired; such a part is left as it was.
         From now on, `generate` renews the repair before a GPU draws a larger picture.
         """
-        return self._guard.repair(recorded)
+        return self._repairer.repair(recorded)
 
     def restore(self) -> None:
         """Undoes `repair`."""
-        self._guard.restore()
+        self._repairer.restore()
 
     @contextmanager
     def emulating_float16(self, scale_factors: Mapping[str, float] | None = None) -> Iterator[None]:
         """Inside, the transformer and the decoder run in `emulate_float16`, with these factors by part."""
-        if unknown := set(scale_factors or {}) - set(DRAWING_PARTS):
-            raise InputError(f"only {' and '.join(DRAWING_PARTS)} are emulated, not {min(unknown)!r}")
+        if unknown := set(scale_factors or {}) - set(IMAGE_PARTS):
+            raise InputError(f"only {' and '.join(IMAGE_PARTS)} are emulated, not {min(unknown)!r}")
         self._emulated_factors = scale_factors or {}
         try:
             yield
         finally:
             self._emulated_factors = None
-            for name in DRAWING_PARTS:
+            for name in IMAGE_PARTS:
                 getattr(self.pipeline, name).clear_requests()
 
-    def _draw(
+    def _run_pipeline(
         self,
         embeddings: Mapping[str, torch.Tensor],
         seed: int,
@@ -166,7 +166,7 @@ class Sana:
             output_type="latent",
         ).images
         pixels = self._decode(latents, tile)
-        for name in DRAWING_PARTS:
+        for name in IMAGE_PARTS:
             ran = getattr(self.pipeline, name).request
             self.devices[name] = [_EMULATED] if isinstance(ran, EmulatedModel) else execution_devices(ran)
         if not all(finite) or np.isnan(pixels).any():
@@ -178,7 +178,7 @@ class Sana:
         return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
 
     def _emulate(self, scale_factors: Mapping[str, float]) -> None:
-        for name in DRAWING_PARTS:
+        for name in IMAGE_PARTS:
             part = getattr(self.pipeline, name)
             model = part.model.clone()
             if name in scale_factors:  # the plugin reads a factor in the model as it reads the setting
@@ -201,16 +201,16 @@ class Sana:
         if not (math.isfinite(guidance) and guidance >= 0):
             raise InputError(f"guidance must be zero or more, not {guidance!r}")
         for name, side in (("width", width), ("height", height)):
-            _check_whole_number(name, side, 32, min(4 * self.size, 4096), step=32)
-        _check_whole_number("steps", steps, 1, _MAX_STEPS)
-        _check_whole_number("seed", seed, 0, 2**32 - 1)
+            _check_integer(name, side, 32, min(4 * self.size, 4096), step=32)
+        _check_integer("steps", steps, 1, _MAX_STEPS)
+        _check_integer("seed", seed, 0, 2**32 - 1)
 
     def _embed(self, prompt: str, negative: str) -> dict[str, torch.Tensor]:
         """Kept across devices and settings: the text encoder is by far the largest part."""
         if (prompt, negative) not in self._embeddings:
             resources.check_device(self.pipeline._device)
             call = inspect.signature(self.pipeline.auto_model_class.__call__)
-            with lent_model(self.pipeline.text_encoder):
+            with temporary_model(self.pipeline.text_encoder):
                 tensors = self.pipeline.encode_prompt(
                     prompt,
                     complex_human_instruction=call.parameters["complex_human_instruction"].default,

@@ -35,7 +35,7 @@ def _buffer_limit() -> int:
     return min([_USUAL_BUFFER_LIMIT, *limits])
 
 
-def decoded_at_once(vae: Mapping[str, Any], width: int, height: int) -> tuple[int, int]:
+def tile_size(vae: Mapping[str, Any], width: int, height: int) -> tuple[int, int]:
     """The whole picture's size, or a tile's where one of the decoder's tensors would pass a GPU's limit."""
     # The last upsampling enlarges the second stage's channels to the picture's size, in float16.
     most, side = _buffer_limit() / (2 * max(vae["decoder_block_out_channels"][:2])), _LARGEST_TILE
@@ -51,7 +51,7 @@ def _decoder_memory(vae: Mapping[str, Any], pixels: int) -> float:
     return _DECODER_TENSORS * 4 * vae["decoder_block_out_channels"][0] * pixels
 
 
-def holds_every_part(folder: Path, device: str, vae: Mapping[str, Any], pixels: int) -> bool:
+def all_parts_fit(folder: Path, device: str, vae: Mapping[str, Any], pixels: int) -> bool:
     """Whether the text encoder can stay loaded beside the others, which a CPU widens to float32."""
     weights = {file.partition("/")[0]: n for file, n in file_sizes(folder).items() if file.endswith(".bin")}
     needed = _LIBRARIES + 2 * sum(weights.values()) + _decoder_memory(vae, pixels)
@@ -72,7 +72,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     parts = [sum(source.files[file] for file in weights_of(part, source.files, folder)[1]) for part in PARTS]
     vae, transformer = (read_json(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
-    drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(decoded_at_once(vae, side, side)))
+    drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(tile_size(vae, side, side)))
     memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)
     _check_memory(source.name, memory, "choose a smaller model, or call convert_sana with check_room=False")
     if memory > (free := psutil.virtual_memory().available):

@@ -26,16 +26,16 @@ def _keep_weights_in_float16(model: ov.Model) -> None:
 
 
 @contextmanager
-def lent_model(part: Any) -> Iterator[None]:
+def temporary_model(part: Any) -> Iterator[None]:
     """Lends the part a model to compile, which is dropped afterwards.
 
     The pipeline's own is a mapped file, which costs nothing as long as it stays unread.
     """
-    idle = part.model
+    original = part.model
     part.model = saved_model(part)
     try:
         if resolve_device(part._device)[0] == "CPU":
             _keep_weights_in_float16(part.model)
         yield
     finally:
-        part.model = idle
+        part.model = original

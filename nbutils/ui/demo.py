@@ -30,7 +30,7 @@ STYLES = {
 }
 
 
-class _LateButton(widgets.Button):
+class _DelayedButton(widgets.Button):
     """A browser holds back a field's edits while the kernel is busy, but sends a click at once."""
 
     def _handle_button_msg(self, *message: Any) -> None:
@@ -59,7 +59,7 @@ class SanaDemo(widgets.VBox):
             widget.layout.width = "32em"
             if widget.has_trait("continuous_update"):
                 widget.continuous_update = False  # a whole edit is one message, which goes before the click
-        self.generate_button = _LateButton(description="Generate", button_style="primary")
+        self.generate_button = _DelayedButton(description="Generate", button_style="primary")
         self.save_button = widgets.Button(description="Save as PNG", disabled=True)
         self.generate_button.on_click(self._generate)
         self.save_button.on_click(self._save)

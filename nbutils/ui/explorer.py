@@ -17,7 +17,7 @@ from nbutils.results.export import to_csv
 from nbutils.results.schema import MEMORY
 from nbutils.store.names import as_path
 from nbutils.store.writing import write_numbered
-from nbutils.ui.front import Axis, draw_fronts
+from nbutils.ui.pareto_plot import Axis, draw_fronts
 from nbutils.ui.widgets import Dropdown
 
 _FILTERS = {"model": "model_id", "dataset": "dataset", "accelerator": "accelerator"}
@@ -35,7 +35,7 @@ def _groups(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return dict(list(rows.groupby("Data set: " + data + ". Hardware: " + hardware + ".", sort=False)))
 
 
-def _cautions(plotted: pd.DataFrame, metrics: list[str]) -> list[str]:
+def _warnings_for(plotted: pd.DataFrame, metrics: list[str]) -> list[str]:
     """Why even runs of one group may not be comparable."""
     cautions = {}
     for runs in _groups(plotted).values():
@@ -50,7 +50,9 @@ def _rank(points: pd.DataFrame, x: Axis, y: Axis) -> pd.DataFrame:
     """Adds `front`, and `best` for the top of the y axis."""
     points = points.assign(front=False, best=False)
     if x.better and y.better:
-        low, high = ([n for n, a in (("x", x), ("y", y)) if a.better == way] for way in ("lower", "higher"))
+        low, high = (
+            [n for n, a in (("x", x), ("y", y)) if a.better == direction] for direction in ("lower", "higher")
+        )
         on_y = {"minimize" if y.better == "lower" else "maximize": "y"}
         for column, goals in (("front", {"minimize": low, "maximize": high}), ("best", on_y)):
             winners = ranking.pareto_front(points, **goals, within=ranking.RANKED_WITHIN)
@@ -137,9 +139,9 @@ class Explorer(widgets.VBox):
         why = pd.Series(
             {i: _why_not_plotted(run, metrics) for i, run in left_out.to_dict("index").items()}, dtype=object
         )
-        self._keep_view(self.points.iloc[point_of_run].set_index(plotted.index), why, x, y)
+        self._prepare_export(self.points.iloc[point_of_run].set_index(plotted.index), why, x, y)
 
-        groups, unplotted, notes = _groups(self.points), _groups(left_out), _cautions(plotted, metrics)
+        groups, unplotted, notes = (_groups(self.points), _groups(left_out), _warnings_for(plotted, metrics))
         if len(groups) > 1:
             notes.append("These runs differ in data set or hardware, so each group is ranked on its own.")
         if len(groups) > _PANELS:
@@ -175,7 +177,7 @@ class Explorer(widgets.VBox):
             notes + [f"{heading}\n{text_table(rows)}" for heading, rows in tables.items()]
         )
 
-    def _keep_view(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
+    def _prepare_export(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
         """What the CSV will hold: each run, and then what the screen says of its point."""
         columns = {"label": points.label, "runs": points.runs.astype("Int64")}
         for name, axis in (("x", x), ("y", y)):

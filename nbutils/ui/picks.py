@@ -34,7 +34,7 @@ def _stored() -> dict[str, Any]:
     return {}
 
 
-def recall(name: str, default: Any, choices: Sequence[Any] | None = None) -> Any:
+def last_pick(name: str, default: Any, choices: Sequence[Any] | None = None) -> Any:
     """The last pick, if it is still among the choices. The file holds a choice as its text."""
     pick = _picks.get(name, _stored().get(name, default))
     if choices is None or pick in choices:
@@ -42,7 +42,7 @@ def recall(name: str, default: Any, choices: Sequence[Any] | None = None) -> Any
     return next((choice for choice in choices if str(choice) == pick), default)
 
 
-def remembering(widget: ipywidgets.ValueWidget) -> ipywidgets.ValueWidget:
+def save_picks_of(widget: ipywidgets.ValueWidget) -> ipywidgets.ValueWidget:
     def keep(change: Any) -> None:
         _picks[name] = change.new
         stored = change.new if isinstance(change.new, str | int | float) else str(change.new)

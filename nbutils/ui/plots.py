@@ -8,20 +8,20 @@ from matplotlib.ticker import MaxNLocator
 from nbutils.report import byte_size
 from nbutils.ui.colours import BLUE, ORANGE
 
-_MOST_LINES = 15
-_OFF_THE_SCALE = 10  # larger errors are drawn at 1,000%
+_MAX_LINES = 15
+_MAX_ERROR = 10  # larger errors are drawn at 1,000%
 
 
 def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
     """Each tensor's depth and peak, in graph order."""
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     limit = float(np.finfo(np.float16).max)
-    within, hot = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
+    within, overflowing = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
     if within:
         axes.plot(*np.transpose(within), ".", color=BLUE, label="within range")
-    if hot:
-        axes.plot(*np.transpose(hot), "x", color=ORANGE, label="overflows")
-        axes.plot(*hot[0], "o", color="black", fillstyle="none", markersize=13, label="first culprit")
+    if overflowing:
+        axes.plot(*np.transpose(overflowing), "x", color=ORANGE, label="overflows")
+        axes.plot(*overflowing[0], "o", color="black", fillstyle="none", markersize=13, label="first culprit")
     axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
     axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
     axes.set_yscale("log")
@@ -35,7 +35,7 @@ def plot_errors(errors: Sequence[float], tolerance: float, first: int | None, ti
     """Each tensor's relative error, in graph order. `first` is the index of the first cause."""
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     values = np.array(errors)
-    is_finite, heights = np.isfinite(values), 100 * values.clip(1e-6, _OFF_THE_SCALE)
+    is_finite, heights = np.isfinite(values), 100 * values.clip(1e-6, _MAX_ERROR)
     for chosen, style, colour, label in (
         (is_finite & (values > 0), ".", BLUE, "finite"),
         (~is_finite, "x", ORANGE, "NaN or infinite"),
@@ -59,7 +59,7 @@ def plot_errors(errors: Sequence[float], tolerance: float, first: int | None, ti
 
 def plot_traffic(lines: Sequence[tuple[str, str, int, int]], title: str) -> None:
     """Each source line's location, its kind of event, their count and their bytes."""
-    shown = lines[:_MOST_LINES]
+    shown = lines[:_MAX_LINES]
     figure, axes = plt.subplots(figsize=(8, 1.5 + 0.35 * len(shown)), layout="constrained")
     for kind, colour, hatch in (("upload", ORANGE, ""), ("sync", BLUE, "//")):
         if chosen := [(row, *line[2:]) for row, line in enumerate(shown) if line[1] == kind]:

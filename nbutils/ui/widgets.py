@@ -10,10 +10,10 @@ import ipywidgets
 import traitlets
 from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
-from nbutils.ui.picks import recall, remembering
+from nbutils.ui.picks import last_pick, save_picks_of
 
-_LOOK = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
-_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_STYLE = {"style": {"description_width": "9em"}, "layout": {"width": "42em", "max_width": "95%"}}
+_BOOLS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _WIDGETS = {
     bool: ipywidgets.Checkbox,
     int: ipywidgets.IntText,
@@ -45,9 +45,9 @@ def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
 
 def _parse(text: str, kind: type) -> Any:
     if kind is bool:
-        if text.lower() not in _TRUTH:
-            raise InputError(f"expected one of {', '.join(_TRUTH)}")
-        return _TRUTH[text.lower()]
+        if text.lower() not in _BOOLS:
+            raise InputError(f"expected one of {', '.join(_BOOLS)}")
+        return _BOOLS[text.lower()]
     try:
         value = kind(text)
         if kind is not float or math.isfinite(value):
@@ -71,8 +71,8 @@ def option(
         raise InputTypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
     value = _from_environment(name, lambda text: _parse(text, kind))
     if value is None:
-        value = pick if type(pick := recall(name, default)) is kind else default
-    return remembering(_WIDGETS[kind](value=value, description=name, **_LOOK))
+        value = pick if type(pick := last_pick(name, default)) is kind else default
+    return save_picks_of(_WIDGETS[kind](value=value, description=name, **_STYLE))
 
 
 def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) -> ipywidgets.Dropdown:
@@ -87,11 +87,11 @@ def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) ->
             raise InputError(f"expected one of {listing}")
         return found or [text]
 
-    pick = recall(name, default, choices)
+    pick = last_pick(name, default, choices)
     value, *_ = _from_environment(name, choose) or [pick]
     values = choices if value in choices else [*choices, value]
     options = [(str(choice), choice) for choice in values]
-    return remembering(Dropdown(options=options, index=values.index(value), description=name, **_LOOK))
+    return save_picks_of(Dropdown(options=options, index=values.index(value), description=name, **_STYLE))
 
 
 def _openvino_choices() -> tuple[dict[str, str], Callable[[str], tuple[str, str]]]:
@@ -136,6 +136,6 @@ def device_selector(
     value = _from_environment(name, offer)
     if value is None:
         value = next(iter(labels)) if default is None else offer(default)
-        value = recall(name, value, list(labels))
+        value = last_pick(name, value, list(labels))
     options = [(f"{device} ({label})", device) for device, label in labels.items()]
-    return remembering(ipywidgets.Dropdown(options=options, value=value, description=name, **_LOOK))
+    return save_picks_of(ipywidgets.Dropdown(options=options, value=value, description=name, **_STYLE))

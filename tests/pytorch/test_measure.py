@@ -7,7 +7,7 @@ import time
 import nbutils
 import pytest
 import torch
-from nbutils.pytorch import gauges
+from nbutils.pytorch import memory
 from nbutils.pytorch.measuring import measure_reserve
 
 from tests.devices import every_device
@@ -32,7 +32,7 @@ def test_the_peak_is_the_blocks_own():
 
 REUSING_THE_HEAP = """
 import time, nbutils, torch
-from nbutils.pytorch import gauges, measuring
+from nbutils.pytorch import memory, measuring
 
 def block():
     pieces = [torch.ones(50_000, dtype=torch.uint8) for _ in range(4000)]
@@ -49,7 +49,7 @@ def after_a_larger_block(measuring):
 pins = []
 after_a_larger_block(nbutils.measure("cpu"))
 after_a_larger_block(measuring.measure_reserve(torch.device("cpu"), []))
-gauges._malloc = list
+memory._malloc = list
 after_a_larger_block(nbutils.measure("cpu"))
 """
 
@@ -82,8 +82,8 @@ def test_an_error_passes_through_and_leaves_no_thread():
 
 
 def test_a_system_with_no_peak_counter_is_sampled(monkeypatch, tmp_path):
-    monkeypatch.setattr(gauges, "_CLEAR_REFS", tmp_path / "absent")
-    monkeypatch.setattr(gauges, "_libc", None)
+    monkeypatch.setattr(memory, "_CLEAR_REFS", tmp_path / "absent")
+    monkeypatch.setattr(memory, "_libc", None)
     with nbutils.measure("cpu") as cost:
         held = fill(200)
         time.sleep(0.2)

@@ -140,7 +140,7 @@ def test_a_picture_past_a_gpus_buffer_limit_is_decoded_in_tiles(mini, monkeypatc
 def test_the_real_decoders_tiles(monkeypatch, limit, side, tile):
     monkeypatch.setattr(resources, "_buffer_limit", lambda: limit)
     vae = {"decoder_block_out_channels": [128, 256, 512, 512, 1024, 1024]}
-    assert resources.decoded_at_once(vae, side, side) == (tile, tile)
+    assert resources.tile_size(vae, side, side) == (tile, tile)
 
 
 @pytest.mark.parametrize(("height", "width"), [(9, 8), (8, 23), (30, 17)])

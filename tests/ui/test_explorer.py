@@ -5,7 +5,7 @@ import nbutils
 import numpy as np
 import pandas as pd
 import pytest
-from nbutils.ui.front import Axis, draw_fronts
+from nbutils.ui.pareto_plot import Axis, draw_fronts
 
 from tests.results.samples import peft_checkout, peft_result, write
 
@@ -139,7 +139,7 @@ def test_the_best_is_labelled_in_a_crowd():
     points = points.assign(label=points.index.astype(str))
     points.loc[399, ["x", "y", "front", "best"]] = 10, -0.01, True, True
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nbutils.ui.front._MOST_LABELS", 1)
+        patch.setattr("nbutils.ui.pareto_plot._MAX_LABELS", 1)
         (axes,) = draw_fronts({"": points}, Axis("x", "lower"), Axis("y", "higher")).axes
     assert "399 (best)" in [text.get_text() for text in axes.texts]
     assert axes.get_title().startswith("399 has the best y; 1 of 400")

@@ -31,7 +31,7 @@ def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
     yield from call.unseen()
     if recorder.saw_backward and not stepped:
         yield "an optimizer's step: none was taken"
-    if call.optimizers and call.optimizers.met_idle_scaler:
+    if call.optimizers and call.optimizers.saw_disabled_scaler:
         yield "the gradient scaler, which is turned off here. Turned on, it waits once in each step"
     if stand_in.StandInTensor.used_in_threads:
         yield "the work of other threads"

@@ -27,7 +27,7 @@ _GET_DEVICE = torch.Tensor.device.__get__
 
 
 @cache
-def _spells_out_cpu(code: CodeType, line: int, offset: int) -> bool:
+def _has_cpu_literal(code: CodeType, line: int, offset: int) -> bool:
     """Whether the call that starts on that line has the text "cpu" in it. It may have no source file."""
     start = min(begin for begin, _, number in code.co_lines() if number == line)
     loads = (step for step in dis.get_instructions(code) if start <= step.offset <= offset)
@@ -45,7 +45,7 @@ class CapturedTensors(TorchFunctionMode):
         caller = next((frame for frame in frames() if frame.f_code.co_filename != _MODULE_TO), None)
         if not caller or caller.f_code.co_filename.startswith(TORCH):
             return value
-        if _spells_out_cpu(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
+        if _has_cpu_literal(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
             return value
         self.recorder.note_unseen(
             "whether a variable that holds the CPU means the device, as the audit took it to"

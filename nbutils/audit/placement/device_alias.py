@@ -22,14 +22,14 @@ _SHOWN = torch.device(_KIND, 0)
 _ALIASES = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
 
 
-def _torch_is_asking() -> bool:
+def _caller_is_torch() -> bool:
     return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
 
 
 def _to_kernel_device(value: Any) -> Any:
     if not isinstance(value, torch.device | str):
         return value
-    if value == DEVICE and _torch_is_asking():  # its clipping and optimizers get the name from the kernels
+    if value == DEVICE and _caller_is_torch():  # its clipping and optimizers get the name from the kernels
         return value
     return _ALIASES.get(str(value), value)
 
@@ -57,7 +57,7 @@ class _DeviceAlias(TorchFunctionMode):
             return DEVICE if sys._getframe(1).f_code.co_name == "_default_meta_extractor" else _SHOWN
         if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
             return False
-        if func == torch.Tensor.is_cuda.__get__ and not _torch_is_asking():
+        if func == torch.Tensor.is_cuda.__get__ and not _caller_is_torch():
             self.recorder.note_unseen("code that runs only on CUDA")
         if func is torch.Tensor.type:
             return _legacy_type(*args, **kwargs)

@@ -13,7 +13,7 @@ from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_custom_op, is_ma
 from nbutils.torch_internals import is_backward
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
-_MOST_LINES = 3  # of each thing that was not seen
+_MAX_LINES = 3  # of each thing that was not seen
 _READS = {
     "_local_scalar_dense": "item",
     "equal": "equal",
@@ -102,7 +102,7 @@ class Recorder(Tracer):
     def note_unseen(self, what: str) -> None:
         """Notes something that the audit cannot see, or has to assume, at the present line."""
         lines = self.unseen.setdefault(what, [])
-        if len(lines) < _MOST_LINES and (line := self.locator.here().short_location) not in lines:
+        if len(lines) < _MAX_LINES and (line := self.locator.here().short_location) not in lines:
             lines.append(line)
 
     @contextmanager

@@ -24,7 +24,7 @@ class Event(Place):
         return advice_for(self.operation, self.phase, is_own_line=self.location == self.user_location)
 
 
-def _as_one(group: list[Event]) -> Event:
+def _merged(group: list[Event]) -> Event:
     first, others = group[0], len({event.module for event in group}) - 1
     module = first.module + (f" and {others} more" if others else "")
     return replace(first, count=len(group), nbytes=sum(event.nbytes for event in group), module=module)
@@ -69,7 +69,7 @@ class PlacementReport(Report):
     def rows(self) -> list[Event]:
         """The table's rows: each stands for all the repeats of one event, and has their `count`."""
         groups = self._grouped(lambda e: (e.kind, e.operation, e.phase, e.location, e.user_location))
-        return list(map(_as_one, groups))
+        return list(map(_merged, groups))
 
     @property
     def finding(self) -> str:

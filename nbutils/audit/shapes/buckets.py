@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 Size = tuple[int, ...]
 
-ENOUGH = 0.1  # padding below this is not worth another compilation
-_MOST_CANDIDATES = 100  # keeps the search short however many sizes there are
+_ACCEPTABLE_PADDING = 0.1  # padding below this is not worth another compilation
+_MAX_CANDIDATES = 100  # keeps the search short however many sizes there are
 
 
 def _covering(sizes: list[Size]) -> Size:
@@ -30,7 +30,7 @@ def propose(uses: Counter[Size], most: int) -> tuple[list[Size], float]:
     It cuts the sorted sizes into runs by dynamic programming, which is exact for one axis.
     """
     sizes = sorted(uses)
-    step = math.ceil(len(sizes) / _MOST_CANDIDATES)
+    step = math.ceil(len(sizes) / _MAX_CANDIDATES)
     runs = [sizes[start : start + step] for start in range(0, len(sizes), step)]
     parts = [(_covering(run), sum(uses[size] for size in run)) for run in runs]
     # The least cost of the first so many parts, and its buckets.
@@ -42,6 +42,6 @@ def propose(uses: Counter[Size], most: int) -> tuple[list[Size], float]:
                 bucket, count = _covering([bucket, parts[start][0]]), count + parts[start][1]
                 if (cost := best[start][0] + count * math.prod(bucket)) < best[end][0]:
                     best[end] = cost, [*best[start][1], bucket]
-        if (padding := _padding(uses, best[-1][1])) <= ENOUGH:
+        if (padding := _padding(uses, best[-1][1])) <= _ACCEPTABLE_PADDING:
             break
     return best[-1][1], padding

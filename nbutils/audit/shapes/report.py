@@ -7,7 +7,7 @@ from nbutils.audit.locations import Place
 from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, counted, percent, without_empty_columns
 
-_MOST_SIZES = 5
+_MAX_SIZES = 5
 _KINDS = {
     "values": (
         "a shape that depends on values",
@@ -26,7 +26,7 @@ _KINDS = {
 
 def _listed(sizes: list[Any]) -> str:
     texts = [" x ".join(map(str, size)) if isinstance(size, tuple) else str(size) for size in sizes]
-    return ", ".join(texts) if len(texts) <= _MOST_SIZES else f"{len(texts)} from {texts[0]} to {texts[-1]}"
+    return ", ".join(texts) if len(texts) <= _MAX_SIZES else f"{len(texts)} from {texts[0]} to {texts[-1]}"
 
 
 @dataclass(frozen=True)

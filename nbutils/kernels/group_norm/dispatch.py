@@ -20,7 +20,7 @@ def _has_numba() -> bool:
     return find_spec("numba") is not None
 
 
-def _why_only_torch(x: torch.Tensor, problem: Problem) -> str | None:
+def _unsupported_reason(x: torch.Tensor, problem: Problem) -> str | None:
     """The kernels read memory directly, so whatever torch would record of the call is lost in them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "cannot be compiled or traced"
@@ -61,11 +61,11 @@ def group_norm(
     problem = describe(x, x.shape, num_groups, weight, bias, eps, activation)
     if backend is not None and backend not in _BACKENDS:
         raise InputError(f"backend must be 'reference', 'numba', 'opencl' or None, not {backend!r}")
-    obstacle = _why_only_torch(x, problem)
-    if backend == "reference" or (backend is None and (obstacle or not _has_numba())):
+    reason = _unsupported_reason(x, problem)
+    if backend == "reference" or (backend is None and (reason or not _has_numba())):
         return reference.group_norm(x, problem)
-    if obstacle:
-        raise InputError(f"backend {backend!r} {obstacle}; backend=None would use torch")
+    if reason:
+        raise InputError(f"backend {backend!r} {reason}; backend=None would use torch")
     module = load_backend("group_norm", backend or "numba")
     dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     return module.group_norm(dense, problem) if x.numel() else torch.empty_like(dense)
@@ -83,8 +83,8 @@ def group_norm_blocked(
 ) -> torch.Tensor:
     """GroupNorm in OpenCL, from and to the layout of `to_blocked`. The padding comes back as zeros."""
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
-    if obstacle := _why_only_torch(blocked, problem):
-        raise InputError(f"group_norm_blocked {obstacle}")
+    if reason := _unsupported_reason(blocked, problem):
+        raise InputError(f"group_norm_blocked {reason}")
     dense = blocked.resolve_neg().contiguous()
     opencl = load_backend("group_norm", "opencl")
     return opencl.run(dense, problem, "blocked")[0] if dense.numel() else torch.empty_like(dense)

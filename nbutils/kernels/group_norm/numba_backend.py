@@ -12,8 +12,8 @@ from nbutils.kernels.group_norm.problem import Problem
 from nbutils.kernels.tensors import dtype_name
 from nbutils.kernels.threads import run_job, thread_count
 
-_WORTH_A_THREAD = 2**15  # elements
-_PIECES_A_THREAD = 8  # enough to even out the threads' shares
+_MIN_PER_THREAD = 2**15  # elements
+_PIECES_PER_THREAD = 8  # enough to even out the threads' shares
 
 
 def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
@@ -23,9 +23,9 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     size = x.numel() // spans
     # Whole vectors and whole positions, so that a column always holds the same channel.
     width = min(math.lcm(problem.channels, LANES), size) if channels_last else LANES
-    threads = thread_count(x.numel() // _WORTH_A_THREAD)
+    threads = thread_count(x.numel() // _MIN_PER_THREAD)
     unit = DEPTH * width
-    wanted = -(-threads * _PIECES_A_THREAD // spans) if threads > 1 else 1
+    wanted = -(-threads * _PIECES_PER_THREAD // spans) if threads > 1 else 1
     piece = -(-size // (wanted * unit)) * unit
     pieces = -(-size // piece)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import FLOAT, WORD
-from nbutils.kernels.vectors import INDEX, Array, emitted, fused
+from nbutils.kernels.vectors import INDEX, Array, emitted, fma
 from numba.core import cgutils
 
 LANES, DEPTH = 32, 32  # the columns and the rows of a tile
@@ -37,7 +37,7 @@ def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column
         row = x.load_floats(builder.add(start, builder.mul(loop.index, sums.shape[1])), LANES)
         distance = builder.fsub(row, own_pivot)
         builder.store(builder.fadd(builder.load(total), distance), total)
-        builder.store(fused(builder, distance, distance, builder.load(square)), square)
+        builder.store(fma(builder, distance, distance, builder.load(square)), square)
 
     places = _in_each_row(builder, sums, column)
     pivot, totals, squares = (sums.load(place, LANES) for place in places)
@@ -55,30 +55,30 @@ def _emit_silu(builder: Any, y: Any) -> Any:
     for keep, bound in ((">", -87.0), ("<", 89.0)):  # at 89, 2**n is infinite, and the result is zero
         z = builder.select(builder.fcmp_ordered(keep, z, floats(bound)), z, floats(bound))
     magic = floats(1.5 * 2**23 + 127)  # adding it rounds, and leaves n + 127 in the low bits
-    shifted = fused(builder, z, floats(1 / math.log(2)), magic)
+    shifted = fma(builder, z, floats(1 / math.log(2)), magic)
     n, r = builder.fsub(shifted, magic), z
     for part in (0.693359375, math.log(2) - 0.693359375):  # the first is short, so its product is exact
-        r = fused(builder, n, floats(-part), r)
+        r = fma(builder, n, floats(-part), r)
     series = floats(1 / 720)
     for power in range(5, -1, -1):
-        series = fused(builder, series, r, floats(1 / math.factorial(power)))
+        series = fma(builder, series, r, floats(1 / math.factorial(power)))
     two_to_n = builder.bitcast(builder.shl(builder.bitcast(shifted, words), words(23)), floats)
-    return builder.fdiv(y, fused(builder, series, two_to_n, floats(1.0)))
+    return builder.fdiv(y, fma(builder, series, two_to_n, floats(1.0)))
 
 
-def _scaler(lanes: int, streamed_on: int = 0) -> Any:
+def _scaler(lanes: int, stream_align: int = 0) -> Any:
     @emitted()
     def scale(builder: Any, x: Array, out: Array, at: Any, table: Array, column: Any, silu: Any) -> None:
         """`lanes` results from `at`. `table` is [3, width]: each column's centre, scale and shift."""
         x.prefetch(at, lanes, INDEX(AHEAD))
         centre, factor, shift = (table.load(place, lanes) for place in _in_each_row(builder, table, column))
         y = cgutils.alloca_once(builder, centre.type)
-        builder.store(fused(builder, builder.fsub(x.load_floats(at, lanes), centre), factor, shift), y)
+        builder.store(fma(builder, builder.fsub(x.load_floats(at, lanes), centre), factor, shift), y)
         with builder.if_then(silu):
             builder.store(_emit_silu(builder, builder.load(y)), y)
-        out.store_floats(at, builder.load(y), streamed_on)
+        out.store_floats(at, builder.load(y), stream_align)
 
     return scale
 
 
-scale_one, scale_vector, stream_vector = _scaler(1), _scaler(LANES), _scaler(LANES, streamed_on=64)
+scale_one, scale_vector, stream_vector = _scaler(1), _scaler(LANES), _scaler(LANES, stream_align=64)

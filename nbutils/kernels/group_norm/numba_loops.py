@@ -68,17 +68,17 @@ def _add_rows(x: Any, columns: Any) -> None:
 @_loop
 def _scale_rows(x: Any, out: Any, table: Any, silu: int, stream: int) -> None:
     """`table` is [3, width], and repeats along `x`. The width is a multiple of LANES, or all of `x`."""
-    width, whole, column = table.shape[1], len(x) // LANES * LANES, 0
+    width, vector_end, column = table.shape[1], len(x) // LANES * LANES, 0
     if stream and out.ctypes.data % 64 == 0:
-        for at in range(0, whole, LANES):
+        for at in range(0, vector_end, LANES):
             llvm.stream_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
     else:
-        for at in range(0, whole, LANES):
+        for at in range(0, vector_end, LANES):
             llvm.scale_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
-    for at in range(whole, len(x)):
-        llvm.scale_one(x, out, at, table, column + at - whole, silu != 0)
+    for at in range(vector_end, len(x)):
+        llvm.scale_one(x, out, at, table, column + at - vector_end, silu != 0)
 
 
 @_loop
@@ -144,7 +144,7 @@ def normalize(argument: Any) -> None:
     sums = carray(pointer(job.sums), shape, np.float64)
     columns = aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
     table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
-    tasks, tabled = job.spans * job.pieces, -1
+    tasks, table_span = job.spans * job.pieces, -1
     while True:
         task = next_task(counters, tasks)
         if task < 0:
@@ -155,9 +155,9 @@ def normalize(argument: Any) -> None:
         if job.steps & SUM:
             _sum_piece(job, x[span], x[span, piece], columns, sums[span, part])
         if job.steps & SCALE and job.channels_last:
-            if span != tabled:
+            if span != table_span:
                 _fill_table(job, x[span], sums[span], weight, bias, table)
-            tabled = span
+            table_span = span
             _scale_rows(x[span, piece], out[span, piece], table, job.silu, job.stream)
         elif job.steps & SCALE:
             first = span % job.groups * (job.channels // job.groups)

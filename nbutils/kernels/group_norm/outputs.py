@@ -12,27 +12,27 @@ import numpy as np
 import torch
 from nbutils.kernels.vectors import aligned_bytes
 
-LEAST_KEPT, MOST_KEPT = 2**20, 256 * 2**20  # bytes
-_BEYOND_THE_CACHE = 32 * 2**20
-spare: deque[np.ndarray] = deque(maxlen=1)
+_MIN_REUSED, _MAX_REUSED = 2**20, 256 * 2**20  # bytes
+_LARGER_THAN_CACHE = 32 * 2**20
+free_buffers: deque[np.ndarray] = deque(maxlen=1)
 
 
-def _take_spare(nbytes: int) -> np.ndarray | None:
+def _take_free_buffer(nbytes: int) -> np.ndarray | None:
     with suppress(IndexError):
-        memory = spare.pop()
+        memory = free_buffers.pop()
         return memory if len(memory) == nbytes else None
     return None
 
 
 def empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """For a dense `x`. Also says whether the memory is out of the cache; fresh pages are in it."""
-    if x.nbytes < LEAST_KEPT:
+    if x.nbytes < _MIN_REUSED:
         return torch.empty_like(x), False
-    reused = _take_spare(x.nbytes)
+    reused = _take_free_buffer(x.nbytes)
     memory = aligned_bytes(x.nbytes) if reused is None else reused
-    lent = memory[:]  # torch holds this array until the last view of the result is gone
-    if x.nbytes <= MOST_KEPT:
-        weakref.finalize(lent, spare.append, memory)
-    storage = torch.from_numpy(lent).untyped_storage()
-    uncached = reused is not None and x.nbytes >= _BEYOND_THE_CACHE
+    view = memory[:]  # torch holds this array until the last view of the result is gone
+    if x.nbytes <= _MAX_REUSED:
+        weakref.finalize(view, free_buffers.append, memory)
+    storage = torch.from_numpy(view).untyped_storage()
+    uncached = reused is not None and x.nbytes >= _LARGER_THAN_CACHE
     return x.new_empty(0).set_(storage, 0, x.shape, x.stride()), uncached

@@ -13,7 +13,7 @@ from nbutils.kernels.tensors import as_integers, dtype_name
 from nbutils.kernels.threads import run_tasks, thread_count
 from nbutils.kernels.vectors import aligned_bytes
 
-_WORTH_A_THREAD = 2**21  # elements
+_MIN_PER_THREAD = 2**21  # elements
 _BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
 _STRIP = 4096  # columns at a time: wide, because memory is fast only in long runs
 
@@ -25,7 +25,7 @@ def _bits_of(tensor: torch.Tensor) -> np.ndarray:
 def _in_threads(work: Callable[[int, int], None], weight: torch.Tensor, max_channels: int) -> None:
     """Calls `work(start, stop)` on equal ranges of output channels, which start at multiples of 16."""
     outputs = len(weight)
-    threads = thread_count(min(weight.numel() // _WORTH_A_THREAD, outputs // 16))
+    threads = thread_count(min(weight.numel() // _MIN_PER_THREAD, outputs // 16))
     tasks = -(-outputs // (max_channels * threads)) * threads
     step = -(-outputs // (16 * tasks)) * 16
     run_tasks(lambda start: work(start, min(start + step, outputs)), range(0, outputs, step), threads)
@@ -47,8 +47,8 @@ def _by_rows(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme: S
         elif scheme.layout == "sm70":
             _pack_sm70(values, out, start, bits)
 
-    in_one_go = scheme.layout == "plain" and weight.is_contiguous()
-    _in_threads(work, weight, outputs if in_one_go else max(1, _BLOCK // inputs))
+    needs_no_copy = scheme.layout == "plain" and weight.is_contiguous()
+    _in_threads(work, weight, outputs if needs_no_copy else max(1, _BLOCK // inputs))
 
 
 def _pack_sm70(values: np.ndarray, out: np.ndarray, start: int, bits: int) -> None:
@@ -78,7 +78,7 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
     outputs, inputs = weight.shape
     out = aligned_bytes(scheme.stored_rows(outputs) * inputs).reshape(-1, inputs)
     scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=scale_dtype(weight, scheme))
-    whole_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
-    run = _by_columns if whole_tiles and weight.T.is_contiguous() else _by_rows
+    has_full_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
+    run = _by_columns if has_full_tiles and weight.T.is_contiguous() else _by_rows
     run(weight, out, _bits_of(scale), scheme)
     return torch.from_numpy(out), scale

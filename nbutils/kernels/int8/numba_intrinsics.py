@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, SHORT, WORD, in_lanes
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import INDEX, Array, call, emitted, shuffle, spread
+from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, shuffle
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -44,7 +44,7 @@ def round_and_scan(
 ) -> Any:
     """Rounds `count` vectors of `weight` from `start`, and returns the peak of as many from `ahead`."""
     peaks = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(weight.bits), LANES)(0))
-    divisors = spread(builder, divisor, LANES)
+    divisors = broadcast(builder, divisor, LANES)
     with cgutils.for_range(builder, count) as loop:
         offset = builder.mul(loop.index, INDEX(LANES))
         here, coming = builder.add(start, offset), builder.add(ahead, offset)
@@ -84,7 +84,9 @@ def store_transposed(builder: Any, words: Array, column: Any, out: Array, places
         rows = [shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
     found = places.load(column, 16)
     for j, row in enumerate(rows):
-        out.store(builder.add(builder.extract_element(found, WORD(j)), offset), row, streamed_on=2 * out.bits)
+        out.store(
+            builder.add(builder.extract_element(found, WORD(j)), offset), row, stream_align=2 * out.bits
+        )
 
 
 @emitted()

@@ -9,10 +9,10 @@ import torch
 from nbutils.pytorch import hpu
 from torch.nn.functional import pad
 
-MOST_MASKS = 32
-MOST_BYTES = 256 * 2**20
-_APART = -100.0  # what the published weights were trained with
-_ABSENT = -10_000.0  # low enough to leave no weight, and finite in float16
+MAX_MASKS = 32
+MAX_BYTES = 256 * 2**20
+_OTHER_REGION = -100.0  # what the published weights were trained with
+_PADDING = -10_000.0  # low enough to leave no weight, and finite in float16
 
 
 def split_windows(x: torch.Tensor, window: int) -> torch.Tensor:
@@ -38,14 +38,14 @@ def shift_mask(
     regions = split_windows(regions[None, :, :, None], used)
     regions = pad(regions, (0, 0, 0, window - used, 0, window - used)).reshape(-1, window * window)
     apart = regions[:, None, :] != regions[:, :, None]
-    return torch.zeros_like(apart, dtype=like.dtype).masked_fill(apart, _APART)
+    return torch.zeros_like(apart, dtype=like.dtype).masked_fill(apart, _OTHER_REGION)
 
 
 def corner_mask(like: torch.Tensor, used: int, window: int) -> torch.Tensor:
     """Hides every token of a window but its first `used` rows and columns."""
     outside = torch.arange(window, device=like.device) >= used
     absent = (outside[:, None] | outside).flatten().expand(1, window * window, -1)
-    return torch.zeros_like(absent, dtype=like.dtype).masked_fill(absent, _ABSENT)
+    return torch.zeros_like(absent, dtype=like.dtype).masked_fill(absent, _PADDING)
 
 
 def is_recording_a_graph(x: torch.Tensor) -> bool:
@@ -80,7 +80,7 @@ class MaskCache:
             return self.masks[key]
 
     def _is_too_full(self) -> bool:
-        return len(self.masks) > MOST_MASKS or sum(mask.nbytes for mask in self.masks.values()) > MOST_BYTES
+        return len(self.masks) > MAX_MASKS or sum(mask.nbytes for mask in self.masks.values()) > MAX_BYTES
 
     def clear(self) -> None:
         with self._lock:

@@ -124,10 +124,10 @@ def test_only_the_instance_changes_and_only_once():
 
 def test_the_cache_is_bounded(monkeypatch):
     model = nbutils.patch_swin(shallow("Swin2SR"))
-    for width in range(8, 8 * (masks.MOST_MASKS + 5), 8):
+    for width in range(8, 8 * (masks.MAX_MASKS + 5), 8):
         run(model, 8, width)
-    assert len(cached_masks(model)) == masks.MOST_MASKS
-    monkeypatch.setattr(masks, "MOST_BYTES", 1)
+    assert len(cached_masks(model)) == masks.MAX_MASKS
+    monkeypatch.setattr(masks, "MAX_BYTES", 1)
     run(model, 16)
     assert len(cached_masks(model)) == 1
 

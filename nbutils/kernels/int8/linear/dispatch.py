@@ -25,8 +25,8 @@ class _WithGradient(torch.autograd.Function):
         return product(x, weight, None)
 
     @staticmethod
-    def backward(context: Any, above: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return reference.gradient(above, context.weight), None, None
+    def backward(context: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return reference.gradient(grad_output, context.weight), None, None
 
 
 @cache
@@ -43,7 +43,7 @@ def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Te
     return (bias if bias.dtype == x.dtype else bias.to(x.dtype)).contiguous()
 
 
-def _is_watched(x: torch.Tensor) -> bool:
+def _needs_torch_ops(x: torch.Tensor) -> bool:
     """A tracer, a transform or a subclass must see torch's operations, and would miss a kernel of ours."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or is_in_forward_ad():
         return True
@@ -61,7 +61,7 @@ def linear(
         raise InputError(f"x is on {device}, but the weight is on {weight.codes.device}")
     if bias is not None:
         bias = _checked_bias(bias, x, outputs)
-    if _is_watched(x):
+    if _needs_torch_ops(x):
         if backend not in (None, "torch"):
             raise InputError(
                 f"backend {backend!r} cannot be traced or take a subclass; backend=None would choose"

@@ -11,13 +11,13 @@ from nbutils.kernels.threads import run_job
 from nbutils.torch_internals import has_amx
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
-_WORTH_THREADS = 2**17  # products
+_MIN_FOR_THREADS = 2**17  # products
 _HAS_AMX = has_amx()
 
 
 def _run(loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: int, rows: int) -> None:
     codes, scale, outputs, inputs = weight.codes, weight.scale, weight.outputs, weight.inputs
-    threads = torch.get_num_threads() if rows * outputs * inputs >= _WORTH_THREADS else 1
+    threads = torch.get_num_threads() if rows * outputs * inputs >= _MIN_FOR_THREADS else 1
     of_weight = codes.data_ptr(), scale.data_ptr(), outputs, inputs, weight.width, _KINDS[scale.dtype]
     job = (*of_weight, out.data_ptr(), _KINDS[out.dtype], x, bias, rows, threads)
     run_job(loop, code, loops.JOB, job, threads)

@@ -70,7 +70,7 @@ def _step(codes: Any) -> tuple[int, int]:
 
 
 @_loop
-def _way(job: Any, codes: Any) -> int:
+def _mode(job: Any, codes: Any) -> int:
     step, per_code = _step(codes)
     if per_code > 1 or job.width < job.inputs:
         return -(-job.width // step)
@@ -79,7 +79,7 @@ def _way(job: Any, codes: Any) -> int:
 
 
 @_loop
-def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
+def _prepare_row(job: Any, row: int, x: Any, codes: Any) -> None:
     """A row of x as float32 or pairs of bfloat16, in the order in which the steps meet it."""
     step, per_code = _step(codes)
     _read(job.x, job.kind, row * job.inputs, job.inputs, x)
@@ -89,38 +89,38 @@ def _lay_out(job: Any, row: int, x: Any, codes: Any) -> None:
             x[k] = x[k - overlap] if last <= k - overlap < job.inputs else 0
     for at in range(0, job.inputs if per_code > 1 else 0, step):
         tiles.reorder_step(x, at, codes)
-    for at in range(0, job.inputs if _way(job, codes) == tiles.IN_PAIRS else 0, step):
+    for at in range(0, job.inputs if _mode(job, codes) == tiles.IN_PAIRS else 0, step):
         tiles.pair_step(x, at)
 
 
 @_loop
-def _finish(job: Any, sums: Any, row: int, start: int, count: int, spare: Any) -> None:
+def _finish(job: Any, sums: Any, row: int, start: int, count: int, scratch: Any) -> None:
     if job.bias:
-        _read(job.bias, job.kind, start, count, spare)
+        _read(job.bias, job.kind, start, count, scratch)
     for r in range(len(sums)):
         for n in range(count if job.bias else 0):
-            sums[r, n] += spare[n]
+            sums[r, n] += scratch[n]
         _write(job.out, job.kind, (row + r) * job.outputs + start, count, sums[r])
 
 
 @_loop
-def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: Any, spare: Any) -> None:
-    count, way = min(sums.shape[1], job.outputs - start), _way(job, codes)
-    groups = -(-job.inputs // job.width) if way > 0 else 0
-    scales = carray(pointer(spare.ctypes.data), (count, groups), f32)
-    _read(job.scale, job.scale_kind, start * groups, scales.size, spare)
+def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: Any, scratch: Any) -> None:
+    count, mode = min(sums.shape[1], job.outputs - start), _mode(job, codes)
+    groups = -(-job.inputs // job.width) if mode > 0 else 0
+    scales = carray(pointer(scratch.ctypes.data), (count, groups), f32)
+    _read(job.scale, job.scale_kind, start * groups, scales.size, scratch)
     passes, own = -(-len(x) // ROWS), codes[start : start + count]
     stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
     for n in range(stripe):
         for i in range(passes):  # of even size, so that no last one has FEW_ROWS
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
-            tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, way, sums[top:])
+            tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, mode, sums[top:])
     if not groups:
-        _read(job.scale, job.scale_kind, start, count, spare)
+        _read(job.scale, job.scale_kind, start, count, scratch)
         for r in range(len(x)):
             for n in range(count):
-                sums[r, n] *= spare[n]
-    _finish(job, sums[: len(x)], row, start, count, spare)
+                sums[r, n] *= scratch[n]
+    _finish(job, sums[: len(x)], row, start, count, scratch)
 
 
 @_loop
@@ -139,22 +139,22 @@ def multiply(argument: Any) -> None:
     turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
     # The channels that a thread claims. Stripes of an odd count fall in different cache sets.
     piece = -(-job.outputs // (8 * job.threads * turns)) * 8 | 8
-    row_bytes = pitch * (2 if _way(job, codes) == tiles.IN_PAIRS else 4)
+    row_bytes = pitch * (2 if _mode(job, codes) == tiles.IN_PAIRS else 4)
     blocks = -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
     memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
-    laid_out = -1
+    prepared_row = -1
     while True:
         task = next_task(counters, -(-job.rows // height) * pieces)
         if task < 0:
             break
         row = task // pieces * height
         x = carray(pointer(memory.ctypes.data), (min(height, job.rows - row), pitch), f32)
-        for r in range(len(x) if row != laid_out else 0):
-            _lay_out(job, row + r, x[r], codes)
-        laid_out, spare = row, memory[height * (pitch + piece) :]
-        _multiply_piece(job, codes, x, row, task % pieces * piece, sums, spare)
+        for r in range(len(x) if row != prepared_row else 0):
+            _prepare_row(job, row + r, x[r], codes)
+        prepared_row, scratch = row, memory[height * (pitch + piece) :]
+        _multiply_piece(job, codes, x, row, task % pieces * piece, sums, scratch)
 
 
 @_loop
@@ -167,10 +167,10 @@ def _expand(job: Any, codes: Any, top: int, left: int, right: int, scales: Any, 
         own, line, first = codes[top + n], out[n], left
         for i in range(count):
             stop = min((group + i + 1) * job.width, right)
-            whole = first + (stop - first) // STEP * STEP * (first % per_byte == 0)
-            for k in range(first, whole, STEP):
+            vector_end = first + (stop - first) // STEP * STEP * (first % per_byte == 0)
+            for k in range(first, vector_end, STEP):
                 tiles.expand_step(own, k >> per_byte - 1, scales[i], line, k - left)
-            for k in range(whole, stop):
+            for k in range(vector_end, stop):
                 level = np.int64(own[k]) if per_byte == 1 else (np.int64(own[k >> 1]) >> k % 2 * 4 & 15) - 8
                 line[k - left] = narrow(f32(level) * scales[i], line)
             first = stop
@@ -185,7 +185,7 @@ def _zeros(rows: int, columns: int) -> Any:
 
 
 @_loop
-def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: Any) -> None:
+def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, scratch: Any) -> None:
     rows, count = min(len(sums), job.rows - row), min(sums.shape[1], job.outputs - start)
     x, block, panel = _zeros(len(sums), tiles.PITCH), _zeros(PANEL, tiles.PITCH), _zeros(DEPTH, PANEL)
     # With pairs, a float's place holds two inputs.
@@ -202,15 +202,15 @@ def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, spare: An
                 _read(job.x, job.kind, first, depth, x[r])
         for column in range(0, count, PANEL):
             if in_pairs:
-                _expand(job, codes, start + column, left, right, spare, block.view(np.uint16))
+                _expand(job, codes, start + column, left, right, scratch, block.view(np.uint16))
             else:
-                _expand(job, codes, start + column, left, right, spare, block.view(np.uint32))
+                _expand(job, codes, start + column, left, right, scratch, block.view(np.uint32))
             for n in range(0, PANEL, tiles.LANES):
                 for k in range(0, depth, tiles.LANES):
                     tiles.transpose_square(block, n, k, panel)
             for r in range(0, rows, PANEL_ROWS):
                 tiles.add_panel(x[r:], panel[:depth], sums[r:], column, in_pairs)
-    _finish(job, sums[:rows], row, start, count, spare)
+    _finish(job, sums[:rows], row, start, count, scratch)
 
 
 def multiply_many(argument: Any) -> None:
@@ -220,12 +220,14 @@ def multiply_many(argument: Any) -> None:
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
-    pieces, spare = -(-job.outputs // piece), np.empty(piece + 2 * DEPTH, f32)
+    pieces, scratch = -(-job.outputs // piece), np.empty(piece + 2 * DEPTH, f32)
     while True:
         task = next_task(counters, -(-job.rows // height) * pieces)
         if task < 0:
             break
-        _add_panels(job, codes, task // pieces * height, task % pieces * piece, _zeros(height, piece), spare)
+        _add_panels(
+            job, codes, task // pieces * height, task % pieces * piece, _zeros(height, piece), scratch
+        )
 
 
 def to_bfloat16(argument: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import FLOAT, SHORT, WORD
-from nbutils.kernels.vectors import INDEX, Array, call, emitted, fused, shuffle, spread
+from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, fma, shuffle
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
@@ -29,12 +29,12 @@ _AHEAD = 512  # bytes
 # One instruction multiplies *pairs* of bfloat16, which holds any int8 exactly. That doubles the pace on AMD's
 # processors. Intel's with AMX are not known to gain, and have their matrix units for many rows.
 HAS_PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
-# A tile's *way* is the number of steps in a group, or one of these, which leave int8's one scale for later.
+# A tile's *mode* is the number of steps in a group, or one of these, which leave int8's one scale for later.
 UNSCALED, IN_PAIRS = 0, -1
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
 _HALVES = ir.VectorType(SHORT, 2 * LANES)
-_MERGED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
+_INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
 
 
 def _index(builder: Any, array: Array, row: Any, column: Any) -> Any:
@@ -69,7 +69,7 @@ def _paired(builder: Any, first: Any, second: Any) -> Any:
     return builder.bitcast(shuffle(builder, first, second, range(1, 4 * LANES, 2)), _FLOATS)
 
 
-def _fused_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def _fma_pairs(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """llvmlite has no type for bfloat16. LLVM still takes the pairs as words."""
     pairs = (builder.bitcast(floats, _WORDS) for floats in (a, b))
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, c, *pairs)
@@ -87,7 +87,7 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
-def _least(builder: Any, a: Any, b: Any) -> Any:
+def _minimum(builder: Any, a: Any, b: Any) -> Any:
     return call(builder, "llvm.smin.i64", INDEX, a, b)
 
 
@@ -102,9 +102,9 @@ def _steps(
         return
     with cgutils.for_range(builder, scales.shape[1]) as group:
         places = (builder.gep(scales.data, [_index(builder, scales, n, group.index)]) for n in channels)
-        factors = [spread(builder, builder.load(place), LANES) for place in places]
+        factors = [broadcast(builder, builder.load(place), LANES) for place in places]
         first = builder.mul(group.index, per_group)
-        stop = _least(builder, builder.add(first, per_group), steps)
+        stop = _minimum(builder, builder.add(first, per_group), steps)
         with cgutils.for_range_slice(builder, first, stop, INDEX(1)) as (step, _):
             yield step, factors
 
@@ -113,12 +113,12 @@ def _multiply(
     builder: Any, rows: int, x: Array, codes: Array, channels: list[Any], steps: Any, in_pairs: bool
 ) -> list[Any]:
     count, per_code = _step(codes)
-    span, add = (LANES, _fused_pairs) if in_pairs else (count, fused)  # of a step in x
+    span, add = (LANES, _fma_pairs) if in_pairs else (count, fma)  # of a step in x
     size, starts = INDEX(count // per_code), [_index(builder, codes, n, 0) for n in channels]
     sums = [[cgutils.alloca_once_value(builder, _FLOATS(0)) for _ in starts] for _ in range(rows)]
     with steps as (step, scales):
         # A last step that would be short overlaps the one before, where x is zero.
-        at = _least(builder, builder.mul(step, size), builder.sub(codes.shape[1], size))
+        at = _minimum(builder, builder.mul(step, size), builder.sub(codes.shape[1], size))
         places = [builder.add(start, at) for start in starts]
         for place in places:
             codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
@@ -135,19 +135,19 @@ def _multiply(
 
 @emitted()
 def multiply_tile(
-    builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, way: Any, out: Array
+    builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, mode: Any, out: Array
 ) -> None:
     """Up to ROWS rows of `x` by one channel of each stripe."""
     last, steps = builder.sub(codes.shape[0], INDEX(1)), builder.udiv(x.shape[1], INDEX(_step(codes)[0]))
-    ways = (1, UNSCALED, IN_PAIRS)[: 2 + HAS_PAIRS if codes.is_signed else 1]
-    for rows, known in product(range(1, ROWS + 1), ways):
+    modes = (1, UNSCALED, IN_PAIRS)[: 2 + HAS_PAIRS if codes.is_signed else 1]
+    for rows, known in product(range(1, ROWS + 1), modes):
         has_rows = builder.icmp_signed("==", x.shape[0], INDEX(rows))
-        is_known = builder.icmp_signed("==", _least(builder, way, INDEX(1)), INDEX(known))
+        is_known = builder.icmp_signed("==", _minimum(builder, mode, INDEX(1)), INDEX(known))
         with builder.if_then(builder.and_(has_rows, is_known)):
             stripes = 2 * STRIPES if rows <= FEW_ROWS and codes.is_signed else STRIPES
             offsets = (builder.mul(stripe, INDEX(c)) for c in range(stripes))
-            channels = [_least(builder, builder.add(first, offset), last) for offset in offsets]
-            loop = _steps(builder, steps, channels, scales if known > 0 else None, way)
+            channels = [_minimum(builder, builder.add(first, offset), last) for offset in offsets]
+            loop = _steps(builder, steps, channels, scales if known > 0 else None, mode)
             totals = _multiply(builder, rows, x, codes, channels, loop, known == IN_PAIRS)
             for r, (c, n) in product(range(rows), enumerate(channels)):
                 place = builder.gep(out.data, [_index(builder, out, r, n)])
@@ -173,14 +173,14 @@ def pair_step(builder: Any, row: Array, at: Any) -> None:
 def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, place: Any) -> None:
     """Writes a step's weights as floats, in their own order."""
     codes.prefetch(at, STEP, builder.mul(codes.shape[0], INDEX(PANEL)))
-    parts = [_weights(builder, codes, at, k, spread(builder, scale, LANES)) for k in range(0, STEP, LANES)]
+    parts = [_weights(builder, codes, at, k, broadcast(builder, scale, LANES)) for k in range(0, STEP, LANES)]
     if HAS_PAIRS and out.bits == 16:  # one instruction rounds both
         bits = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, *parts[::-1])
-        out.store(place, bits if codes.is_signed else shuffle(builder, bits, bits, _MERGED))
+        out.store(place, bits if codes.is_signed else shuffle(builder, bits, bits, _INTERLEAVED))
         return
     if not codes.is_signed:
         pairs = zip(parts, parts[len(parts) // 2 :], strict=False)
-        parts = [shuffle(builder, even, odd, _MERGED) for even, odd in pairs]
+        parts = [shuffle(builder, even, odd, _INTERLEAVED) for even, odd in pairs]
     for i, part in enumerate(parts):
         out.store_floats(builder.add(place, INDEX(i * part.type.count)), part)
 
@@ -191,7 +191,9 @@ def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(lines, lines[LANES // 2 :], strict=False)
         lines = [
-            shuffle(builder, *pair, half) for pair in pairs for half in (_MERGED[:LANES], _MERGED[LANES:])
+            shuffle(builder, *pair, half)
+            for pair in pairs
+            for half in (_INTERLEAVED[:LANES], _INTERLEAVED[LANES:])
         ]
     for i, line in enumerate(lines):
         panel.store(_index(builder, panel, builder.add(k, INDEX(i)), n), line)
@@ -203,7 +205,7 @@ def _add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, a
     with cgutils.for_range(builder, panel.shape[0]) as (k, _):
         w = {c: panel.load(_index(builder, panel, k, c), LANES) for c in range(0, PANEL, LANES)}
         for r, c in cells:
-            value = spread(
+            value = broadcast(
                 builder, builder.load(builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])), LANES
             )
             builder.store(add(builder, w[c], value, builder.load(held[r, c])), held[r, c])
@@ -216,6 +218,6 @@ def _add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, a
 def add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, in_pairs: Any) -> None:
     """Adds PANEL_ROWS rows of `x`, [rows, PITCH], times `panel`, [inputs, PANEL], to `sums`."""
     with builder.if_else(in_pairs) as branches:
-        for branch, add in zip(branches, (_fused_pairs if HAS_PAIRS else fused, fused), strict=True):
+        for branch, add in zip(branches, (_fma_pairs if HAS_PAIRS else fma, fma), strict=True):
             with branch:
                 _add_panel(builder, x, panel, sums, column, add)

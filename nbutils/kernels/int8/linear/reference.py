@@ -29,8 +29,8 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     return (sums if bias is None else sums + bias).to(x.dtype)
 
 
-def gradient(above: torch.Tensor, weight: Packed) -> torch.Tensor:
+def gradient(grad_output: torch.Tensor, weight: Packed) -> torch.Tensor:
     """Of `x`, from that of the result."""
-    with without_autocast(above.device):
-        parts = (above[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
-        return sum(parts, start=next(parts)).to(above.dtype)
+    with without_autocast(grad_output.device):
+        parts = (grad_output[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
+        return sum(parts, start=next(parts)).to(grad_output.dtype)

@@ -68,7 +68,7 @@ def precisions(monkeypatch):
     return used
 
 
-def test_an_arm_cpu_computes_in_float16_only_when_told_to_and_is_then_guarded(sprint_folder, precisions):
+def test_an_arm_cpu_computes_in_float16_only_when_told_to_and_is_then_checked(sprint_folder, precisions):
     sana = nbutils.Sana(sprint_folder)
     sana.generate(PROMPT)
     assert precisions == ["f32"] * 3

@@ -19,14 +19,14 @@ _PURGE_DELAY = 0.12  # seconds
 
 
 @dataclass(frozen=True)
-class Gauge:
+class MemoryCounter:
     """One with no `peak` counter has to be sampled. `reserve` says that it includes an allocator's cache."""
 
     kind: str
     now: Callable[[], int]
     peak: Callable[[], int] | None = None
     reset_peak: Callable[[], object] = lambda: None
-    reserve: bool = False
+    includes_cache: bool = False
 
 
 class _Mallinfo2(ctypes.Structure):
@@ -40,19 +40,21 @@ def _status(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB".encode(), _STATUS.read_bytes())[0]) * 1024
 
 
-def _resident() -> Gauge:
+def _resident() -> MemoryCounter:
     if sys.platform == "win32":
         # There torch allocates with mimalloc, which keeps freed memory resident for the next block to reuse.
         time.sleep(_PURGE_DELAY)
         torch.empty(2**26, dtype=torch.uint8)  # it gives that back when it next frees a large block
     elif os.access(_CLEAR_REFS, os.W_OK) and b"VmHWM" in _STATUS.read_bytes():
         now, peak = partial(_status, "VmRSS"), partial(_status, "VmHWM")
-        return Gauge("process memory", now, peak, partial(_CLEAR_REFS.write_text, "5"), reserve=True)
+        return MemoryCounter(
+            "process memory", now, peak, partial(_CLEAR_REFS.write_text, "5"), includes_cache=True
+        )
     process = psutil.Process()
-    return Gauge("process memory, sampled", lambda: process.memory_info().rss, reserve=True)
+    return MemoryCounter("process memory, sampled", lambda: process.memory_info().rss, includes_cache=True)
 
 
-def _malloc() -> list[Gauge]:
+def _malloc() -> list[MemoryCounter]:
     """A block that reuses what an earlier one freed makes nothing more resident, but glibc sees it."""
     mallinfo = getattr(_libc, "mallinfo2", None)
     if mallinfo is None:
@@ -63,29 +65,29 @@ def _malloc() -> list[Gauge]:
         heap = mallinfo()
         return heap.uordblks + heap.hblkhd
 
-    return [Gauge("process memory", in_use)]
+    return [MemoryCounter("process memory", in_use)]
 
 
-def _allocator(device: torch.device, counter: str) -> Gauge:
+def _allocator(device: torch.device, statistic: str) -> MemoryCounter:
     backend = getattr(torch, device.type)
     arguments = () if device.type == "hpu" else (device,)  # a process holds one Gaudi
     now, peak, reset = (
         partial(getattr(backend, name), *arguments)
-        for name in (f"memory_{counter}", f"max_memory_{counter}", "reset_peak_memory_stats")
+        for name in (f"memory_{statistic}", f"max_memory_{statistic}", "reset_peak_memory_stats")
     )
-    return Gauge(f"{counter} by torch", now, peak, reset, reserve=counter == "reserved")
+    return MemoryCounter(f"{statistic} by torch", now, peak, reset, includes_cache=statistic == "reserved")
 
 
-def in_use(device: torch.device) -> list[Gauge]:
+def in_use(device: torch.device) -> list[MemoryCounter]:
     """Gauges of what live objects take. Each can only miss memory, so the highest reading counts."""
     if device.type == "cpu":
         return [_resident(), *_malloc()]
     if device.type == "mps":
-        return [Gauge("allocated by torch, sampled", torch.mps.current_allocated_memory)]
+        return [MemoryCounter("allocated by torch, sampled", torch.mps.current_allocated_memory)]
     return [_allocator(device, "allocated")]
 
 
-def emptied_reserve(device: torch.device) -> Gauge:
+def reserved_after_emptying_cache(device: torch.device) -> MemoryCounter:
     """Gives the allocator's cache back, and returns the gauge of all that it holds. PEFT reports this."""
     if device.type == "hpu":  # its reserve is the whole card, from the start
         return _allocator(device, "allocated")
@@ -95,5 +97,5 @@ def emptied_reserve(device: torch.device) -> Gauge:
         return _resident()
     getattr(torch, device.type).empty_cache()
     if device.type == "mps":
-        return Gauge("held by Metal, sampled", torch.mps.driver_allocated_memory, reserve=True)
+        return MemoryCounter("held by Metal, sampled", torch.mps.driver_allocated_memory, includes_cache=True)
     return _allocator(device, "reserved")

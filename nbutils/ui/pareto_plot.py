@@ -16,7 +16,7 @@ from nbutils.results.schema import MEMORY
 from nbutils.ui.colours import BLUE, ORANGE
 
 _GREY = "#777777"
-_MOST_LABELS = 30
+_MAX_LABELS = 30
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,13 @@ class Axis:
 
     def title(self, unit: str) -> str:
         return (
-            _line(self.metric) + f", {unit}" * bool(unit) + f" ({self.better} is better)" * bool(self.better)
+            _shorten(self.metric)
+            + f", {unit}" * bool(unit)
+            + f" ({self.better} is better)" * bool(self.better)
         )
 
 
-def _line(text: str, most: int = 48) -> str:
+def _shorten(text: str, most: int = 48) -> str:
     """A user's name as one short line. Matplotlib cannot draw half of a surrogate pair."""
     text = " ".join(text.encode(errors="replace").decode().split())
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
@@ -62,10 +64,10 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
     taken[0] = taken[0].padded(8 * points.best.iloc[0])  # or a neighbour's label would seem to name the ring
     inside = axes.get_window_extent()
-    for number, point in enumerate(points.head(_MOST_LABELS).itertuples()):
-        text = _line(point.label) + " (best)" * point.best
+    for number, point in enumerate(points.head(_MAX_LABELS).itertuples()):
+        text = _shorten(point.label) + " (best)" * point.best
         colour = ORANGE if point.best else BLUE if point.front else _GREY
-        look: dict[str, Any] = {
+        style: dict[str, Any] = {
             "size": 8,
             "color": colour,
             "va": "center",
@@ -76,7 +78,7 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
         inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
         for height, side, forced in places + [(12, inwards, True)] * (point.best and not number):
             label = axes.annotate(
-                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **look
+                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **style
             )
             box = label.get_window_extent()
             if forced or (
@@ -84,19 +86,19 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             ):
                 taken.append(box)
                 line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
-                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **look)
+                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **style)
                 break
             label.remove()
 
 
-def _finding(points: pd.DataFrame, y: Axis) -> str:
+def _panel_title(points: pd.DataFrame, y: Axis) -> str:
     if not points.front.any():
         return "Say which way is better to see the front"
     tied = points.best.sum() - 1
-    best = _line(points.label.iloc[0]) + (f" and {tied} more tie for" if tied else " has")
+    best = _shorten(points.label.iloc[0]) + (f" and {tied} more tie for" if tied else " has")
     count = f"{points.front.sum()} of {len(points)} {'is' if points.front.sum() == 1 else 'are'}"
     # Matplotlib's own wrapping reads $…$ as mathematics, whatever parse_math says.
-    return textwrap.fill(f"{best} the best {_line(y.metric)}; {count} on the Pareto front", 100)
+    return textwrap.fill(f"{best} the best {_shorten(y.metric)}; {count} on the Pareto front", 100)
 
 
 def _draw_panel(axes: Axes, points: pd.DataFrame, x: Axis, y: Axis) -> None:
@@ -135,9 +137,15 @@ def draw_fronts(groups: dict[str, pd.DataFrame], x: Axis, y: Axis) -> Figure:
     ):
         panels[axes] = points = points.sort_values(["best", "front"], ascending=False, kind="stable")
         _draw_panel(axes, points, x, y)
-        axes.set_title(_finding(points, y), size=11, pad=18, parse_math=False)
+        axes.set_title(_panel_title(points, y), size=11, pad=18, parse_math=False)
         axes.text(
-            0.5, 1.015, _line(heading, 130), size=8, ha="center", transform=axes.transAxes, parse_math=False
+            0.5,
+            1.015,
+            _shorten(heading, 130),
+            size=8,
+            ha="center",
+            transform=axes.transAxes,
+            parse_math=False,
         )
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(handles=legend.values(), loc="outside lower center", ncols=3, frameon=False)

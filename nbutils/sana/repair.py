@@ -14,7 +14,7 @@ from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Sample
 from nbutils.openvino.pipelines import on_cpu_in_float32, record_inputs, saved_model
 
-DRAWING_PARTS = ("transformer", "vae_decoder")
+IMAGE_PARTS = ("transformer", "vae_decoder")
 SCANNED_STEPS = 4
 
 
@@ -22,7 +22,7 @@ class OverflowWarning(RuntimeWarning):
     """A picture is, or is likely to be, spoilt by float16 overflow."""
 
 
-def _spread(samples: list[Sample]) -> list[Sample]:
+def _subsample(samples: list[Sample]) -> list[Sample]:
     """The first, the last and a few between: at full size, each costs a step on the CPU."""
     picks = {round(i * (len(samples) - 1) / (SCANNED_STEPS - 1)) for i in range(SCANNED_STEPS)}
     return [samples[pick] for pick in sorted(picks)]
@@ -38,7 +38,7 @@ def _is_float16(settings: Mapping[str, Any], device: str) -> bool:
     return bool(re.search(r"\b(f|fp|float)16|dynamic", str(hint), re.IGNORECASE))
 
 
-class Guard:
+class Repairer:
     def __init__(self, pipeline: Any, native_pixels: int) -> None:
         self._pipeline, self._native_pixels = pipeline, native_pixels
         self._repaired_pixels = 0
@@ -51,37 +51,37 @@ class Guard:
     def restore(self) -> None:
         self._pipeline.clear_requests()
         self._repaired_pixels, self._reports = 0, {}
-        for name in DRAWING_PARTS:
+        for name in IMAGE_PARTS:
             part = getattr(self._pipeline, name)
             part.model = saved_model(part)
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
-        if not all(recorded.get(name) for name in DRAWING_PARTS):
+        if not all(recorded.get(name) for name in IMAGE_PARTS):
             raise InputError("repair needs what nbutils.record_inputs recorded during a whole generation")
         self.restore()
         failures = {}
-        for name in DRAWING_PARTS:
+        for name in IMAGE_PARTS:
             part = getattr(self._pipeline, name)
             try:
-                part.model = repair_overflow(part.model, _spread(recorded[name]))
+                part.model = repair_overflow(part.model, _subsample(recorded[name]))
             except RepairError as error:
                 failures[name] = str(error)
         latent_pixels = max(sample["hidden_states"][0, 0].size for sample in recorded["transformer"])
         self._repaired_pixels = latent_pixels * self._pipeline.vae_scale_factor**2
         return failures
 
-    def check_size(self, pixels: int, rehearse: Callable[[], object]) -> None:
-        """Renews the repair, or warns of a factor that is too small. `rehearse` draws at this size."""
+    def check_size(self, pixels: int, trial_run: Callable[[], object]) -> None:
+        """Renews the repair, or warns of a factor that is too small. `trial_run` draws at this size."""
         best = resolve_device(self._pipeline._device)[0]
-        settings = {name: _settings(getattr(self._pipeline, name), best) for name in DRAWING_PARTS}
-        in_float16 = [name for name in DRAWING_PARTS if _is_float16(settings[name], best)]
+        settings = {name: _settings(getattr(self._pipeline, name), best) for name in IMAGE_PARTS}
+        in_float16 = [name for name in IMAGE_PARTS if _is_float16(settings[name], best)]
         if not in_float16:
             return
         if pixels > (self._repaired_pixels or self._native_pixels) and pixels not in self._reports:
             with on_cpu_in_float32(self._pipeline), record_inputs(self._pipeline) as recorded:
-                rehearse()
-            exposed = self.repair(recorded) if self.is_repaired else DRAWING_PARTS
-            models = {name: getattr(self._pipeline, name).model for name in exposed}
+                trial_run()
+            unrepaired = self.repair(recorded) if self.is_repaired else IMAGE_PARTS
+            models = {name: getattr(self._pipeline, name).model for name in unrepaired}
             self._reports[pixels] = {name: find_overflow(models[name], recorded[name]) for name in models}
         for name, report in self._reports.get(pixels, {}).items():
             stored = None if best == "CPU" else report.stamped_factor  # the CPU plugin ignores it

@@ -56,10 +56,9 @@ def synchronize(device: str | torch.device) -> None:
     device = torch_device(device)
     if device.type == "hpu":
         hpu.synchronize()
-    elif device.type == "mps":
-        torch.mps.synchronize()
     elif device.type != "cpu":
-        getattr(torch, device.type).synchronize(device)
+        torch.accelerator.current_device_index()  # starts the back end; until then, synchronize does nothing
+        torch.accelerator.synchronize(device)
 
 
 def mark_step(device: str | torch.device) -> None:

@@ -100,7 +100,7 @@ def _tracking(counter: MemoryCounter, history: list[int] | None) -> Iterator[_Pe
 def _measuring(device: torch.device, history: list[int] | None) -> Iterator[Measurement]:
     synchronize(device)
     if device.type in ("cuda", "xpu") and device.index is None:  # a sampling thread has its own default
-        device = torch.device(device.type, getattr(torch, device.type).current_device())
+        device = torch.device(device.type, torch.accelerator.current_device_index())
     chosen = memory.in_use(device) if history is None else [memory.reserved_after_emptying_cache(device)]
     result = Measurement(str(device), chosen[0].kind)
     with ExitStack() as stack:

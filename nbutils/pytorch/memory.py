@@ -69,8 +69,9 @@ def _malloc() -> list[MemoryCounter]:
 
 
 def _allocator(device: torch.device, statistic: str) -> MemoryCounter:
-    backend = getattr(torch, device.type)
-    arguments = () if device.type == "hpu" else (device,)  # a process holds one Gaudi
+    """The device must be present: without one, `torch.accelerator` reports 0 and raises no error."""
+    # Gaudi is not known to support torch.accelerator. Its own calls take no device: a process has one card.
+    backend, arguments = (torch.hpu, ()) if device.type == "hpu" else (torch.accelerator, (device,))
     now, peak, reset = (
         partial(getattr(backend, name), *arguments)
         for name in (f"memory_{statistic}", f"max_memory_{statistic}", "reset_peak_memory_stats")
@@ -95,7 +96,8 @@ def reserved_after_emptying_cache(device: torch.device) -> MemoryCounter:
         if trim := getattr(_libc, "malloc_trim", None):
             trim(ctypes.c_size_t(0))
         return _resident()
-    getattr(torch, device.type).empty_cache()
-    if device.type == "mps":
+    if device.type == "mps":  # torch.accelerator has no call for the memory that Metal holds
+        torch.mps.empty_cache()
         return MemoryCounter("held by Metal, sampled", torch.mps.driver_allocated_memory, includes_cache=True)
+    torch.accelerator.empty_cache()
     return _allocator(device, "reserved")

@@ -29,13 +29,13 @@ def test_selector(pretend, monkeypatch):
     assert nbutils.device_selector("torch").value == "cpu"
 
 
-def test_other_devices_are_waited_for_and_get_the_model_itself(pretend):
+def test_other_devices_are_waited_for_and_get_the_model_itself(pretend, monkeypatch):
     pretend(cuda=2, xpu=1, mps=1)
     calls, model = [], torch.nn.Identity()
-    torch.cuda.synchronize = torch.xpu.synchronize = lambda device: calls.append(str(device))
-    torch.mps.synchronize = lambda: calls.append("mps")
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: calls.append("start"))
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: calls.append(str(device)))
     for device in ("cuda:1", "xpu", "mps", "cpu"):
         nbutils.synchronize(device)
         assert nbutils.for_inference(model, device) == (model, "eager")
         assert nbutils.mark_step(device) is None and nbutils.compilations(device) is None
-    assert calls == ["cuda:1", "xpu", "mps"]
+    assert calls == ["start", "cuda:1", "start", "xpu", "start", "mps"]

@@ -101,13 +101,13 @@ def test_an_absent_device_is_refused_at_once(pretend):
 class Card:
     """A caching allocator that works only when it is waited for. Its calls must fit the real signatures."""
 
-    def __init__(self, kind, real):
+    def __init__(self, kind, real, monkeypatch):
         self.used = self.reserve = self.peak = self.reserve_peak = 0
         self.queue, self.kind = [], kind
         calls = {
             "synchronize": self.finish,
             "empty_cache": lambda: setattr(self, "reserve", self.used),
-            "current_device": lambda: 0,
+            "current_device_index": lambda: 0,
             "reset_peak_memory_stats": self.reset,
             "memory_allocated": lambda: self.used,
             "current_allocated_memory": lambda: self.used,
@@ -116,10 +116,18 @@ class Card:
             "driver_allocated_memory": lambda: self.reserve,
             "max_memory_reserved": lambda: self.reserve_peak,
         }
-        for name, call in calls.items():
-            if hasattr(real, name):
-                signature = inspect.signature(getattr(real, name))
-                setattr(getattr(torch, kind), name, lambda *a, s=signature, c=call: (s.bind(*a), c())[1])
+        # Each kind gets only the calls that serve it, so that any other call fails or reads a false 0.
+        own = {"hpu": calls, "mps": ("empty_cache", "current_allocated_memory", "driver_allocated_memory")}
+        shared = {"hpu": (), "mps": ("synchronize", "current_device_index")}
+        for fake, original, names in (
+            (getattr(torch, kind), real, own.get(kind, ())),
+            (torch.accelerator, torch.accelerator, shared.get(kind, calls)),
+        ):
+            for name in (name for name in names if hasattr(original, name)):
+                signature, call = inspect.signature(getattr(original, name)), calls[name]
+                monkeypatch.setattr(
+                    fake, name, lambda *a, s=signature, c=call: (s.bind(*a), c())[1], raising=False
+                )
 
     def finish(self):
         while self.queue:
@@ -132,10 +140,10 @@ class Card:
 
 
 @pytest.fixture
-def card(pretend, gaudi, kind):
+def card(pretend, gaudi, kind, monkeypatch):
     real = gaudi.hpu if kind == "hpu" else getattr(torch, kind)
     pretend(**{kind: 1})
-    card = Card(kind, real)
+    card = Card(kind, real, monkeypatch)
     card.queue += [1000, -950]
     return card
 

@@ -3,7 +3,6 @@
 Floats arrive as their bits, because sm70 has no bfloat16 and Triton's interpreter rounds it wrongly.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -141,11 +140,6 @@ def is_interpreted() -> bool:
     return not isinstance(find_scales, triton.JITFunction)
 
 
-def launching_on(tensor: torch.Tensor) -> Any:
-    """Triton launches on the current device, whichever holds the tensor."""
-    return nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
-
-
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
     width, groups = scheme.width(inputs), scheme.groups(inputs)
@@ -166,7 +160,7 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         **OPTIONS,
     }
     down = triton.cdiv(outputs, block_n)
-    with launching_on(weight):
+    with torch.accelerator.device_index(weight.device.index):  # Triton launches on the current device
         find_scales[(down * groups,)](*tensors, *sizes, MAY_CLIP=scheme.may_clip, **constants)
         round_and_pack[(down * triton.cdiv(inputs, block_k),)](
             *tensors, out, *sizes, LAYOUT=scheme.layout, **constants

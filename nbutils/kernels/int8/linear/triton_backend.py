@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from nbutils.kernels.int8.packed import Packed
-from nbutils.kernels.int8.triton_backend import OPTIONS, is_interpreted, launching_on, narrow, widen
+from nbutils.kernels.int8.triton_backend import OPTIONS, is_interpreted, narrow, widen
 from nbutils.kernels.tensors import as_integers, dtype_name
 
 __all__ = ["is_interpreted", "linear"]
@@ -79,7 +79,7 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     tensors = (as_integers(x.contiguous()), weight.codes, as_integers(weight.scale))
     types = weight.scheme.bits, dtype_name(x), dtype_name(weight.scale)
     added = None if bias is None else as_integers(bias)
-    with launching_on(x):
+    with torch.accelerator.device_index(x.device.index):  # Triton launches on the current device
         multiply[(programs,)](
             *tensors, added, as_integers(out), rows, outputs, inputs, width, *types, **blocks, **OPTIONS
         )

@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+def _with_subclasses(*kinds: type) -> set[type]:
+    return set(kinds).union(*(_with_subclasses(*kind.__subclasses__()) for kind in kinds))
 
 
 def _containers(value: Any, seen: set[int]) -> Iterator[dict | list]:
@@ -51,11 +51,7 @@ class Optimizers:
     """Make it before the model is borrowed. `run` can reach these in any way, so it asks the collector."""
 
     def __init__(self, model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
-        kinds = (
-            _with_subclasses(Optimizer)
-            | _with_subclasses(LRScheduler)
-            | _with_subclasses(torch.amp.GradScaler)
-        )
+        kinds = _with_subclasses(Optimizer, LRScheduler, torch.amp.GradScaler)
         self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
         self.moved_ids, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
         self.stepped: set[int] = set()

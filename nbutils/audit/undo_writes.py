@@ -47,13 +47,8 @@ class UndoWrites(EagerMode):
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for target in written_by(op, args, kwargs):
             if self.is_old(target):
-                view = (
-                    storage_id(target),
-                    target.storage_offset(),
-                    target.shape,
-                    target.stride(),
-                    target.dtype,
-                )
+                layout = target.storage_offset(), target.shape, target.stride(), target.dtype
+                view = storage_id(target), layout
                 if view not in self.saved:
                     self.saved[view] = target.data, target.clone()
         result = op(*args, **kwargs)

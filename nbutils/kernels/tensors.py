@@ -22,9 +22,10 @@ def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, tor
 
 @cache
 def load_backend(kernel: str, backend: str) -> ModuleType:
-    """Each kernel has an extra of its own name."""
+    """The back end "torch" is the reference. Any other needs the extra that is named after the kernel."""
+    module = "reference" if backend == "torch" else f"{backend}_backend"
     with explain_missing_extra(f"backend {backend!r}", kernel.partition(".")[0].replace("_", "-")):
-        return import_module(f"nbutils.kernels.{kernel}.{backend}_backend")
+        return import_module(f"nbutils.kernels.{kernel}.{module}")
 
 
 def dtype_name(tensor: torch.Tensor) -> str:

@@ -47,6 +47,15 @@ def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     return shuffle(builder, lone, lone, [0] * lanes)
 
 
+def transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transposes a square of vectors with log2(size) perfect shuffles."""
+    size, half = len(rows), len(rows) // 2
+    orders = [[first + i // 2 + size * (i % 2) for i in range(size)] for first in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
+    return rows
+
+
 class Array:
     """A contiguous array while code is emitted. Its indices are flat, whatever its shape."""
 

@@ -78,9 +78,8 @@ def _report_fallback(parsed: DeviceString, best: str, used: list[str], failure: 
     if parsed.named and not any(covers(parsed.named[0], name) for name in core().available_devices):
         reason = f"{parsed.named[0]} is not present"
     elif with_index(best) not in {with_index(name.strip("()")) for name in used}:
-        reason = f"{best} did not take it" + (
-            f": {failure}" if failure else f"; compile for {best!r} to see why"
-        )
+        detail = f": {failure}" if failure else f"; compile for {best!r} to see why"
+        reason = f"{best} did not take it{detail}"
     else:
         return
     message = f"{parsed.text} runs this model on {', '.join(used)}, because {reason}"

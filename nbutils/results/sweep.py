@@ -82,9 +82,9 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 def _try_lock(path: Path) -> Iterator[bool]:
     """Whether this sweep may do the run. The operating system frees the lock when its holder dies."""
     lock = FileLock(path.with_name(f".{path.stem}.lock"))
-    with suppress(Timeout):
+    try:
         lock.acquire(timeout=0)
-    if not lock.is_locked:
+    except Timeout:
         yield False
         return
     try:

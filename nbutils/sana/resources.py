@@ -79,7 +79,7 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
         say(f"{source.name} needs about {byte_size(memory)} of memory, and {byte_size(free)} is free.")
 
     # A part that is compressed or reworked is on the disk twice for a while.
-    twice = max(parts[1], (compression != "none") * max(parts) / 2)
+    twice = max(parts[1], 0 if compression == "none" else max(parts) / 2)
     needs = [(cache, "NBUTILS_CACHE_DIR", sum(parts) + twice)]
     if source.folder is None:
         missing = sum(size for file, size in source.files.items() if not (folder / file).exists())

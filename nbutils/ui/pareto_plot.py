@@ -42,11 +42,8 @@ class Axis:
         return f"{' ± '.join(format(number, form) for number in numbers)} {unit}".strip()
 
     def title(self, unit: str) -> str:
-        return (
-            _shorten(self.metric)
-            + f", {unit}" * bool(unit)
-            + f" ({self.better} is better)" * bool(self.better)
-        )
+        name = f"{_shorten(self.metric)}, {unit}" if unit else _shorten(self.metric)
+        return f"{name} ({self.better} is better)" if self.better else name
 
 
 def _shorten(text: str, most: int = 48) -> str:
@@ -62,10 +59,10 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
     """
     spots = axes.transData.transform(points[["x", "y"]].to_numpy())
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
-    taken[0] = taken[0].padded(8 * points.best.iloc[0])  # or a neighbour's label would seem to name the ring
+    taken[0] = taken[0].padded(8 if points.best.iloc[0] else 0)  # keeps other labels off the best's ring
     inside = axes.get_window_extent()
     for number, point in enumerate(points.head(_MAX_LABELS).itertuples()):
-        text = _shorten(point.label) + " (best)" * point.best
+        text = _shorten(point.label) + (" (best)" if point.best else "")
         colour = ORANGE if point.best else BLUE if point.front else _GREY
         style: dict[str, Any] = {
             "size": 8,
@@ -75,8 +72,10 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             "textcoords": "offset points",
         }
         places = [*itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1), [False])]
-        inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
-        for height, side, forced in places + [(12, inwards, True)] * (point.best and not number):
+        if point.best and not number:
+            inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
+            places.append((12, inwards, True))
+        for height, side, forced in places:
             label = axes.annotate(
                 text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **style
             )

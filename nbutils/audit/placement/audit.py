@@ -10,7 +10,7 @@ from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
 from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies
-from nbutils.audit.placement.device_alias import as_an_accelerator
+from nbutils.audit.placement.device_alias import show_as_accelerator
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
 from nbutils.errors import InputError
@@ -62,7 +62,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         if on_stand_in and call.run:
             modes.enter_context(CapturedTensors(recorder, undo_writes, cleanup))
         if on_stand_in and not cpu_branches:
-            modes.enter_context(as_an_accelerator(recorder))
+            show_as_accelerator(recorder, modes)
         modes.enter_context(function_modes_in_backward())
         with same_random_state(device):
             call(warm_up)

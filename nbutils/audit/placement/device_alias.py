@@ -5,8 +5,8 @@ an accelerator, and whatever it says with that name, or with `cuda`, is translat
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -73,16 +73,9 @@ class _DeviceAlias(TorchFunctionMode):
             )
 
 
-@contextmanager
-def as_an_accelerator(recorder: Recorder) -> Iterator[None]:
-    lacks_module = not hasattr(torch, _KIND)
-    if lacks_module:  # torch.autocast(x.device.type) asks the device's module for its dtypes
-        setattr(
-            torch, _KIND, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
-        )
-    try:
-        with _DeviceAlias(recorder):
-            yield
-    finally:
-        if lacks_module:
-            delattr(torch, _KIND)
+def show_as_accelerator(recorder: Recorder, cleanup: ExitStack) -> None:
+    if not hasattr(torch, _KIND):  # torch.autocast(x.device.type) asks the device's module for its dtypes
+        module = SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
+        setattr(torch, _KIND, module)
+        cleanup.callback(delattr, torch, _KIND)
+    cleanup.enter_context(_DeviceAlias(recorder))

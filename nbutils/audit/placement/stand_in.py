@@ -145,9 +145,8 @@ class Kernels(EagerMode):
 
     def __init__(self, undo_writes: UndoWrites) -> None:
         super().__init__()
-        self.undo_writes = (
-            undo_writes  # called, because as one more mode it would add a trip through the dispatcher
-        )
+        # Called directly, because a separate mode would send each operation through the dispatcher again.
+        self.undo_writes = undo_writes
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(op, args, kwargs or {}, self.undo_writes)

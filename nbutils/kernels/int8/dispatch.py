@@ -3,7 +3,6 @@
 import subprocess
 import warnings
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
@@ -62,11 +61,7 @@ def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType
         )
     if backend == "triton" and device.type in ("cuda", "xpu") and (failure := _triton_failure(device)):
         raise ExecutionError(f"{failure}; backend=None would use torch")
-    module = (
-        load_backend(kernel, backend)
-        if backend != "torch"
-        else import_module(f"nbutils.kernels.{kernel}.reference")
-    )
+    module = load_backend(kernel, backend)
     if backend == "triton" and device.type not in ("cuda", "xpu") and not module.is_interpreted():
         raise InputError(
             f"backend 'triton' needs a GPU tensor, not one on {device}; backend=None would choose, "

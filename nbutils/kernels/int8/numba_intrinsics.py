@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, SHORT, WORD, in_lanes
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, shuffle
+from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, shuffle, transpose
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -79,11 +79,8 @@ def store_transposed(builder: Any, words: Array, column: Any, out: Array, places
     These stores are scattered, so they are streamed: `out` must start on a cache line.
     """
     rows = [words.load(builder.add(column, builder.mul(words.shape[1], INDEX(r))), 16) for r in range(16)]
-    zips = [[half + i // 2 + 16 * (i % 2) for i in range(16)] for half in (0, 8)]
-    for _ in range(4):  # four perfect shuffles transpose 16 × 16
-        rows = [shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
     found = places.load(column, 16)
-    for j, row in enumerate(rows):
+    for j, row in enumerate(transpose(builder, rows)):
         out.store(
             builder.add(builder.extract_element(found, WORD(j)), offset), row, stream_align=2 * out.bits
         )

@@ -31,9 +31,8 @@ class _WithGradient(torch.autograd.Function):
 
 @cache
 def _product(backend: str | None, device: torch.device) -> Callable:
-    return dispatch.load(
-        dispatch.default_backend(device) if backend is None else backend, device, "int8.linear"
-    ).linear
+    backend = dispatch.default_backend(device) if backend is None else backend
+    return dispatch.load(backend, device, "int8.linear").linear
 
 
 def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Tensor:

@@ -225,9 +225,8 @@ def multiply_many(argument: Any) -> None:
         task = next_task(counters, -(-job.rows // height) * pieces)
         if task < 0:
             break
-        _add_panels(
-            job, codes, task // pieces * height, task % pieces * piece, _zeros(height, piece), scratch
-        )
+        row, start = task // pieces * height, task % pieces * piece
+        _add_panels(job, codes, row, start, _zeros(height, piece), scratch)
 
 
 def to_bfloat16(argument: Any) -> None:

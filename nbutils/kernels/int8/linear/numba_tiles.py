@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import FLOAT, SHORT, WORD
-from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, fma, shuffle
+from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, fma, shuffle, transpose
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
@@ -188,14 +188,7 @@ def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, pla
 @emitted()
 def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -> None:
     lines = [block.load(_index(builder, block, builder.add(n, INDEX(i)), k), LANES) for i in range(LANES)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(lines, lines[LANES // 2 :], strict=False)
-        lines = [
-            shuffle(builder, *pair, half)
-            for pair in pairs
-            for half in (_INTERLEAVED[:LANES], _INTERLEAVED[LANES:])
-        ]
-    for i, line in enumerate(lines):
+    for i, line in enumerate(transpose(builder, lines)):
         panel.store(_index(builder, panel, builder.add(k, INDEX(i)), n), line)
 
 
@@ -205,9 +198,8 @@ def _add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, a
     with cgutils.for_range(builder, panel.shape[0]) as (k, _):
         w = {c: panel.load(_index(builder, panel, k, c), LANES) for c in range(0, PANEL, LANES)}
         for r, c in cells:
-            value = broadcast(
-                builder, builder.load(builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])), LANES
-            )
+            place = builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])
+            value = broadcast(builder, builder.load(place), LANES)
             builder.store(add(builder, w[c], value, builder.load(held[r, c])), held[r, c])
     for r, c in cells:
         at = _index(builder, sums, r, builder.add(column, INDEX(c)))

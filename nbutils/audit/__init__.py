@@ -1,1 +1,1 @@
-"""What both audits share: they run a call, watch its operations, and leave the model as it was."""
+"""The placement and shape audits. Both run a call, record its operations, and restore the model."""

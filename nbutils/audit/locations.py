@@ -1,4 +1,4 @@
-"""Says which lines of Python led to the present operation, and in which phase of a step."""
+"""Finds the Python lines that led to the current operation, and the phase of the training step."""
 
 import linecache
 import os
@@ -96,19 +96,19 @@ class Locator:
         self.names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
         self.calls: Counter[str] = Counter()
         outer = [frame for frame in frames() if not frame.f_code.co_filename.startswith(TORCH)]
-        # Where all of a call is a library's, as with `generate`, the user's line is the audit's own.
+        # If a call runs only library code, as `generate` does, the user's line is the call of the audit.
         self.audit_line = _line(next((f for f in outer if not _is_library(f.f_code.co_filename)), outer[0]))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
     def count_calls(self) -> None:
-        """Only while the model is borrowed, which takes the hooks off again."""
+        """Call this after `move_temporarily`, whose cleanup removes these hooks."""
         for module in self.model.modules():
             module.register_forward_pre_hook(lambda m, _: self.calls.update([self.names.get(id(m), "")]))
 
     def line(self) -> tuple[str, int] | None:
-        """The innermost outside torch: much quicker than all of `here`."""
+        """The innermost line outside torch. This is much faster than `here`."""
         lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
         return next((line for line in lines if not line[0].startswith(TORCH)), None)
 

@@ -1,8 +1,8 @@
-"""Puts a caller's model on a device for a while, and gives it back as it was.
+"""Moves the caller's model to a device temporarily, and restores its state afterwards.
 
 A plain deep copy would double the weights' memory, and would fail on modules that hold a lock or a
-closure. So each module stays itself, and so does each weight, dict or list that it holds, which an
-optimizer or a hook may refer to. Only their contents are exchanged.
+closure. So each module keeps its identity, and so does each weight, dict or list in it, because an
+optimizer or a hook may refer to them. Only their contents are exchanged.
 """
 
 import copy
@@ -42,7 +42,7 @@ def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:
 
 
 def _restore_on_exit(tensor: torch.Tensor, cleanup: ExitStack) -> None:
-    """One that need not move keeps its class, which may be a quantizer's, or Habana's for shared weights."""
+    """For a tensor that does not move. It keeps its class, which may come from a quantizer or Habana."""
     if not tensor.is_inference():
         cleanup.enter_context(preserve_version(tensor))
         for name in ("grad", "requires_grad", "data"):
@@ -51,7 +51,7 @@ def _restore_on_exit(tensor: torch.Tensor, cleanup: ExitStack) -> None:
 
 
 def move_tensor_temporarily(tensor: torch.Tensor, move: Move, cleanup: ExitStack) -> None:
-    """The same object is on the device until then, and afterwards has its old gradient and version."""
+    """Moves the tensor in place. `cleanup` moves it back, with its old gradient and version."""
     with untraced():
         data, gradient = tensor.data, tensor.grad if tensor.is_leaf else None
         if (moved := move(data)) is data:
@@ -91,7 +91,7 @@ def move_temporarily(model: torch.nn.Module, move: Move, cleanup: ExitStack) -> 
     memo |= {id(buffer): move(buffer.detach().clone()) for buffer in model.buffers()}
     for name, container, contents in held:
         cleanup.callback(restore_contents, container, contents)
-        if not name.endswith("_hooks"):  # a hook's owner may be as large as a whole trainer
+        if not name.endswith("_hooks"):  # a hook's owner may be large, such as a trainer
             for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 container[key] = copied(value, lambda tensor: tensor.detach().clone(), memo)
     for weight in model.parameters():

@@ -1,4 +1,4 @@
-"""Lets `run` step the optimizers, schedulers and gradient scalers around it, and winds them back."""
+"""Saves and restores the optimizers, schedulers and gradient scalers that `run` may step."""
 
 import copy
 import gc
@@ -32,7 +32,7 @@ def _weights(owner: Any) -> list[torch.Tensor]:
 
 
 class _Snapshot:
-    """Of Python's side alone: writes to tensors are undone elsewhere."""
+    """Saves only Python containers and gradients. `UndoWrites` restores the values of tensors."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -48,7 +48,7 @@ class _Snapshot:
 
 
 class Optimizers:
-    """Make it before the model is borrowed. `run` can reach these in any way, so it asks the collector."""
+    """Create it before the model is moved. `run` may use any optimizer, so all are found through `gc`."""
 
     def __init__(self, model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
         kinds = _with_subclasses(Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -88,7 +88,7 @@ class Optimizers:
                         state[name] = self.move(value.data)
 
     def _restore(self) -> None:
-        """Those of other models, which another thread may be training, are left alone."""
+        """Skips the optimizers of other models, which another thread may be training."""
         for snapshot in self.snapshots.values():
             optimizer = snapshot.owner
             while "optimizer" in vars(optimizer):  # a scheduler, or accelerate's wrapper

@@ -1,4 +1,4 @@
-"""Undoes every write to a tensor that is older than the audit: a weight, a running total, an optimizer's."""
+"""Undoes writes to tensors that existed before the audit, such as weights and optimizer state."""
 
 from functools import cache
 from typing import Any

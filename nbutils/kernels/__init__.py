@@ -1,1 +1,1 @@
-"""Kernels: for each, a reference in plain torch and one file per back end."""
+"""Compute kernels. Each has a reference in plain torch, and one file for each back end."""

@@ -1,6 +1,6 @@
-"""16-bit floats for the numba kernels, because numba lacks them.
+"""Converts between float32 and 16-bit floats in the numba kernels, because numba has no 16-bit floats.
 
-Floats arrive as their bits, in the integer types of `CARRIERS`. All of it is portable LLVM IR.
+Floats are passed as their bits, in the integer types of `CARRIERS`. The code is portable LLVM IR.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ FLOAT, BYTE, SHORT, WORD = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.Int
 
 
 def in_lanes(element: Any, like: Any) -> Any:
-    """`element`, in as many lanes as the value `like` has."""
+    """The type `element`, or a vector of it if `like` is a vector."""
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
@@ -33,7 +33,7 @@ def emit_widen(context: Any, builder: Any, carrier: Any, bits: Any) -> Any:
         return builder.bitcast(builder.shl(builder.zext(bits, words), words(16)), floats)
     if _converts_float16(context):
         return builder.fpext(builder.bitcast(bits, in_lanes(ir.HalfType(), bits)), floats)
-    # The fields go to their float32 places, and a product corrects the exponent's bias.
+    # Shift the fields to their float32 positions. A multiplication then corrects the exponent's bias.
     moved = builder.and_(builder.shl(builder.sext(bits, words), words(13)), words(-0x70000001))
     special = builder.icmp_signed("==", builder.and_(moved, words(31 << 23)), words(31 << 23))
     moved = builder.select(special, builder.or_(moved, words(255 << 23)), moved)  # infinity and NaN
@@ -42,7 +42,7 @@ def emit_widen(context: Any, builder: Any, carrier: Any, bits: Any) -> Any:
 
 @intrinsic
 def widen(_typing: Any, bits: Any) -> Any:
-    """The float32 that `bits` stand for."""
+    """Converts the bits of any float type to a float32."""
     return types.float32(bits), lambda context, builder, _, given: emit_widen(context, builder, bits, *given)
 
 
@@ -51,7 +51,7 @@ def _emit_float16_in_software(builder: Any, word: Any) -> Any:
     size = builder.and_(word, words(0x7FFFFFFF))
     odd = builder.and_(builder.lshr(size, words(13)), words(1))
     normal = builder.lshr(builder.add(size, builder.add(odd, words(0xFFF - (112 << 23)))), words(13))
-    # The last place of 0.5 is float16's smallest step, so the addition does the rounding.
+    # One unit in the last place of 0.5 is float16's smallest step, so the addition does the rounding.
     tiny = builder.bitcast(builder.fadd(builder.bitcast(size, floats), floats(0.5)), words)
     bits = builder.sub(tiny, words(0x3F000000))
     for least, choice in ((113 << 23, normal), (143 << 23, words(0x7C00)), ((255 << 23) + 1, words(0x7E00))):
@@ -75,7 +75,7 @@ def emit_narrow(context: Any, builder: Any, carrier: Any, value: Any) -> Any:
 
 @intrinsic
 def narrow(_typing: Any, value: Any, like: Any) -> Any:
-    """The bits of the nearest number, ties to even, in the type of array `like`."""
+    """Rounds a float32 to the float type of the array `like`, ties to even, and returns its bits."""
 
     def emit(context: Any, builder: Any, _signature: Any, given: Any) -> Any:
         return emit_narrow(context, builder, like.dtype, given[0])

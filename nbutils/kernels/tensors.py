@@ -1,4 +1,4 @@
-"""What every kernel does with a caller's tensor: check it, see its bits, and find the back end for it."""
+"""Helpers for all kernels: checks a tensor, views its bits, and imports a back end."""
 
 from functools import cache
 from importlib import import_module

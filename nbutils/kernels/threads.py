@@ -76,7 +76,7 @@ def run_job(function: Any, element: Any, job_type: np.dtype, job: tuple, threads
 
 def run_tasks(function: Callable[[int], None], tasks: range, threads: int) -> None:
     """Calls a Python function with each task. It should spend its time in code that releases the GIL."""
-    remaining, errors = iter(tasks), []
+    remaining, errors = iter(tasks), list[BaseException]()
 
     def work(_argument: object = None) -> None:
         try:

@@ -1,4 +1,4 @@
-"""What the numba kernels share: loads, stores and prefetches of vectors, in portable LLVM IR."""
+"""Vector loads, stores, shuffles and prefetches for the numba kernels, in portable LLVM IR."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -15,14 +15,14 @@ INDEX = ir.IntType(64)
 
 
 def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
+    """Memory aligned to a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
     memory = np.empty(count + 63, np.int8)
     return memory[-memory.ctypes.data % 64 :][:count]
 
 
 @njit(forceinline=True, error_model="numpy")
 def aligned(count: int, kind: Any, size: int) -> Any:
-    """`aligned_bytes` for a compiled loop. `size` is that of an element."""
+    """`aligned_bytes` for a compiled loop. `size` is the size of an element in bytes."""
     memory = np.empty(count + 64, kind)
     skip = (64 - np.int64(memory.ctypes.data % 64)) // size
     return memory[skip : skip + count]
@@ -57,7 +57,7 @@ def transpose(builder: Any, rows: list[Any]) -> list[Any]:
 
 
 class Array:
-    """A contiguous array while code is emitted. Its indices are flat, whatever its shape."""
+    """A contiguous array during code generation. It takes flat indices, whatever its shape."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self._context, self._builder, self._dtype = context, builder, kind.dtype
@@ -77,7 +77,7 @@ class Array:
         return emit_widen(self._context, self._builder, self._dtype, self.load(index, lanes))
 
     def store(self, index: Any, vector: Any, stream_align: int = 0) -> None:
-        """A streamed store goes past the cache, which saves reading the line. It needs its alignment."""
+        """With `stream_align`, the store is non-temporal: it bypasses the cache, and must be aligned."""
         store = self._builder.store(vector, self._place(index, vector.type), align=stream_align or 1)
         if stream_align:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([WORD(1)]))
@@ -86,7 +86,7 @@ class Array:
         self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), stream_align)
 
     def prefetch(self, index: Any, lanes: int, bytes_ahead: Any, level: int = 2) -> None:
-        """Brings the lines of so many elements to a cache. Past the array, it does not fault."""
+        """Prefetches the cache lines of `lanes` elements. An address beyond the array is harmless."""
         first = self._builder.gep(self._place(index, BYTE), [bytes_ahead])
         for line in range(0, lanes * self.bits // 8, 64):
             place = self._builder.gep(first, [INDEX(line)])

@@ -1,4 +1,4 @@
-"""Builds the config that takes each setting to its own device, whatever the device string."""
+"""Builds a compile config that sends each setting to its own device, for any device string."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -12,8 +12,8 @@ Settings = Mapping[str, Any]
 PerDevice = Mapping[str, Settings]
 
 PRECISION = "INFERENCE_PRECISION_HINT"
-# Left alone, a CPU computes in bfloat16 or float16 where it can, and quantizes activations
-# that meet compressed weights.
+# By default, a CPU computes in bfloat16 or float16 where it can, and quantizes activations
+# that are multiplied by compressed weights.
 FLOAT32: Settings = MappingProxyType({PRECISION: "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"})
 
 

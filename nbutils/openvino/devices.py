@@ -1,4 +1,4 @@
-"""Which physical devices a device string stands for, on this machine or a described one."""
+"""Resolves a device string to physical devices, on this machine or on a described one."""
 
 import os
 import warnings
@@ -20,7 +20,7 @@ _PCI_VENDORS = {"0x8086": "Intel", "0x10de": "NVIDIA", "0x1002": "AMD"}
 
 @dataclass(frozen=True)
 class Device:
-    """A physical device. `name` is OpenVINO's, such as GPU.1; `product` is what the box says."""
+    """A physical device. `name` is OpenVINO's, such as GPU.1; `product` is the marketing name."""
 
     name: str
     vendor: str = "Intel"
@@ -83,7 +83,7 @@ def _listing(devices: Sequence[Device]) -> str:
 
 
 def parse_checked(device: str, devices: Sequence[Device] | None = None) -> DeviceString:
-    """Parses, and refuses the typos that AUTO accepts. Asks the machine only about a doubtful name."""
+    """Parses, and rejects the typos that AUTO accepts. Queries the machine only for an unknown name."""
     try:
         parsed = parse_device(device)
         for name in (*parsed.named, *parsed.excluded):

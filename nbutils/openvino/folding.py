@@ -56,7 +56,7 @@ def _evaluate(tensor: ov.Output, shapes: Shapes) -> ov.Tensor:
 
 
 def fold(tensor: ov.Output, shapes: Shapes) -> np.ndarray | None:
-    """The values of `tensor` when the dynamic tensors have `shapes`, or None if that does not settle them."""
+    """The values of `tensor` when the dynamic tensors have `shapes`, or None if they depend on more."""
     try:
         result = _evaluate(tensor, shapes)
     except (NotConstantError, RuntimeError):

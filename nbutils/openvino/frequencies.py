@@ -1,6 +1,6 @@
-"""Undoes the rounding of a diffusion model's timestep frequencies, which saving in float16 does.
+"""Restores a diffusion model's timestep frequencies, which are rounded when it is saved in float16.
 
-The table is no weight: it is multiplied by up to 999 before a sine, so its rounding grows as much.
+The table is multiplied by up to 999 before a sine, so its rounding error grows by the same factor.
 """
 
 import math
@@ -16,7 +16,7 @@ _LONGEST_PERIOD = 10_000
 
 
 def restore_frequencies(model: ov.Model) -> int:
-    """Returns how many tables are in float32 again. Only one that rounds to the stored values is put in."""
+    """Returns how many tables were replaced. The exact table must round to the stored values."""
     restored = 0
     for product in model.get_ops():
         for factor in product.inputs() if kind(product) == "Multiply" else []:

@@ -28,7 +28,7 @@ def _require(condition: object) -> None:
 
 
 def _users(tensor: ov.Output) -> list[ov.Node]:
-    """Those that need the values."""
+    """The nodes that need the tensor's values, and not only its shape."""
     return [use.get_node() for use in tensor.get_target_inputs() if kind(use.get_node()) != "ShapeOf"]
 
 
@@ -80,7 +80,7 @@ def _trial_shape(x: ov.Output, groups: int, channels: int | None, primes: tuple[
 
 
 def _channels_of_the_scale(mvn: ov.Node) -> int | None:
-    """Where the input's channels are dynamic, the first tensor after it that has them fixed tells."""
+    """Where the input's channels are dynamic, takes them from the first later tensor with static ones."""
     node, restored = mvn, False
     while len(users := _users(node.output(0))) == 1 and kind(users[0]) in ("Reshape", "Multiply", "Add"):
         node = users[0]

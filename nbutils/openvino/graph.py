@@ -1,4 +1,4 @@
-"""Small questions about the nodes and the tensors of a graph."""
+"""Helpers that inspect the nodes and the tensors of an OpenVINO graph."""
 
 import math
 
@@ -15,7 +15,7 @@ SELECTING = frozenset(
 
 
 def key(tensor: ov.Output) -> Key:
-    """The same in a clone of the model, given `private_copy`."""
+    """Identifies a tensor, also in a clone. The names must be unique, as after `private_copy`."""
     return tensor.node.friendly_name, tensor.index
 
 

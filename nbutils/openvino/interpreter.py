@@ -1,4 +1,4 @@
-"""Runs a graph on the CPU in float32, one operation at a time, so that every tensor can be looked at.
+"""Runs a graph on the CPU in float32, one operation at a time, so that every tensor can be inspected.
 
 Layers repeat, so few operations are compiled: time grows with the number of nodes, and no faster.
 """
@@ -22,7 +22,7 @@ WITH_BODY = ("If", "Loop", "TensorIterator")
 _PASS_THROUGH = ("Parameter", "Constant", "ReadValue", "Assign", "Result")
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 _MAX_INLINED_SIZE = 8  # axes, shapes and exponents are this short, and are compiled in
-_LARGE_TENSOR_BYTES = 2**25  # bytes of a tensor above which its kernel gives back its buffers
+_LARGE_TENSOR_BYTES = 2**25  # a kernel with a larger tensor releases its buffers
 
 Value = TypeVar("Value")
 
@@ -86,7 +86,7 @@ class Interpreter:
 
     def __init__(self, model: ov.Model) -> None:
         self.model, constants = model, constant_keys(model)
-        self._cloned_nodes = {node.friendly_name: node for node in model.clone().get_ops()}  # to be cut out
+        self._cloned_nodes = {node.friendly_name: node for node in model.clone().get_ops()}
         steps = {}
         for node in model.get_ordered_ops():
             name, outputs = node.friendly_name, [*map(key, node.outputs())]
@@ -149,9 +149,9 @@ class Interpreter:
         wrap: Callable[[Step, np.ndarray], Value],
         states: dict[str, Value] | None = None,
     ) -> Iterator[list[Value]]:
-        """Each sample's results. `wrap` makes a value of an array, and `apply` stands in for `compute`.
+        """Each sample's results. `wrap` makes a value of an array, and `apply` replaces `compute`.
 
-        Every sample starts afresh, unless `states` is there to carry the model's state.
+        Every sample starts from the initial state, unless `states` is given to carry it over.
         """
         parameters = [parameter.friendly_name for parameter in self.model.get_parameters()]
         for sample in samples:

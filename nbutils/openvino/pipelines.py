@@ -1,4 +1,4 @@
-"""Per-part settings for optimum-intel's diffusion pipelines, and a record of what each part is fed."""
+"""Configures each part of an optimum-intel diffusion pipeline, and records each part's inputs."""
 
 import logging
 import platform
@@ -22,7 +22,7 @@ from nbutils.store.cache import compiled_dir, trim_compiled
 
 def load_pipeline(folder: Path) -> Any:
     silenced = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # the import chatters about packages that a pipeline does not use
+    logging.disable(logging.WARNING)  # the import warns about packages that a pipeline does not use
     try:
         with explain_missing_extra("Loading a pipeline", "sana"):
             from optimum.intel import OVDiffusionPipeline
@@ -96,7 +96,7 @@ def _compile_part(part: Any, per_device: PerDevice) -> None:
 
 
 def _recording(part: Any, samples: list[Sample]) -> Callable[..., Any]:
-    """A `forward` that notes what reaches the compiled model, under the model's own input names."""
+    """A `forward` that records the compiled model's inputs, under their names in the model."""
     forward = part.forward
 
     def record_and_forward(*args: Any, **kwargs: Any) -> Any:

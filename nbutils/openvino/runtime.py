@@ -1,4 +1,4 @@
-"""Compiles a model, and makes sure that the user knows where it runs."""
+"""Compiles a model, and warns if it does not run on the preferred device."""
 
 import difflib
 import warnings
@@ -63,7 +63,7 @@ def _compile_on_first_that_works(
 
 
 def _check_setting_names(name: str, settings: Settings) -> None:
-    """AUTO drops a setting that the device does not know, without a word."""
+    """AUTO silently drops a setting that the device does not know."""
     if not settings:
         return
     known = {*core().get_property(name, "SUPPORTED_PROPERTIES"), *_CORE_SETTINGS}

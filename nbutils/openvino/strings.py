@@ -1,4 +1,4 @@
-"""The grammar of OpenVINO's device strings. Knows nothing about the machine."""
+"""Parses OpenVINO's device strings, without querying the machine."""
 
 import re
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""PyTorch devices. Nothing here imports OpenVINO."""
+"""Selects and measures PyTorch's devices, and patches Swin. Nothing here imports OpenVINO."""

@@ -1,4 +1,4 @@
-"""Finds PyTorch's devices, and waits for them. The same calls serve every back end."""
+"""Lists, selects and synchronizes PyTorch's devices, with the same calls for every back end."""
 
 import platform
 
@@ -62,13 +62,13 @@ def synchronize(device: str | torch.device) -> None:
 
 
 def mark_step(device: str | torch.device) -> None:
-    """Ends a graph in Gaudi's lazy mode, as it needs after `backward()` and `step()`. Elsewhere, nothing."""
+    """Ends a graph in Gaudi's lazy mode, as it needs after `backward()` and `step()`. Else a no-op."""
     if torch_device(device).type == "hpu":
         hpu.mark_step()
 
 
 def compilations(device: str | torch.device) -> int | None:
-    """Habana's own count of the graphs that this process has compiled. Other devices keep none."""
+    """The number of graphs that this process has compiled, as Habana counts them. None on other devices."""
     return hpu.compilations() if torch_device(device).type == "hpu" else None
 
 

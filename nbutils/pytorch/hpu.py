@@ -1,4 +1,4 @@
-"""Every call that is particular to Gaudi. It follows Habana's documents and source, and is untested."""
+"""All calls that are specific to Gaudi. They follow Habana's documents and source, and are untested."""
 
 import copy
 import importlib

@@ -1,4 +1,4 @@
-"""The time and the peak memory of a block of code, on any device."""
+"""Measures the time and the peak memory of a block of code, on any device."""
 
 import threading
 import time
@@ -32,7 +32,7 @@ class Measurement:
 
 
 class _PeakTracker:
-    """The highest reading of one counter. It starts at the first, because Gaudi resets its counter to 0."""
+    """The highest reading of one counter. It includes the first, because Gaudi resets its peak to 0."""
 
     def __init__(self, counter: MemoryCounter) -> None:
         self.counter = counter
@@ -58,13 +58,13 @@ class _PeakTracker:
             wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def rise(self) -> int | None:
-        """Samples that saw no rise may have missed it."""
+        """None if sampling saw no rise, because it may have missed one."""
         self.update()
         return self.peak - self.start if self.counter.peak or self.peak > self.start else None
 
     def record(self, history: list[int], done: threading.Event) -> None:
         while not done.wait(_HISTORY_WAIT):
-            # Noted too, because Linux's peak counter can lag by some pages.
+            # This also updates the peak, because Linux's peak counter can lag by some pages.
             history.append(max(self._note(self.counter.now()) - self.start, 0))
 
 

@@ -1,4 +1,4 @@
-"""What each kind of device can tell about its memory."""
+"""Reads the current and the peak memory use of each kind of device."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ _PURGE_DELAY = 0.12  # seconds
 
 @dataclass(frozen=True)
 class MemoryCounter:
-    """One with no `peak` counter has to be sampled. `reserve` says that it includes an allocator's cache."""
+    """A counter without `peak` must be sampled. `includes_cache` refers to the allocator's cache."""
 
     kind: str
     now: Callable[[], int]
@@ -47,15 +47,14 @@ def _resident() -> MemoryCounter:
         torch.empty(2**26, dtype=torch.uint8)  # it gives that back when it next frees a large block
     elif os.access(_CLEAR_REFS, os.W_OK) and b"VmHWM" in _STATUS.read_bytes():
         now, peak = partial(_status, "VmRSS"), partial(_status, "VmHWM")
-        return MemoryCounter(
-            "process memory", now, peak, partial(_CLEAR_REFS.write_text, "5"), includes_cache=True
-        )
+        reset_peak = partial(_CLEAR_REFS.write_text, "5")
+        return MemoryCounter("process memory", now, peak, reset_peak, includes_cache=True)
     process = psutil.Process()
     return MemoryCounter("process memory, sampled", lambda: process.memory_info().rss, includes_cache=True)
 
 
 def _malloc() -> list[MemoryCounter]:
-    """A block that reuses what an earlier one freed makes nothing more resident, but glibc sees it."""
+    """Code that reuses freed memory does not increase the resident size, but glibc counts it."""
     mallinfo = getattr(_libc, "mallinfo2", None)
     if mallinfo is None:
         return []
@@ -80,7 +79,7 @@ def _allocator(device: torch.device, statistic: str) -> MemoryCounter:
 
 
 def in_use(device: torch.device) -> list[MemoryCounter]:
-    """Gauges of what live objects take. Each can only miss memory, so the highest reading counts."""
+    """Counters of the memory that live objects use. Each can only undercount, so use the highest."""
     if device.type == "cpu":
         return [_resident(), *_malloc()]
     if device.type == "mps":
@@ -89,8 +88,8 @@ def in_use(device: torch.device) -> list[MemoryCounter]:
 
 
 def reserved_after_emptying_cache(device: torch.device) -> MemoryCounter:
-    """Gives the allocator's cache back, and returns the gauge of all that it holds. PEFT reports this."""
-    if device.type == "hpu":  # its reserve is the whole card, from the start
+    """Empties the allocator's cache, and returns the counter of reserved memory, which PEFT reports."""
+    if device.type == "hpu":  # Gaudi reserves all of its memory at the start
         return _allocator(device, "allocated")
     if device.type == "cpu":
         if trim := getattr(_libc, "malloc_trim", None):

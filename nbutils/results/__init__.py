@@ -1,1 +1,1 @@
-"""Comparison results: running, storing, loading and ranking them."""
+"""Runs experiments, and stores, loads and ranks their results."""

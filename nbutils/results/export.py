@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet opens without running or rewriting its text."""
+"""Writes CSV in which a spreadsheet does not read text as formulas or numbers."""
 
 import csv
 import re

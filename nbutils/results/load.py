@@ -83,7 +83,7 @@ def to_frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
         text = frame[name].map(lambda value: isinstance(value, str)).astype(bool)
         if text.any() and frame[name][~text].isna().all():
             continue
-        if text.any():  # or one run's "n/a" would keep every run off the plot
+        if text.any():  # otherwise one run's "n/a" would make the column unplottable
             odd = frame[text].iloc[0]
             problem = f"{name} is a number in some runs, so it is missing for {text.sum()} where it is not"
             warnings.warn(f"{problem}, such as {odd[name]!r:.40} in {odd.get('path')}", stacklevel=3)
@@ -92,9 +92,9 @@ def to_frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def load_results(*paths: Name, skip_bad: bool = False) -> pd.DataFrame:
-    """One row a run, from files and from folders at any depth. A missing figure is NaN.
+    """One row per run, from files and from folders at any depth. A missing value is NaN.
 
-    A broken or foreign file raises `ValueError`. With `skip_bad`, it is named in a warning instead.
+    A broken or unrelated file raises `ValueError`. With `skip_bad`, it is named in a warning instead.
     """
     if not paths:
         raise InputError("load_results needs at least one file or folder")

@@ -1,4 +1,4 @@
-"""Which runs count, which way is better, and which are beaten by none."""
+"""Ranks runs: finds each metric's direction and the Pareto front, and averages over seeds."""
 
 import itertools
 import re
@@ -20,7 +20,7 @@ RANKED_WITHIN = ("dataset", "accelerator")
 
 
 def better(metric: str) -> str | None:
-    """The direction, "lower" or "higher", by the words in its name. None when they do not tell."""
+    """The direction, "lower" or "higher", by the words in its name. None if the name does not say."""
     words = set(re.split(r"[\W_]+", re.sub(r"per_(sec|second|s)\b", "throughput", metric.lower())))
     if words & _RATE:
         return "higher"
@@ -40,7 +40,7 @@ def _require(frame: pd.DataFrame, columns: list[str]) -> None:
 
 
 def names(runs: pd.DataFrame, column: str) -> pd.Series:
-    """The column as text. What is missing, or a column that is, reads "unknown"."""
+    """The column as text. A missing value or a missing column gives "unknown"."""
     values = runs[column] if column in runs else pd.Series(None, runs.index, object)
     return values.astype(object).where(values.notna(), "unknown").map(str).astype(object)
 
@@ -86,7 +86,7 @@ def pareto_front(
     groups = _group_numbers(frame, RANKED_WITHIN if within is None else shared)
     if within is None and (count := len(set(groups[complete]))) > 1:
         problem = f"These runs come from {count} pairs of data set and hardware, and each has its own front"
-        warnings.warn(f"{problem}. Pass within= to choose the columns that rivals share.", stacklevel=2)
+        warnings.warn(f"{problem}. Pass within= to choose the columns that define a group.", stacklevel=2)
     front, kept = np.empty(costs.shape[::-1]), list[int]()
     order = complete[np.lexsort((*costs[complete].T, groups[complete]))]  # only an earlier row can beat a row
     for _, rows in itertools.groupby(order, groups.__getitem__):
@@ -100,7 +100,7 @@ def pareto_front(
 
 
 def _labels(experiments: pd.DataFrame) -> pd.Series:
-    """Each one's name, and for namesakes whatever tells them apart."""
+    """Each experiment's name. Equal names get the settings in which they differ."""
     labels = experiments["experiment_name"].astype(str)
     for column in ("model_id", "dataset", "accelerator", "learning_rate"):
         if column in experiments:
@@ -112,7 +112,7 @@ def _labels(experiments: pd.DataFrame) -> pd.Series:
 
 
 def over_seeds(runs: pd.DataFrame, x: str, y: str) -> tuple[pd.DataFrame, np.ndarray]:
-    """One row an experiment, and for each run the number of its row. Only seeds may differ within one.
+    """One row per experiment, and for each run the number of its row. Only seeds may differ within one.
 
     The columns are `label`, `runs`, the means `x` and `y`, their deviations `x_sd` and `y_sd`, and those
     of `RANKED_WITHIN`.

@@ -24,7 +24,7 @@ def hardware(device: torch.device) -> str:
 
 
 def initial_record(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
-    """What stays on disk if the process is killed, as the system does when the host's memory runs out."""
+    """Written before a run. It stays on disk if the process is killed, as for lack of memory."""
     system = {
         name: getattr(platform, name)() for name in ("system", "release", "version", "machine", "processor")
     }

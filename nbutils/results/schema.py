@@ -20,7 +20,7 @@ MEMORY = ("accelerator_memory_max", "accelerator_memory_reserved_avg", "accelera
 TOTALS = ("train_time", "file_size", "num_trainable_params", "num_total_params")
 NUMBERS = ("seed", "learning_rate", "total_time", *TOTALS, *MEMORY)
 
-# PEFT logs these for each stretch of steps, so the last one says nothing about the run.
+# PEFT logs these for each interval of steps, so the last one says nothing about the run.
 _PER_INTERVAL = {"train_time", "eval_time", "elapsed_time", "mem_allocated_avg", "mem_reserved_avg"}
 _PEFT_UNKNOWN_SIZE = 99_999_999
 _NAMES = {dict: "an object", list: "a list", str: "text", float: "a number"}
@@ -32,7 +32,7 @@ def fingerprint(*parts: Any) -> str:
 
 
 def comparable(peft_config: dict[str, Any] | None) -> dict[str, Any]:
-    """Without what differs between equal configs: peft's version, unset fields and the order of a set."""
+    """Drops what can differ between equal configs: peft's version, unset fields and the order of a set."""
     return {
         key: sorted(value, key=str) if "modules" in key and isinstance(value, list) else value
         for key, value in (peft_config or {}).items()

@@ -35,7 +35,7 @@ class Experiment:
     peft_config: Any = None
 
     def __post_init__(self) -> None:
-        """A loop may fill one dict, or edit one config, for all of its experiments."""
+        """Copies the configs, because a loop may reuse and edit one object for all experiments."""
         for name in ("train_config", "peft_config"):
             try:
                 object.__setattr__(self, name, copy.deepcopy(getattr(self, name)))
@@ -66,7 +66,7 @@ def _file_name(run_info: dict[str, Any], accelerator: str) -> str:
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    """A run that never began is due, as an interrupted one is."""
+    """A run that never began counts as canceled, so that it is run."""
     try:
         return read_row(path) if path.exists() else {"status": "canceled"}
     except ValueError as error:
@@ -74,7 +74,7 @@ def _stored(path: Path) -> dict[str, Any]:
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    if _stored(path)["status"] != "success":  # locks do not reach across every shared drive
+    if _stored(path)["status"] != "success":  # locks do not work on every shared drive
         atomic_write_bytes(path, (json.dumps(content, indent=1, allow_nan=False) + "\n").encode())
 
 
@@ -99,7 +99,7 @@ def _run(
     train: Train, experiment: Experiment, device: torch.device, path: Path, content: dict[str, Any]
 ) -> None:
     _write(path, content)
-    gc.collect()  # an earlier run's model may be caught in a cycle
+    gc.collect()  # an earlier run's model may be in a reference cycle
     history: list[int] = []
     directory = os.getcwd()
     cost, run_info, train_info = None, content["run_info"], content["train_info"]
@@ -156,7 +156,7 @@ def run_sweep(
     say = print if progress else lambda *_, **__: None
     before = {path: _stored(path) for path in runs}
     waiting = [path for path, row in before.items() if row["status"] == "canceled"]
-    # Failed runs go last: one that kills the process must not hold up the rest again.
+    # Failed runs go last: one that kills the process must not block the others again.
     # One with no time may be another sweep's, and still running.
     failed = [path for path, row in before.items() if row["status"] == "failed"]
     waiting += [path for path in failed if retry_failed or before[path]["total_time"] is None]

@@ -1,4 +1,4 @@
-"""Exports parts of a Sana. Runs as a process of its own, because tracing never gives its memory back.
+"""Exports the parts of a Sana to OpenVINO, in a separate process because tracing never frees its memory.
 
 optimum's own entry point holds every part at once, and three copies of the VAE. This drives
 the same exporter one part at a time, and leaves out the VAE's encoder, which text-to-image never runs.
@@ -54,7 +54,7 @@ _COMPRESSIONS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def _read_as_float16(files: list[Path]) -> dict[str, torch.Tensor]:
-    """Opens a file anew for each tensor, and copies it. A view would keep a mapping of the whole file,
+    """Reopens the file for each tensor, and copies it. A view would keep the entire file mapped,
     and Windows counts each such mapping in full against its memory.
     """
     tensors = {}
@@ -149,7 +149,7 @@ def export_part(source: Path, name: str, target: Path, compression: str) -> None
 
 
 def _exit_with(parent: int) -> None:
-    """A restarted kernel must not leave gigabytes behind in an orphan."""
+    """Exits when the parent does, so that a restarted kernel leaves no large orphan process."""
     try:
         psutil.Process(parent).wait()
     finally:

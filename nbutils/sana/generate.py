@@ -38,14 +38,14 @@ def _load_pipeline(folder: Path) -> Any:
 
 def _check_integer(name: str, value: int, low: int, high: int, step: int = 1) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high or value % step:
-        kind = "a whole number" if step == 1 else f"a multiple of {step}"
+        kind = "an integer" if step == 1 else f"a multiple of {step}"
         raise InputError(f"{name} must be {kind} from {low} to {high}, not {value!r}")
 
 
 class Sana:
     """One optimum-intel pipeline, as `.pipeline`. It runs on the CPU until `configure_pipeline` moves it.
 
-    `keep_loaded` says whether the text encoder stays in memory between prompts. None goes by what is free.
+    `keep_loaded` says whether the text encoder stays in memory between prompts. None decides by free memory.
     """
 
     def __init__(self, folder: str | Path, *, keep_loaded: bool | None = None) -> None:
@@ -103,7 +103,7 @@ class Sana:
         """Repairs the transformer and the decoder, from what `record_inputs` recorded on the CPU.
 
         Returns the reason for each part that cannot be repaired; such a part is left as it was.
-        From now on, `generate` renews the repair before a GPU draws a larger picture.
+        From now on, `generate` repeats the repair before a GPU generates a larger picture.
         """
         return self._repairer.repair(recorded)
 
@@ -113,7 +113,7 @@ class Sana:
 
     @contextmanager
     def emulating_float16(self, scale_factors: Mapping[str, float] | None = None) -> Iterator[None]:
-        """Inside, the transformer and the decoder run in `emulate_float16`, with these factors by part."""
+        """Runs the transformer and the decoder in `emulate_float16`, with these factors by part."""
         if unknown := set(scale_factors or {}) - set(IMAGE_PARTS):
             raise InputError(f"only {' and '.join(IMAGE_PARTS)} are emulated, not {min(unknown)!r}")
         self._emulated_factors = scale_factors or {}
@@ -172,7 +172,7 @@ class Sana:
         if not all(finite) or np.isnan(pixels).any():
             part = "vae_decoder" if all(finite) else "transformer"
             message = (
-                f"the {part} returned NaN or infinity on {self.devices[part][0]}, so the picture is spoilt"
+                f"the {part} returned NaN or infinity on {self.devices[part][0]}, so the picture is corrupted"
             )
             warnings.warn(message, OverflowWarning, stacklevel=3)
         return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
@@ -206,7 +206,7 @@ class Sana:
         _check_integer("seed", seed, 0, 2**32 - 1)
 
     def _embed(self, prompt: str, negative: str) -> dict[str, torch.Tensor]:
-        """Kept across devices and settings: the text encoder is by far the largest part."""
+        """Cached across devices and settings: the text encoder is by far the largest part."""
         if (prompt, negative) not in self._embeddings:
             resources.check_device(self.pipeline._device)
             call = inspect.signature(self.pipeline.auto_model_class.__call__)

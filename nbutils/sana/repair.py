@@ -1,4 +1,4 @@
-"""Keeps a Sana repaired, and scans a larger picture before a GPU draws it: peaks grow with the size."""
+"""Repairs a Sana for float16, and checks for overflow again at larger sizes, where activations are larger."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ SCANNED_STEPS = 4
 
 
 class OverflowWarning(RuntimeWarning):
-    """A picture is, or is likely to be, spoilt by float16 overflow."""
+    """A picture is, or is likely to be, corrupted by float16 overflow."""
 
 
 def _subsample(samples: list[Sample]) -> list[Sample]:
@@ -57,7 +57,7 @@ class Repairer:
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
         if not all(recorded.get(name) for name in IMAGE_PARTS):
-            raise InputError("repair needs what nbutils.record_inputs recorded during a whole generation")
+            raise InputError("repair needs what nbutils.record_inputs recorded during a complete generation")
         self.restore()
         failures = {}
         for name in IMAGE_PARTS:
@@ -71,7 +71,7 @@ class Repairer:
         return failures
 
     def check_size(self, pixels: int, trial_run: Callable[[], object]) -> None:
-        """Renews the repair, or warns of a factor that is too small. `trial_run` draws at this size."""
+        """Repeats the repair, or warns if the scale factor is too small. `trial_run` runs at this size."""
         best = resolve_device(self._pipeline._device)[0]
         settings = {name: _settings(getattr(self._pipeline, name), best) for name in IMAGE_PARTS}
         in_float16 = [name for name in IMAGE_PARTS if _is_float16(settings[name], best)]

@@ -1,4 +1,4 @@
-"""What a Sana needs of the device, memory and disk. The constants are fitted to the run in docs/sana.md."""
+"""Checks the device, memory and disk that a Sana needs. The constants fit the run in docs/sana.md."""
 
 import math
 import shutil
@@ -29,14 +29,14 @@ def check_device(device: str) -> None:
 
 
 def _buffer_limit() -> int:
-    """That of the machine, not of the device, so that the CPU's picture is tiled as a GPU's is."""
+    """The smallest limit of any GPU in the machine, so that the CPU uses the same tiles as a GPU."""
     gpus = [device.name for device in present_devices() if family(device.name) == "GPU"]
     limits = [core().get_property(gpu, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE") for gpu in gpus]
     return min([_USUAL_BUFFER_LIMIT, *limits])
 
 
 def tile_size(vae: Mapping[str, Any], width: int, height: int) -> tuple[int, int]:
-    """The whole picture's size, or a tile's where one of the decoder's tensors would pass a GPU's limit."""
+    """The picture's size, or a smaller tile if a decoder tensor would exceed a GPU's buffer limit."""
     # The last upsampling enlarges the second stage's channels to the picture's size, in float16.
     most, side = _buffer_limit() / (2 * max(vae["decoder_block_out_channels"][:2])), _LARGEST_TILE
     if width * height < most:
@@ -72,13 +72,13 @@ def check_for_conversion(source: SanaSource, folder: Path, compression: str, cac
     parts = [sum(source.files[file] for file in weights_of(part, source.files, folder)[1]) for part in PARTS]
     vae, transformer = (read_json(folder / part / "config.json") for part in ("vae", "transformer"))
     side = transformer["sample_size"] * 2 ** (len(vae["decoder_block_out_channels"]) - 1)
-    drawing = sum(parts[1:]) + _decoder_memory(vae, math.prod(tile_size(vae, side, side)))
-    memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), drawing)
+    generating = sum(parts[1:]) + _decoder_memory(vae, math.prod(tile_size(vae, side, side)))
+    memory = _LIBRARIES + max(_COPIES_OF_LARGEST_PART * max(parts), generating)
     _check_memory(source.name, memory, "choose a smaller model, or call convert_sana with check_room=False")
     if memory > (free := psutil.virtual_memory().available):
         say(f"{source.name} needs about {byte_size(memory)} of memory, and {byte_size(free)} is free.")
 
-    # A part that is compressed or reworked is on the disk twice for a while.
+    # A part that is compressed or rewritten is on the disk twice for a while.
     twice = max(parts[1], 0 if compression == "none" else max(parts) / 2)
     needs = [(cache, "NBUTILS_CACHE_DIR", sum(parts) + twice)]
     if source.folder is None:

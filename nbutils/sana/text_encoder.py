@@ -1,4 +1,4 @@
-"""Loads Gemma, three quarters of Sana's weights, in as little memory as it can take."""
+"""Loads Gemma, three quarters of Sana's weights, in as little memory as possible."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +15,8 @@ from openvino.op.util import Variable, VariableInfo
 def _keep_weights_in_float16(model: ov.Model) -> None:
     """Adds a counter that nothing reads.
 
-    Computing in float32, the CPU plugin widens every weight to float32, unless it takes the
-    model for a language model: one with attention and a state. This saves Gemma 4 GB.
+    Computing in float32, the CPU plugin widens every weight to float32, unless the model
+    looks like a language model: one with attention and a state. This saves Gemma 4 GB.
     """
     info = VariableInfo()
     info.variable_id, info.data_shape, info.data_type = "calls", ov.PartialShape([1]), ov.Type.f32
@@ -27,9 +27,9 @@ def _keep_weights_in_float16(model: ov.Model) -> None:
 
 @contextmanager
 def temporary_model(part: Any) -> Iterator[None]:
-    """Lends the part a model to compile, which is dropped afterwards.
+    """Gives the part a fresh model to compile, and drops it afterwards.
 
-    The pipeline's own is a mapped file, which costs nothing as long as it stays unread.
+    The pipeline's own model is a memory-mapped file, which uses no memory until it is read.
     """
     original = part.model
     part.model = saved_model(part)

@@ -31,7 +31,7 @@ STYLES = {
 
 
 class _DelayedButton(widgets.Button):
-    """A browser holds back a field's edits while the kernel is busy, but sends a click at once."""
+    """Waits for pending edits. A browser delays those while the kernel is busy, but sends a click at once."""
 
     def _handle_button_msg(self, *message: Any) -> None:
         asyncio.get_running_loop().call_later(_WAIT_FOR_EDITS, super()._handle_button_msg, *message)
@@ -58,7 +58,7 @@ class SanaDemo(widgets.VBox):
             widget.style.description_width = "9em"
             widget.layout.width = "32em"
             if widget.has_trait("continuous_update"):
-                widget.continuous_update = False  # a whole edit is one message, which goes before the click
+                widget.continuous_update = False  # an edit is then one message, sent before the click
         self.generate_button = _DelayedButton(description="Generate", button_style="primary")
         self.save_button = widgets.Button(description="Save as PNG", disabled=True)
         self.generate_button.on_click(self._generate)

@@ -36,23 +36,21 @@ def _groups(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def _warnings_for(plotted: pd.DataFrame, metrics: list[str]) -> list[str]:
-    """Why even runs of one group may not be comparable."""
-    cautions = {}
+    """Warnings about runs that are in one group but may not be comparable."""
+    found = {}
     for runs in _groups(plotted).values():
         if set(metrics) & set(MEMORY) and (kinds := _listing(runs, "memory_kind"))[1:]:
-            cautions["memory"] = f"Warning: these runs count different kinds of memory: {'; '.join(kinds)}."
+            found["memory"] = f"Warning: these runs count different kinds of memory: {'; '.join(kinds)}."
         if _listing(runs, "dataset") == ["unknown"] and _listing(runs, "model_id")[1:]:
-            cautions["task"] = "Warning: runs of several models name no data set, so their tasks may differ."
-    return list(cautions.values())
+            found["task"] = "Warning: runs of several models name no data set, so their tasks may differ."
+    return list(found.values())
 
 
 def _rank(points: pd.DataFrame, x: Axis, y: Axis) -> pd.DataFrame:
     """Adds `front`, and `best` for the top of the y axis."""
     points = points.assign(front=False, best=False)
     if x.better and y.better:
-        low, high = (
-            [n for n, a in (("x", x), ("y", y)) if a.better == direction] for direction in ("lower", "higher")
-        )
+        low, high = ([n for n, a in (("x", x), ("y", y)) if a.better == goal] for goal in ("lower", "higher"))
         on_y = {"minimize" if y.better == "lower" else "maximize": "y"}
         for column, goals in (("front", {"minimize": low, "maximize": high}), ("best", on_y)):
             winners = ranking.pareto_front(points, **goals, within=ranking.RANKED_WITHIN)
@@ -141,7 +139,7 @@ class Explorer(widgets.VBox):
         )
         self._prepare_export(self.points.iloc[point_of_run].set_index(plotted.index), why, x, y)
 
-        groups, unplotted, notes = (_groups(self.points), _groups(left_out), _warnings_for(plotted, metrics))
+        groups, unplotted, notes = _groups(self.points), _groups(left_out), _warnings_for(plotted, metrics)
         if len(groups) > 1:
             notes.append("These runs differ in data set or hardware, so each group is ranked on its own.")
         if len(groups) > _PANELS:
@@ -151,7 +149,7 @@ class Explorer(widgets.VBox):
         if len(left_out):
             notes.append(
                 f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not "
-                f"finish, and {len(done) - len(plotted)} lack a figure."
+                f"finish, and {len(done) - len(plotted)} lack a value."
             )
         if self.runs.empty:
             notes.append("No run passes these filters, so there is nothing to show or export.")
@@ -178,7 +176,7 @@ class Explorer(widgets.VBox):
         )
 
     def _prepare_export(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
-        """What the CSV will hold: each run, and then what the screen says of its point."""
+        """Builds the table for the CSV: each run, followed by the plotted values of its point."""
         columns = {"label": points.label, "runs": points.runs.astype("Int64")}
         for name, axis in (("x", x), ("y", y)):
             columns |= {f"{axis.metric}_mean": points[name], f"{axis.metric}_sd": points[f"{name}_sd"]}
@@ -191,7 +189,7 @@ class Explorer(widgets.VBox):
             self._view[name] = values
 
     def _export(self, _button: widgets.Button) -> None:
-        if self.export_button.disabled:  # a click can cross the change that disables it
+        if self.export_button.disabled:  # a click can arrive just after the button was disabled
             return
         try:
             path = write_numbered(self._folder, "results", ".csv", to_csv(self._view))

@@ -1,4 +1,4 @@
-"""What this machine has, and why a runtime may not see its GPU."""
+"""Describes this machine's devices, and explains why a runtime may not see its GPU."""
 
 import ctypes.util
 import os

@@ -1,4 +1,4 @@
-"""The picture of Pareto fronts, and the units of their figures."""
+"""Plots Pareto fronts, and formats metrics with their units."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _MAX_LABELS = 30
 
 @dataclass(frozen=True)
 class Axis:
-    """Only the schema's own figures have a known unit. A user's `peak_memory` may be in any."""
+    """Only the schema's own metrics have a known unit. A user's `peak_memory` may be in any."""
 
     metric: str
     better: str | None
@@ -101,7 +101,7 @@ def _panel_title(points: pd.DataFrame, y: Axis) -> str:
 
 
 def _draw_panel(axes: Axes, points: pd.DataFrame, x: Axis, y: Axis) -> None:
-    """Leaves `points` in the units of the axes."""
+    """Converts `points` in place to the units of the axes."""
     for name, axis in (("x", x), ("y", y)):
         unit, size = axis.unit(points[name].max())
         points[[name, f"{name}_sd"]] /= size
@@ -137,15 +137,8 @@ def draw_fronts(groups: dict[str, pd.DataFrame], x: Axis, y: Axis) -> Figure:
         panels[axes] = points = points.sort_values(["best", "front"], ascending=False, kind="stable")
         _draw_panel(axes, points, x, y)
         axes.set_title(_panel_title(points, y), size=11, pad=18, parse_math=False)
-        axes.text(
-            0.5,
-            1.015,
-            _shorten(heading, 130),
-            size=8,
-            ha="center",
-            transform=axes.transAxes,
-            parse_math=False,
-        )
+        subtitle = _shorten(heading, 130)
+        axes.text(0.5, 1.015, subtitle, size=8, ha="center", transform=axes.transAxes, parse_math=False)
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(handles=legend.values(), loc="outside lower center", ncols=3, frameon=False)
     figure.draw_without_rendering()

@@ -1,4 +1,4 @@
-"""What the reader picked: kept across restarts of the kernel, and read once for the cells below."""
+"""Saves the reader's widget choices across kernel restarts, and detects choices that changed after use."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ def _file() -> Path | None:
 
 
 def _stored() -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):  # with no file, or a damaged one, the defaults hold
+    with suppress(OSError, ValueError, TypeError):  # with no file, or a damaged one, the defaults apply
         if file := _file():
             return dict(json.loads(file.read_bytes()))
     return {}
@@ -61,7 +61,7 @@ def _value(widget: ipywidgets.ValueWidget) -> Any:
 
 
 class Picks:
-    """Each widget's value as an attribute. Reading one whose widget has changed since is refused."""
+    """Each widget's value as an attribute. Reading one raises an error if its widget has changed."""
 
     def __init__(self, widgets: Sequence[ipywidgets.ValueWidget], section: str) -> None:
         self._read = {widget.description: (widget, _value(widget)) for widget in widgets}
@@ -72,8 +72,8 @@ class Picks:
             raise AttributeError(f"no widget named {name!r} was given to read_picks")
         widget, value = self._read[name]
         now = _value(_newest.get(name, widget))
-        cure = f"run the cells from '{self._section}' again"
-        expect(now == value, f"{name} was changed from {value!r} to {now!r}: {cure}.")
+        advice = f"run the cells from '{self._section}' again"
+        expect(now == value, f"{name} was changed from {value!r} to {now!r}: {advice}.")
         return value
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Compares pictures, by number and by eye."""
+"""Compares pictures: computes their PSNR, and shows them side by side."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The reports' plots. They take plain numbers, so that nothing here imports a report."""
+"""Draws the reports' plots. They take plain numbers, so that nothing here imports a report."""
 
 from collections.abc import Sequence
 
@@ -16,12 +16,12 @@ def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
     """Each tensor's depth and peak, in graph order."""
     figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     limit = float(np.finfo(np.float16).max)
-    within, overflowing = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
+    within, over = [p for p in peaks if 0 < p[1] <= limit], [p for p in peaks if p[1] > limit]
     if within:
         axes.plot(*np.transpose(within), ".", color=BLUE, label="within range")
-    if overflowing:
-        axes.plot(*np.transpose(overflowing), "x", color=ORANGE, label="overflows")
-        axes.plot(*overflowing[0], "o", color="black", fillstyle="none", markersize=13, label="first culprit")
+    if over:
+        axes.plot(*np.transpose(over), "x", color=ORANGE, label="overflows")
+        axes.plot(*over[0], "o", color="black", fillstyle="none", markersize=13, label="first overflow")
     axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
     axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
     axes.set_yscale("log")

@@ -1,4 +1,4 @@
-"""Widgets that Run All can use: set by `NBUTILS_<NAME>`, and otherwise keeping the reader's pick."""
+"""Widgets that need no click: each takes its value from `NBUTILS_<NAME>`, or else the reader's last pick."""
 
 import math
 import os
@@ -23,7 +23,7 @@ _WIDGETS = {
 
 
 class Dropdown(ipywidgets.Dropdown):
-    """None can be a choice. ipywidgets takes it for no choice, and draws a blank."""
+    """None can be a choice. ipywidgets treats it as no selection, and shows a blank."""
 
     @traitlets.observe("value")
     def _propagate_value(self, change: traitlets.Bunch) -> None:
@@ -54,7 +54,7 @@ def _parse(text: str, kind: type) -> Any:
             return value
     except ValueError:
         pass
-    raise InputError("expected a whole number" if kind is int else "expected a number")
+    raise InputError("expected an integer" if kind is int else "expected a number")
 
 
 def option(

@@ -1,18 +1,17 @@
-"""The guard is told that AUTO means a GPU; the CPU does the drawing."""
+"""The repair is told that AUTO means a GPU, while the CPU generates."""
 
 from types import SimpleNamespace
 
 import nbutils
 import pytest
 from nbutils.openvino import pipelines
-from nbutils.sana import guard
 
 PROMPT = "a red circle"
 
 
 @pytest.fixture
 def sana(sprint_folder, monkeypatch):
-    monkeypatch.setattr(guard, "resolve_device", lambda device: ["GPU"])
+    monkeypatch.setattr("nbutils.sana.repair.resolve_device", lambda device: ["GPU"])
     return nbutils.Sana(sprint_folder)
 
 
@@ -75,6 +74,6 @@ def test_an_arm_cpu_computes_in_float16_only_when_told_to_and_is_then_checked(sp
     nbutils.configure_pipeline(
         sana.pipeline, "CPU", {"transformer": {"CPU": {"INFERENCE_PRECISION_HINT": "f16"}}}
     )
-    with pytest.warns(guard.OverflowWarning, match="transformer overflows float16"):
+    with pytest.warns(nbutils.OverflowWarning, match="transformer overflows float16"):
         sana.generate(PROMPT, width=96, height=96)
     assert precisions[-2:] == ["f16", "f32"]

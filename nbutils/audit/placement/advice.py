@@ -1,4 +1,4 @@
-"""What usually ends each kind of upload and sync."""
+"""The usual fix for each kind of upload and sync."""
 
 _FIXED_SHAPE = "Keep the shape fixed: multiply by the mask, or use torch.where"
 _FIXED_SIZE = "Use scatter_add_ into a tensor of a fixed size"
@@ -20,7 +20,7 @@ _DOWNLOADS = {
 _READS = {
     "forward": "Replace the if by torch.where, or check the input before it goes to the device",
     "backward": "Keep what a hook or a checkpointed layer computes on the device",
-    "optimizer": "Use one that reads nothing back, such as AdamW; beside a GradScaler, with fused=True",
+    "optimizer": "Use one that reads nothing back, such as AdamW; with a GradScaler, pass fused=True",
     "other": "Keep tensor.detach() on the device, and read it after the loop, or every so many steps",
 }
 _LIBRARY_CHECK = "The library's own check: look for an option that skips it, or write that loop yourself"

@@ -1,4 +1,4 @@
-"""Makes a call twice, and records the second."""
+"""The public `audit_placement` function: runs a call twice, and records the second run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -74,7 +74,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         synchronize(device)
         stepped = bool(call.optimizers and call.optimizers.steps != steps_before)
         unseen = list(_unseen(call, recorder, stepped))
-        if on_stand_in or call.run:  # a weight that it returns is about to be wound back
+        if on_stand_in or call.run:  # the output may include a weight, which is about to be restored
             output = copied(output, lambda tensor: stand_in.unwrap(tensor).detach().clone())
     called = "call of run" if call.run else "forward pass"
     if not call.run and call.model is not call.module:

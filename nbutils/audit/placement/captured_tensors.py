@@ -1,7 +1,7 @@
-"""Moves what `run` closes over to the stand-in, along with the model.
+"""Moves the tensors that `run` captures to the stand-in device, along with the model.
 
-On a machine with no accelerator, a script's `device` is the CPU, and so is all that it has put there. On a
-machine with one, both would be the accelerator. This reads them so, outside the model, and says where.
+Without an accelerator, a script's `device` variable is the CPU, and its tensors are on the CPU. Outside the
+model, the audit treats both as if they were on the accelerator, and reports each line where it did so.
 """
 
 import dis
@@ -56,7 +56,7 @@ class CapturedTensors(TorchFunctionMode):
         return self.recorder.locator.here().phase == "forward"
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == _GET_DEVICE:  # this very object stands for the host, wherever it is passed on
+        if func == _GET_DEVICE:  # this exact object always means the host
             return HOST if (device := func(*args)) == HOST else device
         kwargs = kwargs or {}
         if func is torch.Tensor.to:

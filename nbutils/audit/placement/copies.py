@@ -1,4 +1,4 @@
-"""Spells out the copies that torch makes where a dispatch mode cannot see them."""
+"""Makes torch's implicit copies explicit, because a dispatch mode cannot see them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 
 
 def _downloaded(data: Any) -> Any:
-    """Torch reads the tensors inside a list one by one, out of any mode's sight."""
+    """Torch reads the tensors inside a list one by one, and no mode sees that."""
     if isinstance(data, list | tuple) and any(map(on_device, pytree.tree_leaves(data))):
         return pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, data)
     return data
@@ -26,7 +26,7 @@ def _host_index(index: list) -> Any:
 
 
 def _from_data(func: Callable, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """`torch.tensor(data, device=d)` and its relatives, as a tensor on the host and then a copy."""
+    """`torch.tensor(data, device=d)` and similar calls, as a host tensor and then a copy."""
     is_method = func is torch.Tensor.new_tensor
     data = args[is_method] if len(args) > is_method else kwargs.get("data", kwargs.get("obj"))
     if isinstance(data, torch.Tensor):

@@ -1,7 +1,7 @@
 """Makes the stand-in look like an accelerator to Python code.
 
 The kernels know it as `cpu:0`. The model is shown `privateuseone`, so that it takes the branches meant for
-an accelerator, and whatever it says with that name, or with `cuda`, is translated back.
+an accelerator, and each use of that name, or of `cuda`, is translated back.
 """
 
 import sys
@@ -50,7 +50,7 @@ class _DeviceAlias(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.device, parse_to):  # their answers go back to the model's code
+        if func in (torch.device, parse_to):  # their results go back to the model's code
             return func(*args, **kwargs)
         if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
             # A checkpoint compares the devices that it read inside an operation and outside one.

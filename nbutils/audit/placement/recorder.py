@@ -1,4 +1,4 @@
-"""Decides which operations are uploads or syncs. The same rules watch a real device and the stand-in."""
+"""Records the operations that are uploads or syncs, by the same rules on a real device and the stand-in."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_custom_op, is_ma
 from nbutils.torch_internals import is_backward
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
-_MAX_LINES = 3  # of each thing that was not seen
+_MAX_LINES = 3  # reported for each item in `unseen`
 _READS = {
     "_local_scalar_dense": "item",
     "equal": "equal",
@@ -90,7 +90,7 @@ class Recorder(Tracer):
         self.operations += 1
         self.saw_backward |= is_backward()
         if is_custom_op(op):
-            self.note_unseen(f"the inside of {op.name()}")
+            self.note_unseen(f"the operations inside {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
             self.note_unseen("sparse tensors")
         elif _may_be_traffic(op) and not self.muted:
@@ -100,7 +100,7 @@ class Recorder(Tracer):
                     self.events.append(Event(**place, kind=kind, operation=operation, nbytes=nbytes))
 
     def note_unseen(self, what: str) -> None:
-        """Notes something that the audit cannot see, or has to assume, at the present line."""
+        """Notes something that the audit cannot see, or has to assume, at the current line."""
         lines = self.unseen.setdefault(what, [])
         if len(lines) < _MAX_LINES and (line := self.locator.here().short_location) not in lines:
             lines.append(line)

@@ -1,4 +1,4 @@
-"""What the audit found."""
+"""The report of `audit_placement`."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -67,7 +67,7 @@ class PlacementReport(Report):
 
     @property
     def rows(self) -> list[Event]:
-        """The table's rows: each stands for all the repeats of one event, and has their `count`."""
+        """The table's rows: each merges all repeats of one event, and has their `count`."""
         groups = self._grouped(lambda e: (e.kind, e.operation, e.phase, e.location, e.user_location))
         return list(map(_merged, groups))
 
@@ -89,7 +89,7 @@ class PlacementReport(Report):
         return [f"{self.finding}{size}, {self.where}{caveat if self.cpu_branches else ''}", *unseen]
 
     def _rows(self) -> Rows:
-        heading = ("event", "times", "bytes", "phase", "line", "reached from", "module", "usual cure")
+        heading = ("event", "times", "bytes", "phase", "line", "reached from", "module", "usual fix")
         rows = [
             (
                 *(f"{row.kind} ({row.operation})", str(row.count), byte_size(row.nbytes), row.phase),

@@ -1,4 +1,4 @@
-"""A device for machines that have none: its tensors wrap CPU tensors, so its values are the CPU's.
+"""A simulated accelerator for machines that have none. Its tensors wrap CPU tensors.
 
 Nothing is registered with torch, because a registered back end lasts for the process and takes over
 `torch.accelerator`. Torch's kernels know the stand-in as `cpu:0`, which they tell apart from the host's
@@ -37,7 +37,7 @@ class PlacementError(ExecutionError):
 
 
 class StandInTensor(torch.Tensor):
-    """One that outlives its audit, as in a global cache, acts as the CPU tensor that it wraps."""
+    """After its audit, as when a global cache keeps it, it behaves like the CPU tensor that it wraps."""
 
     audits_running: ClassVar[list[int]] = []  # their threads
     used_in_threads = False
@@ -80,7 +80,7 @@ class StandInTensor(torch.Tensor):
 
 
 def wrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, on the stand-in. Sparse tensors have no such wrapper, and pass unwatched."""
+    """The same memory, on the stand-in. Sparse tensors have no such wrapper, and are not tracked."""
     return StandInTensor(tensor) if tensor.layout == torch.strided else tensor
 
 
@@ -141,7 +141,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
 
 
 class Kernels(EagerMode):
-    """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
+    """Also handles operations whose inputs are all on the host, which the tensor class never sees."""
 
     def __init__(self, undo_writes: UndoWrites) -> None:
         super().__init__()

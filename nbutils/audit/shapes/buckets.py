@@ -1,4 +1,4 @@
-"""Chooses a few sizes to pad to."""
+"""Chooses a few bucket sizes to pad inputs to."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 Size = tuple[int, ...]
 
-_ACCEPTABLE_PADDING = 0.1  # padding below this is not worth another compilation
+ACCEPTABLE_PADDING = 0.1  # padding below this is not worth another compilation
 _MAX_CANDIDATES = 100  # keeps the search short however many sizes there are
 
 
@@ -33,7 +33,7 @@ def propose(uses: Counter[Size], most: int) -> tuple[list[Size], float]:
     step = math.ceil(len(sizes) / _MAX_CANDIDATES)
     runs = [sizes[start : start + step] for start in range(0, len(sizes), step)]
     parts = [(_covering(run), sum(uses[size] for size in run)) for run in runs]
-    # The least cost of the first so many parts, and its buckets.
+    # best[n] is the lowest cost of the first n parts, with its buckets.
     best: list[tuple[float, list[Size]]] = [(0, [])] + [(math.inf, [])] * len(parts)
     for _ in range(most):
         for end in range(len(parts), 0, -1):
@@ -42,6 +42,6 @@ def propose(uses: Counter[Size], most: int) -> tuple[list[Size], float]:
                 bucket, count = _covering([bucket, parts[start][0]]), count + parts[start][1]
                 if (cost := best[start][0] + count * math.prod(bucket)) < best[end][0]:
                     best[end] = cost, [*best[start][1], bucket]
-        if (padding := _padding(uses, best[-1][1])) <= _ACCEPTABLE_PADDING:
+        if (padding := _padding(uses, best[-1][1])) <= ACCEPTABLE_PADDING:
             break
     return best[-1][1], padding

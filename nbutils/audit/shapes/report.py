@@ -1,4 +1,4 @@
-"""What the audit of shapes found."""
+"""The report of `audit_shapes`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,7 +66,7 @@ class Source:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ShapeReport(Report):
-    """`recompiling` lists the batches after the first for which a whole graph must be compiled again."""
+    """`recompiling` lists the batches after the first for which a full graph must be compiled again."""
 
     device: str
     new_per_batch: list[int]
@@ -90,12 +90,12 @@ class ShapeReport(Report):
         if mixed := sum(not self.new_per_batch[batch] for batch in self.recompiling):
             lines.append(
                 f"{counted(mixed, 'batch', 'es')} added none, but combined the inputs' shapes in a new way, "
-                "for which a whole graph is compiled again"
+                "for which a full graph is compiled again"
             )
         return lines + [f"Not seen: {what}" for what in self.unseen]
 
     def _rows(self) -> Rows:
-        rows = [("cause", "signatures", "batches", "where", "reached from", "usual cure")]
+        rows = [("cause", "signatures", "batches", "where", "reached from", "usual fix")]
         for source in self.sources:
             where, user = source.place.described() if source.place else (source.name, "")
             counts = f"{source.signatures:,}", f"{len(source.batches):,}"

@@ -1,4 +1,4 @@
-"""Counts the signatures that each batch adds, and follows each back to what changed its shapes."""
+"""Counts the signatures that each batch adds, and traces each to the cause of its new shapes."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Signatures(Tracer):
         self._joined: dict[tuple, int] = {}
 
     def begin(self, has_new_inputs: bool, changed: list[torch.Size]) -> None:
-        """Starts a batch. What the first one adds is owed to no origin, unless one shows itself in it."""
+        """Starts a batch. Signatures of the first batch have no origin, unless one is detected in it."""
         self.batch = len(self.new_per_batch)
         self.new_per_batch.append(0)
         self._default = self._latest = self.inputs if has_new_inputs and self.batch else None
@@ -94,7 +94,7 @@ class Signatures(Tracer):
         numbers = {leaf for leaf in pytree.tree_leaves(args) if type(leaf) is int} if self._read else set()
         if read := numbers & self._read.keys() & _sizes(made) - _sizes(given):  # as in x[: length.item()]
             return self._origin("values", self._read[min(read)])
-        # A shape that no earlier batch had says more than one that a weight may have too.
+        # A shape that no earlier batch had is better evidence than one that a weight may also have.
         changed = sorted(given, key=lambda shape: -self._first_batch_of_shape[shape])
         inherited = [self._by_shape[shape] for shape in changed if shape in self._by_shape]
         inherited += [self._by_size[size] for size in _sizes(given + made) if size in self._by_size]
@@ -115,6 +115,6 @@ class Signatures(Tracer):
 
     def _origin(self, kind: str, place: Place) -> Origin:
         origin = self.lines.setdefault((place.location, place.user_location), Origin(kind, place))
-        if origin.kind == "branch" or kind == "growth":  # more batches have told more
+        if origin.kind == "branch" or kind == "growth":  # later batches give a more specific cause
             origin.kind = kind
         return origin

@@ -1,4 +1,4 @@
-"""Checks a call and picks the back end."""
+"""The public GroupNorm functions: they check the arguments and select the back end."""
 
 from functools import cache
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ def _has_numba() -> bool:
 
 
 def _unsupported_reason(x: torch.Tensor, problem: Problem) -> str | None:
-    """The kernels read memory directly, so whatever torch would record of the call is lost in them."""
+    """The kernels read memory directly, so torch cannot trace or differentiate them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "cannot be compiled or traced"
     if not x.is_cpu:

@@ -1,4 +1,4 @@
-"""Where a tensor's channels lie: planar, last, or in blocks of 16."""
+"""Converts between memory layouts: planar, channels last, and blocks of 16 channels."""
 
 import torch
 from nbutils.errors import InputError, InputTypeError
@@ -26,7 +26,7 @@ def to_blocked(x: torch.Tensor) -> torch.Tensor:
 def planar_shape(blocked: torch.Tensor, channels: int) -> tuple[int, ...]:
     check_tensor(blocked)
     if isinstance(channels, bool) or not isinstance(channels, int):
-        raise InputTypeError(f"channels must be a whole number, not {channels!r}")
+        raise InputTypeError(f"channels must be an integer, not {channels!r}")
     blocks = -(-channels // BLOCK)
     if channels < 0 or blocked.ndim < 3 or (blocked.shape[1], blocked.shape[-1]) != (blocks, BLOCK):
         raise InputError(
@@ -37,6 +37,6 @@ def planar_shape(blocked: torch.Tensor, channels: int) -> tuple[int, ...]:
 
 
 def from_blocked(blocked: torch.Tensor, channels: int) -> torch.Tensor:
-    """Undoes `to_blocked`. `channels` tells the values from the padding."""
+    """Undoes `to_blocked`. `channels` is the number of channels without the padding."""
     planar_shape(blocked, channels)
     return blocked.movedim(-1, 2).flatten(1, 2)[:, :channels].contiguous()

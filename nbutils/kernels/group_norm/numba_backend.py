@@ -1,4 +1,4 @@
-"""Cuts a tensor into pieces for the compiled loops, and runs them on as many threads as torch uses."""
+"""Splits a tensor into pieces for the numba GroupNorm, and runs it on as many threads as torch uses."""
 
 import math
 from array import array
@@ -13,7 +13,7 @@ from nbutils.kernels.tensors import dtype_name
 from nbutils.kernels.threads import run_job, thread_count
 
 _MIN_PER_THREAD = 2**15  # elements
-_PIECES_PER_THREAD = 8  # enough to even out the threads' shares
+_PIECES_PER_THREAD = 8  # enough to balance the load
 
 
 def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
@@ -21,7 +21,7 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     channels_last = not x.is_contiguous()
     spans = problem.batch if channels_last else problem.batch * problem.groups
     size = x.numel() // spans
-    # Whole vectors and whole positions, so that a column always holds the same channel.
+    # A multiple of both the vector size and the channels, so that a column always holds the same channel.
     width = min(math.lcm(problem.channels, LANES), size) if channels_last else LANES
     threads = thread_count(x.numel() // _MIN_PER_THREAD)
     unit = DEPTH * width
@@ -34,7 +34,7 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     sums = array("d", bytes(16 * problem.batch * problem.groups * pieces))
     addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
     sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width)
-    # A span of one piece is scaled at once, while its sums have it in the cache.
+    # A span of one piece is scaled at once, while it is still in the cache.
     for steps in (SUM | SCALE,) if pieces == 1 else (SUM, SCALE):
         settings = (channels_last, problem.silu, uncached, steps, problem.eps)
         run_job(normalize, CARRIERS[dtype_name(x)], JOB, (*addresses, *sizes, *settings), threads)

@@ -1,4 +1,4 @@
-"""What numba cannot say in Python: sums in registers, SiLU and streaming stores."""
+"""LLVM intrinsics for GroupNorm: sums in registers, SiLU and non-temporal stores, which numba lacks."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ AHEAD = 4096  # bytes: far enough to hide memory's latency
 
 @emitted()
 def fence(builder: Any) -> None:
-    """Makes the streamed lines visible to other threads."""
+    """Makes the non-temporal stores visible to other threads."""
     builder.fence("seq_cst")
 
 
@@ -27,7 +27,7 @@ def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column
     """Adds a tile of `x` to `sums`, which is as wide as a row of `x`: pivots, totals and squares by column.
 
     Within the tile, distances are taken from its first row, in float32. As that row is one of only DEPTH,
-    little can cancel. Meanwhile, as many elements are prefetched from `ahead`.
+    cancellation is small. Meanwhile, as many elements are prefetched from `ahead`.
     """
     floats, doubles = ir.VectorType(FLOAT, LANES), ir.VectorType(ir.DoubleType(), LANES)
     own_pivot = x.load_floats(start, LANES)

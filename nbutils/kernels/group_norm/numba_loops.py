@@ -1,7 +1,7 @@
-"""The compiled CPU loops.
+"""The numba loops that compute GroupNorm on the CPU.
 
 A *span* is the contiguous memory whose statistics belong together: a group when planar, and a sample when
-the channels are last. Spans are cut into pieces, which threads claim from a shared counter.
+the channels are last. Spans are split into pieces, and each piece is one task for a thread.
 
 Sums are kept in float64, of distances from the group's first value, the pivot. No value is further than
 sqrt(n) deviations from its group's mean, so the one-pass variance loses no digit that float32 could hold.
@@ -34,14 +34,14 @@ f32 = np.float32
 
 @_inlined
 def _moments(pivot: float, total: float, squares: float, count: int, eps: float) -> tuple[float, float]:
-    """The mean, and one over the deviation."""
+    """The mean, and the inverse of the standard deviation."""
     offset = total / count
     return pivot + offset, 1 / np.sqrt(np.maximum(squares / count - offset * offset, 0.0) + eps)
 
 
 @_inlined
 def _coefficients(mean: float, inverse: float, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
-    """y = (x - centre) * scale + shift. The shift makes up for rounding the mean to float32."""
+    """y = (x - centre) * scale + shift. The shift compensates for rounding the mean to float32."""
     centre, scale = f32(mean), inverse * weight
     return centre, f32(scale), f32(bias - (mean - centre) * scale)
 

@@ -36,7 +36,7 @@ def _upload(dense: torch.Tensor) -> cl.Buffer:
 
 
 def _geometry(problem: Problem, layout: str) -> tuple[int, int, list[np.generic]]:
-    """The work-groups, the pieces in a channel, and the kernels' last arguments."""
+    """The number of work-groups, the pieces in a channel, and the kernels' last arguments."""
     channels, positions = problem.channels, problem.positions
     lanes = 1 if layout == "planar" else BLOCK
     blocks, pieces = -(-channels // lanes), -(-positions // (device.work_group_size() // lanes * DEPTH))
@@ -50,7 +50,7 @@ def _geometry(problem: Problem, layout: str) -> tuple[int, int, list[np.generic]
 
 
 def run(x: torch.Tensor, problem: Problem, layout: str) -> tuple[torch.Tensor, float]:
-    """The result, and the kernels' own seconds. `layout` is "planar", "blocked" or "channels_last"."""
+    """The result, and the kernels' time in seconds. `layout` is "planar", "blocked" or "channels_last"."""
     tasks, pieces, geometry = _geometry(problem, layout)
     rows, items = problem.batch * problem.channels, device.work_group_size()
     source, weight, bias = map(_upload, (x, *problem.affine()))

@@ -29,7 +29,7 @@ def _devices() -> list[cl.Device]:
 
 @cache
 def context() -> cl.Context:
-    """Kept by itself, because a runtime may drop a context that only a queue refers to."""
+    """Cached separately, because a runtime may drop a context that only a queue refers to."""
     devices = _devices()
     if not devices:
         raise ExecutionError(

@@ -1,4 +1,4 @@
-"""Memory for results.
+"""Allocates the result of GroupNorm, and reuses the last large result that was freed.
 
 The C library takes large blocks fresh from the system, which zeroes each page first. That costs as much as
 the GroupNorm itself, so the last large result to be freed is kept for the next call of the same size.
@@ -25,7 +25,7 @@ def _take_free_buffer(nbytes: int) -> np.ndarray | None:
 
 
 def empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    """For a dense `x`. Also says whether the memory is out of the cache; fresh pages are in it."""
+    """For a dense `x`. Also returns whether the memory is not in the CPU's cache; new pages are in it."""
     if x.nbytes < _MIN_REUSED:
         return torch.empty_like(x), False
     reused = _take_free_buffer(x.nbytes)

@@ -1,4 +1,4 @@
-"""One checked call of GroupNorm, in the terms that every back end uses."""
+"""Checks the arguments of a GroupNorm call, and stores them for the back ends."""
 
 import math
 import operator
@@ -40,7 +40,7 @@ def describe(
     if len(shape) < 2:
         raise InputError(f"x must be [batch, channels, ...], but its shape is {list(shape)}")
     if isinstance(groups, bool) or not hasattr(groups, "__index__"):
-        raise InputTypeError(f"num_groups must be a whole number, not {groups!r}")
+        raise InputTypeError(f"num_groups must be an integer, not {groups!r}")
     groups, channels = operator.index(groups), shape[1]
     if groups < 1 or channels % groups:
         raise InputError(
@@ -52,7 +52,7 @@ def describe(
             check_tensor(tensor, name)
             if tensor.shape != (channels,):
                 raise InputError(
-                    f"{name} must have shape [{channels}], one a channel, not {list(tensor.shape)}"
+                    f"{name} must have shape [{channels}], one per channel, not {list(tensor.shape)}"
                 )
             if tensor.device != x.device:
                 raise InputError(f"{name} is on {tensor.device}, but x is on {x.device}")

@@ -1,4 +1,4 @@
-"""Plain torch: any device, and differentiable."""
+"""The reference GroupNorm, in plain torch. It runs on any device and is differentiable."""
 
 import torch
 from nbutils.kernels.group_norm.layouts import memory_format
@@ -11,7 +11,7 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
         return x.clone()
     wide = torch.promote_types(x.dtype, torch.float32)
     grouped = x.to(wide).contiguous().unflatten(1, (problem.groups, -1)).flatten(2)
-    # A shift changes nothing in theory. In floats, torch's kernels lose digits to a large mean.
+    # Subtracting the mean first does not change the result, but a large mean costs torch's kernels precision.
     centred = (grouped - grouped.detach().mean(2, keepdim=True)).view_as(x)
     weight, bias = (None if given is None else given.to(wide) for given in (problem.weight, problem.bias))
     y = torch.group_norm(centred, problem.groups, weight, bias, problem.eps)

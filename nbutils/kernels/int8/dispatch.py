@@ -1,4 +1,4 @@
-"""Checks a weight, picks the back end, and checks what comes back."""
+"""Checks a weight, selects the back end that quantizes it, and checks the result."""
 
 import subprocess
 import warnings
@@ -24,14 +24,14 @@ def checked_matrix(tensor: torch.Tensor, name: str, axes: str) -> torch.Tensor:
 
 @cache
 def _triton_failure(device: torch.device) -> str | None:
-    """Triton builds its launcher on first use, so only a launch shows that it has all it needs."""
+    """Triton builds its launcher on first use, so only a test launch shows whether it works."""
     weight = torch.ones(1, 1, dtype=torch.float32, device=device)
     try:
         level = load_backend("int8", "triton").quantize(weight, Scheme())[0].item()
         cause = "" if level == 127 else f"a test kernel gave {level}, not 127"
     except subprocess.CalledProcessError as error:  # its message is only the long command
         cause = f"{error.cmd[0]} ended with status {error.returncode}"
-    except Exception as error:  # Intel's Triton raises the compiler's whole output
+    except Exception as error:  # Intel's Triton raises the compiler's complete output
         cause = next((line for line in str(error).splitlines() if "error:" in line), last_line(error))
     needs = "a C++ compiler, Level Zero's headers" if device.type == "xpu" else "a C compiler"
     return f"Triton cannot run on {device} ({cause}). It needs {needs} and Python.h" if cause else None
@@ -73,7 +73,7 @@ def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType
 def run(
     weight: torch.Tensor, scheme: Scheme, backend: str | None, *, transposed: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, str]:
-    """The values, the scales and the back end. `transposed` says that the caller knows `weight.T` as `x`."""
+    """Returns the values, the scales and the back end. With `transposed`, errors call `weight.T` "x"."""
     backend = default_backend(weight.device) if backend is None else backend
     module = load(backend, weight.device)
     outputs, inputs = weight.shape

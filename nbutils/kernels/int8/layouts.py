@@ -1,4 +1,4 @@
-"""The orders in which tensor cores want their weights. Each is a reshape and a permute."""
+"""Packs and unpacks the weight layouts that tensor cores need. Each is a reshape and a permute."""
 
 import torch
 from nbutils.kernels.int8.scheme import TILE

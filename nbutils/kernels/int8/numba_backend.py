@@ -1,4 +1,4 @@
-"""Hands torch's CPU tensors to the compiled loops, on as many threads as torch uses."""
+"""Quantizes a CPU tensor with the numba loops, on as many threads as torch uses."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from nbutils.kernels.vectors import aligned_bytes
 
 _MIN_PER_THREAD = 2**21  # elements
 _BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
-_STRIP = 4096  # columns at a time: wide, because memory is fast only in long runs
+_STRIP = 4096  # columns at a time: wide, because long sequential reads are faster
 
 
 def _bits_of(tensor: torch.Tensor) -> np.ndarray:

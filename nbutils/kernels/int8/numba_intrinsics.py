@@ -1,4 +1,4 @@
-"""What numba cannot say in Python: exact rounding, prefetches and shuffles. All of it is portable LLVM IR."""
+"""LLVM intrinsics for the quantizer: exact rounding, prefetches and shuffles, which numba lacks."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ def round_four_rows(builder: Any, x: Array, starts: Array, ahead: Any, divisors:
 def store_transposed(builder: Any, words: Array, column: Any, out: Array, places: Array, offset: Any) -> None:
     """Column c of the 16 rows of `words` goes to `out[places[c] + offset]`, for 16 columns from `column`.
 
-    These stores are scattered, so they are streamed: `out` must start on a cache line.
+    These stores are scattered, so they are non-temporal: `out` must start on a cache line.
     """
     rows = [words.load(builder.add(column, builder.mul(words.shape[1], INDEX(r))), 16) for r in range(16)]
     found = places.load(column, 16)

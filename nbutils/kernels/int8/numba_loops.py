@@ -1,4 +1,4 @@
-"""The compiled CPU loops. They need no torch, so the converter starts without it."""
+"""The numba loops that quantize on the CPU. They do not import torch, so the converter starts quickly."""
 
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ def _clipped_level(bits: Any, divisor: Any, top: Any) -> Any:
 def quantize_rows(weight: Any, values: Any, scale: Any, width: int, bits: int, may_clip: bool) -> None:
     """Contiguous `[out, in]` to int8.
 
-    One loop rounds a row, from the cache, and finds the peaks of the next, so memory never stands idle.
+    One loop rounds a cached row and finds the peaks of the next row, so arithmetic overlaps with loads.
     """
     outputs, inputs = weight.shape
     source, target, top = weight.reshape(-1), values.reshape(-1), np.float32(2 ** (bits - 1) - 1)

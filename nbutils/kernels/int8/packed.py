@@ -1,4 +1,4 @@
-"""A weight as the linear kernels read it."""
+"""Stores a quantized weight in the format that the linear kernels read."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ def dequantize(
     steps = scale.to(torch.promote_types(dtype, torch.float32))
     if steps.shape[1] != 1:
         steps = steps.repeat_interleave(group_size, dim=1)[:, : values.shape[1]]
-    largest = torch.finfo(dtype).max  # a scale that rounded up can carry the largest weight past it
+    largest = torch.finfo(dtype).max  # a scale that rounded up can push the largest weight above this
     return (values * steps).clamp_(-largest, largest).to(dtype)
 
 
@@ -30,7 +30,7 @@ class Packed:
     width: int = field(init=False)  # of a group
 
     def __post_init__(self) -> None:
-        """The kernels take bare addresses, so nothing after this would notice a wrong size."""
+        """Checks the sizes, because the kernels take raw pointers and cannot check them."""
         codes, scale, bits = self.codes, self.scale, self.scheme.bits
         check_tensor(codes, "the weight's values", (torch.int8 if bits == 8 else torch.uint8,))
         check_tensor(scale, "the weight's scale", FLOATS)
@@ -48,7 +48,7 @@ class Packed:
 
     @classmethod
     def of(cls, values: torch.Tensor, scale: torch.Tensor, scheme: Scheme) -> "Packed":
-        """From one value to a byte."""
+        """Packs `values`, which has one value in each byte."""
         codes = values
         if scheme.bits == 4:
             codes = values[:, 0::2].view(torch.uint8) + 8

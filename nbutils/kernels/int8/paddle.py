@@ -73,7 +73,7 @@ def weight_dequantize(
     arch: int = 80,
     group_size: int = -1,
 ) -> torch.Tensor:
-    """The `[in, out]` weight that `weight_quantize`'s results stand for, in the scale's dtype."""
+    """Converts the results of `weight_quantize` back to an `[in, out]` weight, in the scale's dtype."""
     scheme, values = _scheme(algo, arch, group_size), weight_unpack(packed, algo, arch).T
     outputs, groups = len(values), scheme.groups(values.shape[1])
     expected = [groups, outputs] if scheme.group_size else [outputs]

@@ -1,4 +1,4 @@
-"""`quantize` and its result."""
+"""The public `quantize` function and the class of its result."""
 
 from dataclasses import dataclass
 
@@ -24,13 +24,14 @@ class Quantized:
         return dequantize(self.values, self.scale, self.group_size, dtype or self.scale.dtype)
 
     def _packed(self) -> Packed:
-        """Kept, because int4 is packed for it. An edit in place makes it anew."""
+        """Cached, because packing int4 takes time. An in-place edit invalidates the cache."""
         values, scale = self.values, self.scale
         edits = None if values.is_inference() or scale.is_inference() else version(values) + version(scale)
-        kept = vars(self).get("_kept")
-        if kept is None or kept[0] != edits:
-            kept = vars(self)["_kept"] = edits, Packed.of(values, scale, Scheme(self.bits, self.group_size))
-        return kept[1]
+        cached = vars(self).get("_cache")
+        if cached is None or cached[0] != edits:
+            packed = Packed.of(values, scale, Scheme(self.bits, self.group_size))
+            cached = vars(self)["_cache"] = edits, packed
+        return cached[1]
 
     def __repr__(self) -> str:
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"

@@ -1,4 +1,4 @@
-"""The specification, in plain torch. Every other back end returns these bytes."""
+"""The reference quantizer, in plain torch. Every other back end returns the same bytes."""
 
 import torch
 from nbutils.kernels.int8.layouts import pack
@@ -15,7 +15,7 @@ def scale_dtype(weight: torch.Tensor, scheme: Scheme) -> torch.dtype:
 def _scale(peak: torch.Tensor, dtype: torch.dtype, scheme: Scheme) -> torch.Tensor:
     # A tensor as divisor, because CUDA turns division by a number into an inexact multiplication.
     scale = (peak / torch.full_like(peak, scheme.top)).to(dtype)
-    # A tiny scale has few digits. Where it rounded down too far, the next number up takes its place.
+    # A tiny scale has few digits. Where it rounded down too far, use the next larger float.
     too_small = scale == 0 if scheme.may_clip else peak / scale.float() >= scheme.top + 0.5
     next_up = (as_integers(scale) + 1).view(dtype)
     return torch.where(too_small & (peak > 0), next_up, scale)
@@ -34,7 +34,7 @@ def _quantize_rows(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, 
 
 
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values in the scheme's layout, and the `[out, groups]` scales. NaN or infinity spoils its scale."""
+    """The packed values and the `[out, groups]` scales. A non-finite weight gives a non-finite scale."""
     blocks = [_quantize_rows(rows, scheme) for rows in weight.split(max(1, _BLOCK // weight.shape[1]))]
     values, scale = (torch.cat(parts) for parts in zip(*blocks, strict=True))
     return pack(values.contiguous(), scheme.bits, scheme.layout), scale.contiguous()

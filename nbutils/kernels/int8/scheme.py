@@ -1,4 +1,4 @@
-"""What to compute, in terms that every back end shares."""
+"""The quantization settings that all back ends share: bits, group size and layout."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -26,7 +26,7 @@ class Scheme:
                 "group_size must be a positive integer, or None for one scale per channel, "
                 f"not {self.group_size!r}"
             )
-        # NumPy's integers would reach JSON and the compilers as types of their own.
+        # JSON and the kernel compilers treat NumPy's integers as different types.
         object.__setattr__(self, "bits", int(self.bits))
         object.__setattr__(self, "group_size", self.group_size and int(self.group_size))
 

@@ -1,6 +1,6 @@
-"""The GPU kernels: one finds the scales, and one rounds each weight and stores it in its packed place.
+"""Quantizes on a GPU with two Triton kernels: one finds the scales, and one rounds and packs.
 
-Floats arrive as their bits, because sm70 has no bfloat16 and Triton's interpreter rounds it wrongly.
+Floats are passed as their bits, because sm70 has no bfloat16 and Triton's interpreter rounds it wrongly.
 """
 
 from typing import Any
@@ -121,7 +121,7 @@ def round_and_pack(
 
     inside = (n < outputs) & (k < inputs)
     if BITS == 4 and LAYOUT != "plain":
-        inside &= place % 2 == 0  # the low nibble's lane makes the whole byte
+        inside &= place % 2 == 0  # the low nibble's lane writes both nibbles
     weights, scales = weight + n * stride_n + k * stride_k, scale + n * groups + k // width
     code = _levels(weights, scales, inside, BITS, DTYPE, SCALE_DTYPE)
     if LAYOUT != "plain":

@@ -1,4 +1,4 @@
-"""One forward pass for every family's layer. It reads the layer and never writes to it."""
+"""The patched forward pass for all kinds of Swin layer. It never changes the layer's attributes."""
 
 import inspect
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Builds the masks on the device, and remembers the recent ones."""
+"""Builds Swin's attention masks on the device, and caches the recent ones."""
 
 import threading
 from collections import OrderedDict
@@ -31,7 +31,7 @@ def join_windows(windows: torch.Tensor, height: int, width: int, window: int) ->
 def shift_mask(
     like: torch.Tensor, height: int, width: int, used: int, shift: int, window: int
 ) -> torch.Tensor:
-    """Keeps apart the tokens that the cyclic shift brought together from opposite edges."""
+    """Masks attention between tokens that the cyclic shift brought together from opposite edges."""
     wrapped_rows = torch.arange(height, device=like.device) >= height - shift
     wrapped_columns = torch.arange(width, device=like.device) >= width - shift
     regions = 2 * wrapped_rows.to(like.dtype)[:, None] + wrapped_columns.to(like.dtype)
@@ -42,7 +42,7 @@ def shift_mask(
 
 
 def corner_mask(like: torch.Tensor, used: int, window: int) -> torch.Tensor:
-    """Hides every token of a window but its first `used` rows and columns."""
+    """Masks all tokens of a window except its first `used` rows and columns."""
     outside = torch.arange(window, device=like.device) >= used
     absent = (outside[:, None] | outside).flatten().expand(1, window * window, -1)
     return torch.zeros_like(absent, dtype=like.dtype).masked_fill(absent, _PADDING)

@@ -31,7 +31,7 @@ def _check(name: str, layer: torch.nn.Module, library_class: type) -> None:
     rewritten = is_rewritten(library_class)
     parts = _PARTS | ({"mlp", "dropout"} if rewritten else {"intermediate", "output"})
     if not parts <= set(layer._modules) or (rewritten and library_class.__name__ != "SwinLayer"):
-        raise InputError(f"{name} is laid out as in no transformers that the patch knows, 5.5 to 5.27")
+        raise InputError(f"{name} has an unknown structure: the patch supports transformers 5.5 to 5.27")
     for method in _REPLACED:
         own, stock = (getattr(owner, method, None) for owner in (type(layer), library_class))
         if method in vars(layer) or own is not stock:
@@ -42,7 +42,7 @@ def _check(name: str, layer: torch.nn.Module, library_class: type) -> None:
 
 
 def _undo_state_bug(model: torch.nn.Module, layers: set[torch.nn.Module]) -> None:
-    """A small feature map takes the window size and the shift from every block of a stage, for good."""
+    """In transformers, a small feature map permanently changes each block's window size and shift."""
     for layer in layers:
         bias = next(part for part in layer.attention.modules() if hasattr(part, "relative_position_index"))
         layer.window_size, layer.shift_size = bias.window_size[0], int(layer.shift_size)

@@ -290,7 +290,7 @@ def with_an_idle_scaler(model, batch):
         (lambda model, batch: None, "called none of its modules"),
         (lambda model, batch: loss_of(model, batch).backward(), "an optimizer's step"),
         (lambda model, batch: model(batch["x"]).is_cuda, "only on CUDA, at test_whole_calls.py"),
-        (lambda model, batch: hidden(model(batch["x"])), "the inside of tests::hidden"),
+        (lambda model, batch: hidden(model(batch["x"])), "the operations inside tests::hidden"),
         (lambda model, batch: model(batch["x"]).detach().to_sparse(), "sparse tensors"),
         (in_a_thread, "other threads"),
         (with_an_idle_scaler, "the gradient scaler"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nbutils.audit.shapes.buckets import ENOUGH, propose
+from nbutils.audit.shapes.buckets import ACCEPTABLE_PADDING, propose
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -284,8 +284,8 @@ def test_buckets_are_the_fewest_and_best_that_trying_all_would_find(lengths, mos
 
     buckets, cost = propose(Counter((length,) for length in lengths), most)
     assert cost == pytest.approx(padding([b for (b,) in buckets])) == pytest.approx(best(len(buckets)))
-    assert len(buckets) == most or cost <= ENOUGH
-    assert len(buckets) == 1 or best(len(buckets) - 1) > ENOUGH
+    assert len(buckets) == most or cost <= ACCEPTABLE_PADDING
+    assert len(buckets) == 1 or best(len(buckets) - 1) > ACCEPTABLE_PADDING
 
 
 def test_buckets_for_thousands_of_sizes_and_for_empty_ones():

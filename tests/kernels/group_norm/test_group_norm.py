@@ -143,7 +143,7 @@ def test_the_blocked_layout(shape):
         ({"x": X.to_sparse()}, ValueError, "dense"),
         ({"num_groups": 4}, ValueError, "divide the 6 channels"),
         ({"num_groups": 0}, ValueError, "but it is 0"),
-        ({"num_groups": 3.0}, TypeError, "whole number"),
+        ({"num_groups": 3.0}, TypeError, "an integer"),
         ({"weight": WEIGHT[:3]}, ValueError, r"weight must have shape \[6\]"),
         ({"bias": BIAS.to("meta")}, ValueError, "bias is on meta, but x is on cpu"),
         ({"eps": -1}, ValueError, "eps"),

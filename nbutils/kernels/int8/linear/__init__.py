@@ -1,1 +1,1 @@
-"""Multiplying by weights that stay integers."""
+"""Matrix multiplication with int8 and int4 weights."""

@@ -1,4 +1,4 @@
-"""`quantized_linear`: checks a call, and picks the back end."""
+"""The public `quantized_linear` function: checks the arguments and selects the back end."""
 
 from collections.abc import Callable
 from functools import cache
@@ -43,7 +43,7 @@ def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Te
 
 
 def _needs_torch_ops(x: torch.Tensor) -> bool:
-    """A tracer, a transform or a subclass must see torch's operations, and would miss a kernel of ours."""
+    """A tracer, a transform or a subclass sees only torch's operations, and would miss our kernels."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or is_in_forward_ad():
         return True
     return is_jit_tracing() or is_in_func_transform()

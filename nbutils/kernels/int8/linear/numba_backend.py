@@ -1,4 +1,4 @@
-"""Hands a product to one of the compiled loops, on as many threads as torch uses."""
+"""Selects the numba loop for a quantized linear layer, and runs it on as many threads as torch uses."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from nbutils.kernels.threads import run_job
 from nbutils.torch_internals import has_amx
 
 _KINDS = {torch.float32: loops.FLOAT32, torch.bfloat16: loops.BFLOAT16, torch.float16: loops.FLOAT16}
-_MIN_FOR_THREADS = 2**17  # products
+_MIN_FOR_THREADS = 2**17  # multiplications
 _HAS_AMX = has_amx()
 
 
@@ -45,7 +45,7 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     is_many = rows >= (loops.MANY_BFLOAT16_ROWS if is_native else loops.MANY_ROWS)
     if is_many and is_native and _HAS_AMX:
         return _with_amx(x, weight, bias, code)
-    loop, edge = loops.multiply, width % inputs  # no step may straddle the edge of a group
+    loop, edge = loops.multiply, width % inputs  # a step must not cross a group boundary
     if is_many or inputs < STEP or edge % STEP:
         loop = loops.multiply_many
     elif code == "uint8" and width >= WIDE_STEP and edge % WIDE_STEP == inputs % 8 == 0:

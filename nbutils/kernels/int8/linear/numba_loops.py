@@ -1,4 +1,4 @@
-"""The compiled CPU loops. Threads claim ranges of output channels from a shared counter."""
+"""The numba loops of the quantized linear layer. Each task is a range of output channels."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ FLOAT32, BFLOAT16, FLOAT16 = range(3)
 # A job holds each tensor as its address.
 _OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
 JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
-MANY_ROWS = 96  # from here, writing the floats once is cheaper than converting for every tile
+MANY_ROWS = 96  # from this many rows, dequantizing once is cheaper than for every tile
 MANY_BFLOAT16_ROWS = 48  # the same, where the processor multiplies bfloat16. The weights are rounded to it
-_HEIGHT, _SUMS = 256, 2**17  # rows and sums that meet each panel, and stay in the second cache
+_HEIGHT, _SUMS = 256, 2**17  # rows and sums for each panel, sized to stay in the L2 cache
 _PIECE = 2**20  # bytes of codes, for one row of x
-_X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the second cache
+_X_BYTES = 2**19  # of x at a time: it is read again for every tile, so it must stay in the L2 cache
 
 _loop = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 f32 = np.float32
@@ -65,7 +65,7 @@ def _write(address: int, kind: int, first: int, count: int, floats: Any) -> None
 
 @_loop
 def _step(codes: Any) -> tuple[int, int]:
-    """As in the tiles."""
+    """The inputs in a step and in a code, as `numba_tiles._step` gives them."""
     return (tiles.WIDE_STEP, 8) if codes.itemsize == 4 else (STEP, 1 if np.iinfo(codes.dtype).min else 2)
 
 
@@ -80,7 +80,7 @@ def _mode(job: Any, codes: Any) -> int:
 
 @_loop
 def _prepare_row(job: Any, row: int, x: Any, codes: Any) -> None:
-    """A row of x as float32 or pairs of bfloat16, in the order in which the steps meet it."""
+    """Copies a row of x as float32 or as pairs of bfloat16, in the order in which the steps read it."""
     step, per_code = _step(codes)
     _read(job.x, job.kind, row * job.inputs, job.inputs, x)
     if job.inputs % step:
@@ -112,7 +112,7 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
     passes, own = -(-len(x) // ROWS), codes[start : start + count]
     stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
     for n in range(stripe):
-        for i in range(passes):  # of even size, so that no last one has FEW_ROWS
+        for i in range(passes):  # equal sizes, so the last pass has more than FEW_ROWS rows
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes
             tiles.multiply_tile(x[top:bottom], own, n, stripe, scales, mode, sums[top:])
     if not groups:
@@ -131,13 +131,13 @@ def _codes(argument: Any, job: Any) -> Any:
 
 
 def multiply(argument: Any) -> None:
-    """Turns each weight into a float in a register, and multiplies it there."""
+    """For few rows: dequantizes each weight in a register, and multiplies it there."""
     counters, job = start_job(argument, JOB)
     codes = _codes(argument, job)
     step = _step(codes)[0]
     pitch = -(-job.inputs // step) * step + 16  # the extra line puts the rows in different cache sets
     turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
-    # The channels that a thread claims. Stripes of an odd count fall in different cache sets.
+    # The channels of one task. Stripes of an odd count fall in different cache sets.
     piece = -(-job.outputs // (8 * job.threads * turns)) * 8 | 8
     row_bytes = pitch * (2 if _mode(job, codes) == tiles.IN_PAIRS else 4)
     blocks = -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
@@ -159,7 +159,7 @@ def multiply(argument: Any) -> None:
 
 @_loop
 def _expand(job: Any, codes: Any, top: int, left: int, right: int, scales: Any, out: Any) -> None:
-    """Channels from `top`, and inputs from `left` to `right`, as the floats whose bits `out` holds."""
+    """Dequantizes the channels from `top` and the inputs from `left` to `right` into `out`, as bits."""
     per_byte, groups, group = _step(codes)[1], -(-job.inputs // job.width), left // job.width
     count = -(-right // job.width) - group
     for n in range(min(len(out), job.outputs - top)):
@@ -188,7 +188,7 @@ def _zeros(rows: int, columns: int) -> Any:
 def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, scratch: Any) -> None:
     rows, count = min(len(sums), job.rows - row), min(sums.shape[1], job.outputs - start)
     x, block, panel = _zeros(len(sums), tiles.PITCH), _zeros(PANEL, tiles.PITCH), _zeros(DEPTH, PANEL)
-    # With pairs, a float's place holds two inputs.
+    # With pairs, each float32 slot holds two inputs.
     in_pairs = tiles.HAS_PAIRS and job.kind == BFLOAT16 and job.rows >= MANY_BFLOAT16_ROWS
     for left in range(0, job.inputs, DEPTH << in_pairs):
         right = min(left + (DEPTH << in_pairs), job.inputs)
@@ -196,7 +196,7 @@ def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, scratch: 
         for r in range(rows):
             first = (row + r) * job.inputs + left
             if in_pairs:
-                x[r, depth - 1] = 0  # an odd count leaves half of it
+                x[r, depth - 1] = 0  # an odd count fills only half of the last slot
                 _copy(carray(pointer(job.x + 2 * first), right - left, np.uint16), x[r].view(np.uint16))
             else:
                 _read(job.x, job.kind, first, depth, x[r])
@@ -214,7 +214,7 @@ def _add_panels(job: Any, codes: Any, row: int, start: int, sums: Any, scratch: 
 
 
 def multiply_many(argument: Any) -> None:
-    """Turns a panel of weights into floats once, in the cache, for all the rows."""
+    """For many rows: dequantizes a panel of weights once, into the cache, and uses it for all rows."""
     counters, job = start_job(argument, JOB)
     codes = _codes(argument, job)
     height = -(-job.rows // (-(-job.rows // _HEIGHT) * PANEL_ROWS)) * PANEL_ROWS
@@ -230,7 +230,7 @@ def multiply_many(argument: Any) -> None:
 
 
 def to_bfloat16(argument: Any) -> None:
-    """Writes the weights to `out`."""
+    """Dequantizes the weights into `out`."""
     counters, job = start_job(argument, JOB)
     codes = _codes(argument, job)
     out, scales = carray(pointer(job.out), (job.outputs, job.inputs), np.uint16), np.empty(job.inputs, f32)

@@ -1,6 +1,6 @@
-"""The inner loops, as LLVM IR: numba cannot keep a tile of vectors in registers.
+"""The inner loops of the linear layer, in LLVM IR because numba cannot keep a tile in registers.
 
-A *step* is the inputs of one turn of the loop. Signed codes are int8. Unsigned ones are int4, read as bytes,
+A *step* is the inputs of one loop iteration. Signed codes are int8. Unsigned ones are int4, read as bytes,
 or as words where a group is long enough for the wider step.
 """
 
@@ -19,22 +19,22 @@ _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 STEP, WIDE_STEP = 32, 8 * LANES
 # A tile's sums, its weights and a vector of x fill the registers: 32 with AVX-512, and else 16. Each of its
-# channels comes from another *stripe* of the matrix, since memory serves several long runs faster than one.
+# channels comes from another *stripe* of the matrix, because several sequential reads are faster than one.
 STRIPES, ROWS = (4, 6) if LANES == 16 else (2, 5)
-FEW_ROWS = 2  # up to here memory alone sets int8's pace, so it takes twice the stripes
-# For many rows, a *panel* of floats has PANEL channels and DEPTH inputs, and meets PANEL_ROWS rows at a time.
+FEW_ROWS = 2  # up to this many rows int8 is memory-bound, so it uses twice as many stripes
+# For many rows, a *panel* of floats has PANEL channels and DEPTH inputs, for PANEL_ROWS rows at a time.
 PANEL, DEPTH, PANEL_ROWS = (4 if LANES == 16 else 2) * LANES, 512, 6
 PITCH = DEPTH + 16  # the extra line puts the rows in different cache sets
 _AHEAD = 512  # bytes
-# One instruction multiplies *pairs* of bfloat16, which holds any int8 exactly. That doubles the pace on AMD's
-# processors. Intel's with AMX are not known to gain, and have their matrix units for many rows.
+# One instruction multiplies *pairs* of bfloat16, which holds any int8 exactly. That is twice as fast on AMD
+# processors. No gain is known on Intel processors with AMX, which use their matrix units for many rows.
 HAS_PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
-# A tile's *mode* is the number of steps in a group, or one of these, which leave int8's one scale for later.
+# A tile's *mode* is the number of steps in a group, or one of these, which apply the int8 scale afterwards.
 UNSCALED, IN_PAIRS = 0, -1
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
 _HALVES = ir.VectorType(SHORT, 2 * LANES)
-_INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # two vectors, in turns
+_INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # the shuffle order for two vectors
 
 
 def _index(builder: Any, array: Array, row: Any, column: Any) -> Any:
@@ -48,7 +48,7 @@ def _step(codes: Array) -> tuple[int, int]:
 
 
 def _weights(builder: Any, codes: Array, at: Any, k: int, scale: Any) -> Any:
-    """Floats `k` to `k + LANES` of the step whose codes begin `at`. int8 may leave its scale for later."""
+    """Floats `k` to `k + LANES` of the step whose codes begin `at`. For int8, `scale` may be None."""
     step, per_code = _step(codes)
     nibble, code = divmod(k, step // per_code)
     stored = codes.load(builder.add(at, INDEX(code)), LANES)
@@ -137,7 +137,7 @@ def _multiply(
 def multiply_tile(
     builder: Any, x: Array, codes: Array, first: Any, stripe: Any, scales: Array, mode: Any, out: Array
 ) -> None:
-    """Up to ROWS rows of `x` by one channel of each stripe."""
+    """Multiplies up to ROWS rows of `x` by one channel of each stripe."""
     last, steps = builder.sub(codes.shape[0], INDEX(1)), builder.udiv(x.shape[1], INDEX(_step(codes)[0]))
     modes = (1, UNSCALED, IN_PAIRS)[: 2 + HAS_PAIRS if codes.is_signed else 1]
     for rows, known in product(range(1, ROWS + 1), modes):
@@ -171,7 +171,7 @@ def pair_step(builder: Any, row: Array, at: Any) -> None:
 
 @emitted()
 def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, place: Any) -> None:
-    """Writes a step's weights as floats, in their own order."""
+    """Writes a step's weights as floats, in their original order."""
     codes.prefetch(at, STEP, builder.mul(codes.shape[0], INDEX(PANEL)))
     parts = [_weights(builder, codes, at, k, broadcast(builder, scale, LANES)) for k in range(0, STEP, LANES)]
     if HAS_PAIRS and out.bits == 16:  # one instruction rounds both

@@ -1,4 +1,4 @@
-"""The specification, in plain torch."""
+"""The reference quantized linear layer, in plain torch."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from nbutils.kernels.int8.packed import Packed
 
-_BLOCK = 2**21  # weights that are floats at a time
+_BLOCK = 2**21  # weights that are dequantized at a time
 
 
 def _blocks(weight: Packed) -> list[slice]:
@@ -28,7 +28,7 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
 
 
 def gradient(grad_output: torch.Tensor, weight: Packed) -> torch.Tensor:
-    """Of `x`, from that of the result."""
+    """The gradient with respect to `x`."""
     with without_autocast(grad_output.device):
         parts = (grad_output[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
         return sum(parts, start=next(parts)).to(grad_output.dtype)

@@ -1,4 +1,4 @@
-"""The GPU kernel. A program owns a tile of the result, and walks along the inputs a group at a time."""
+"""The Triton kernel for a quantized linear layer. Each program computes one tile of the result."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ def multiply(
 
 
 def tile(rows: int, width: int) -> dict[str, Any]:
-    """One row takes narrow tiles, so that there are programs enough to keep the memory busy."""
+    """One row takes narrow tiles, so that enough programs run to use the full memory bandwidth."""
     down, across, along = (1, 16, 512) if rows == 1 else (16, 32, 128) if rows <= 32 else (64, 64, 64)
     along = min(along, max(16, triton.next_power_of_2(width)))
     return {"BLOCK_M": down, "BLOCK_N": across, "BLOCK_K": along}

@@ -25,7 +25,6 @@ make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 preserve_version = torch.autograd._unsafe_preserve_version_counter
 parse_to = _C._nn._parse_to
 custom_backend_name = _C._get_privateuse1_backend_name
-is_jit_tracing = _C._is_tracing
 is_in_func_transform = _C._are_functorch_transforms_active
 is_func_tensor = _C._functorch.is_functorch_wrapped_tensor
 has_amx = torch.cpu._is_amx_tile_supported

@@ -5,7 +5,7 @@ a record with the kernel's arguments. `threads.run_job` writes this block, and `
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -51,11 +51,11 @@ def start_job(argument: Any, job_type: Any) -> tuple[Any, Any]:
     return counters, carray(pointer(address + JOB_OFFSET), 1, job_type)[0]
 
 
-@njit(forceinline=True)
-def next_task(counters: Any, count: int) -> int:
-    """Takes one of `count` tasks. When none is left, it marks this thread as finished and returns -1."""
+@njit
+def take_tasks(counters: Any, count: int) -> Iterator[int]:
+    """Yields this thread's share of `count` tasks, and then marks the thread as finished."""
     task = atomic_add(counters, NEXT_TASK, 1)
-    if task < count:
-        return task
+    while task < count:
+        yield task
+        task = atomic_add(counters, NEXT_TASK, 1)
     atomic_add(counters, UNFINISHED_THREADS, -1)
-    return -1

@@ -66,7 +66,7 @@ def _load_kernel(function: Any, element: Any, job_type: Any) -> tuple[Any, struc
 
 
 def run_job(function: Any, element: Any, job_type: np.dtype, job: tuple, threads: int) -> None:
-    """Runs a numba function that uses `start_job` and `next_task`. `job` has the fields of `job_type`."""
+    """Runs a numba function that uses `start_job` and `take_tasks`. `job` has the fields of `job_type`."""
     worker, layout = _load_kernel(function, element, job_type)
     block = array("q", layout.pack(*job))
     _run_on_threads(worker, block.buffer_info()[0], threads)

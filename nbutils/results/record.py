@@ -11,7 +11,7 @@ from nbutils.errors import InputTypeError
 from nbutils.extras import versions
 from nbutils.pytorch.devices import product_name
 from nbutils.pytorch.measuring import Measurement
-from nbutils.report import plain
+from nbutils.report import counted, plain
 from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS, unwrapped
 
 _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch", "transformers")
@@ -19,8 +19,7 @@ _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch
 
 def hardware(device: torch.device) -> str:
     product = product_name(device)
-    threads = torch.get_num_threads()
-    return f"{product}, {threads} thread{'s' if threads > 1 else ''}" if device.type == "cpu" else product
+    return f"{product}, {counted(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else product
 
 
 def initial_record(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from nbutils.kernels import threads
-from nbutils.kernels.jit import next_task, start_job
+from nbutils.kernels.jit import start_job, take_tasks
 
 from tests.helpers import python
 
@@ -43,10 +43,7 @@ def test_an_exception_on_another_thread_is_raised(two_threads, error):
 
 def fail_in_one_task(argument):
     counters, job = start_job(argument, JOB)
-    while True:
-        task = next_task(counters, job.tasks)
-        if task < 0:
-            break
+    for task in take_tasks(counters, job.tasks):
         if task == job.failing:
             raise MemoryError
 

@@ -49,7 +49,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
     warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
     recorder = Recorder(call.locator)
     with ExitStack() as cleanup, ExitStack() as modes:
-        cleanup.enter_context(stand_in.running())
+        stand_in.mark_audit_running(cleanup)
         undo_writes = call.prepare(device, move, cleanup)
         if call.run:
             call.locator.count_calls()
@@ -95,7 +95,7 @@ def audit_placement(
     """Records each upload and each forced sync in one warmed-up `model(**inputs)`, without gradients.
 
     `model` may be a module's method, such as `generate`. `run(model, inputs)` replaces the call, and may
-    do a whole training step, twice. The model, its optimizer and the inputs are left as they were.
+    do a complete training step, twice. The model, its optimizer and the inputs are left as they were.
 
     `device` defaults to the accelerator that the model is on, or else the best one present. The CPU has no
     host traffic, so it means the stand-in device.

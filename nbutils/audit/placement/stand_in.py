@@ -6,8 +6,8 @@ Nothing is registered with torch, because a registered back end lasts for the pr
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
@@ -167,11 +167,7 @@ class DataAssignments(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def running() -> Iterator[None]:
+def mark_audit_running(cleanup: ExitStack) -> None:
     StandInTensor.audits_running.append(threading.get_ident())
     StandInTensor.used_in_threads = False
-    try:
-        yield
-    finally:
-        StandInTensor.audits_running.remove(threading.get_ident())
+    cleanup.callback(StandInTensor.audits_running.remove, threading.get_ident())

@@ -13,7 +13,7 @@ import numpy as np
 from nbutils.kernels.floats import widen
 from nbutils.kernels.group_norm import numba_intrinsics as llvm
 from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES
-from nbutils.kernels.jit import next_task, start_job
+from nbutils.kernels.jit import start_job, take_tasks
 from nbutils.kernels.vectors import aligned, pointer
 from numba import carray, njit
 
@@ -145,10 +145,7 @@ def normalize(argument: Any) -> None:
     columns = aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
     table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
     tasks, table_span = job.spans * job.pieces, -1
-    while True:
-        task = next_task(counters, tasks)
-        if task < 0:
-            break
+    for task in take_tasks(counters, tasks):
         # A second pass runs backwards, because the end of the first is still in the cache.
         span, part = divmod(task if job.steps & SUM else tasks - 1 - task, job.pieces)
         piece = slice(part * job.piece, (part + 1) * job.piece)

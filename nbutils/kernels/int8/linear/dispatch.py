@@ -11,7 +11,7 @@ from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.quantized import Quantized
 from nbutils.kernels.tensors import FLOATS, check_tensor
-from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform, is_jit_tracing
+from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -46,7 +46,7 @@ def _needs_torch_ops(x: torch.Tensor) -> bool:
     """A tracer, a transform or a subclass sees only torch's operations, and would miss our kernels."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or is_in_forward_ad():
         return True
-    return is_jit_tracing() or is_in_func_transform()
+    return torch.jit.is_tracing() or is_in_func_transform()
 
 
 def linear(

@@ -6,7 +6,7 @@ import numpy as np
 from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8.linear import numba_tiles as tiles
 from nbutils.kernels.int8.linear.numba_tiles import DEPTH, PANEL, PANEL_ROWS, ROWS, STEP, STRIPES
-from nbutils.kernels.jit import next_task, start_job
+from nbutils.kernels.jit import start_job, take_tasks
 from nbutils.kernels.vectors import aligned, pointer
 from numba import carray, njit
 
@@ -145,10 +145,7 @@ def multiply(argument: Any) -> None:
     memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
     prepared_row = -1
-    while True:
-        task = next_task(counters, -(-job.rows // height) * pieces)
-        if task < 0:
-            break
+    for task in take_tasks(counters, -(-job.rows // height) * pieces):
         row = task // pieces * height
         x = carray(pointer(memory.ctypes.data), (min(height, job.rows - row), pitch), f32)
         for r in range(len(x) if row != prepared_row else 0):
@@ -221,10 +218,7 @@ def multiply_many(argument: Any) -> None:
     turns = -(-job.outputs * height // (job.threads * _SUMS))
     piece = -(-job.outputs // (PANEL * job.threads * turns)) * PANEL
     pieces, scratch = -(-job.outputs // piece), np.empty(piece + 2 * DEPTH, f32)
-    while True:
-        task = next_task(counters, -(-job.rows // height) * pieces)
-        if task < 0:
-            break
+    for task in take_tasks(counters, -(-job.rows // height) * pieces):
         row, start = task // pieces * height, task % pieces * piece
         _add_panels(job, codes, row, start, _zeros(height, piece), scratch)
 
@@ -234,9 +228,6 @@ def to_bfloat16(argument: Any) -> None:
     counters, job = start_job(argument, JOB)
     codes = _codes(argument, job)
     out, scales = carray(pointer(job.out), (job.outputs, job.inputs), np.uint16), np.empty(job.inputs, f32)
-    while True:
-        task = next_task(counters, -(-job.outputs // PANEL))
-        if task < 0:
-            break
+    for task in take_tasks(counters, -(-job.outputs // PANEL)):
         top = task * PANEL
         _expand(job, codes, top, 0, job.inputs, scales, out[top : top + PANEL])

@@ -1,4 +1,4 @@
-"""Lets `run` step the optimizers, schedulers and gradient scalers around it, and winds them back."""
+"""Saves and restores the optimizers, schedulers and gradient scalers that `run` may step."""
 
 import copy
 import gc
@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 
-def _with_subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
+def _with_subclasses(*kinds: type) -> set[type]:
+    return set(kinds).union(*(_with_subclasses(*kind.__subclasses__()) for kind in kinds))
 
 
 def _containers(value: Any, seen: set[int]) -> Iterator[dict | list]:
@@ -32,7 +32,7 @@ def _weights(owner: Any) -> list[torch.Tensor]:
 
 
 class _Snapshot:
-    """Of Python's side alone: writes to tensors are undone elsewhere."""
+    """Saves only Python containers and gradients. `UndoWrites` restores the values of tensors."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -48,18 +48,14 @@ class _Snapshot:
 
 
 class Optimizers:
-    """Make it before the model is borrowed. `run` can reach these in any way, so it asks the collector."""
+    """Create it before the model is moved. `run` may use any optimizer, so all are found through `gc`."""
 
     def __init__(self, model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
-        kinds = (
-            _with_subclasses(Optimizer)
-            | _with_subclasses(LRScheduler)
-            | _with_subclasses(torch.amp.GradScaler)
-        )
+        kinds = _with_subclasses(Optimizer, LRScheduler, torch.amp.GradScaler)
         self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
         self.moved_ids, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
         self.stepped: set[int] = set()
-        self.steps, self.met_idle_scaler = 0, False
+        self.steps, self.saw_disabled_scaler = 0, False
         cleanup.callback(self._restore)
         for scaler in (s.owner for s in self.snapshots.values() if isinstance(s.owner, torch.amp.GradScaler)):
             vars(scaler).update({k: move(v.data) for k, v in vars(scaler).items() if torch.is_tensor(v)})
@@ -73,7 +69,7 @@ class Optimizers:
             return
         self.stepped.add(id(optimizer))
         scalers = [owner for owner in map(owner_of, frames()) if isinstance(owner, torch.amp.GradScaler)]
-        self.met_idle_scaler |= not all(scaler.is_enabled() for scaler in scalers)
+        self.saw_disabled_scaler |= not all(scaler.is_enabled() for scaler in scalers)
         with untraced():
             if id(optimizer) not in self.snapshots:  # made during the audit, and perhaps kept after it
                 self.snapshots[id(optimizer)] = _Snapshot(optimizer)
@@ -92,7 +88,7 @@ class Optimizers:
                         state[name] = self.move(value.data)
 
     def _restore(self) -> None:
-        """Those of other models, which another thread may be training, are left alone."""
+        """Skips the optimizers of other models, which another thread may be training."""
         for snapshot in self.snapshots.values():
             optimizer = snapshot.owner
             while "optimizer" in vars(optimizer):  # a scheduler, or accelerate's wrapper

@@ -1,14 +1,13 @@
-"""What the numba kernels share: loads, stores and prefetches of vectors, in portable LLVM IR."""
+"""Vector loads, stores, shuffles and prefetches for the numba kernels, in portable LLVM IR."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, WORD, emit_narrow, emit_widen
-from numba import cfunc, from_dtype, njit, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -16,30 +15,14 @@ INDEX = ir.IntType(64)
 
 
 def aligned_bytes(count: int) -> np.ndarray:
-    """Starts on a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
+    """Memory aligned to a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
     memory = np.empty(count + 63, np.int8)
     return memory[-memory.ctypes.data % 64 :][:count]
 
 
-def compiled(function: Any, **options: Any) -> Any:
-    """No GIL, so plain threads can share the work: numba's own pool may abort under concurrent callers."""
-    loop = njit(function, nogil=True, error_model="numpy", **options)
-    with suppress(RuntimeError):  # nowhere to write, as in a read-only container
-        loop.enable_caching()
-    return loop
-
-
-def c_function(function: Any, element: Any) -> Any:
-    """For `run_on_threads`. It takes a pointer to `element`, whose type it can specialise on."""
-    signature = types.void(types.CPointer(from_dtype(np.dtype(element))))
-    with suppress(RuntimeError):  # nowhere to write
-        return cfunc(signature, cache=True, error_model="numpy")(function)
-    return cfunc(signature, error_model="numpy")(function)
-
-
 @njit(forceinline=True, error_model="numpy")
 def aligned(count: int, kind: Any, size: int) -> Any:
-    """`aligned_bytes` for a compiled loop. `size` is that of an element."""
+    """`aligned_bytes` for a compiled loop. `size` is the size of an element in bytes."""
     memory = np.empty(count + 64, kind)
     skip = (64 - np.int64(memory.ctypes.data % 64)) // size
     return memory[skip : skip + count]
@@ -50,7 +33,7 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a × b + c, in one instruction where the processor has it."""
     return builder.fadd(builder.fmul(a, b, flags=("contract",)), c, flags=("contract",))
 
@@ -59,13 +42,22 @@ def shuffle(builder: Any, first: Any, second: Any, order: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(WORD, len(order))(list(order)))
 
 
-def spread(builder: Any, value: Any, lanes: int) -> Any:
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     lone = builder.insert_element(ir.VectorType(value.type, lanes)(0), value, WORD(0))
     return shuffle(builder, lone, lone, [0] * lanes)
 
 
+def transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transposes a square of vectors with log2(size) perfect shuffles."""
+    size, half = len(rows), len(rows) // 2
+    orders = [[first + i // 2 + size * (i % 2) for i in range(size)] for first in (0, half)]
+    for _ in range(size.bit_length() - 1):
+        rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
+    return rows
+
+
 class Array:
-    """A contiguous array while code is emitted. Its indices are flat, whatever its shape."""
+    """A contiguous array during code generation. It takes flat indices, whatever its shape."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         self._context, self._builder, self._dtype = context, builder, kind.dtype
@@ -84,17 +76,17 @@ class Array:
     def load_floats(self, index: Any, lanes: int) -> Any:
         return emit_widen(self._context, self._builder, self._dtype, self.load(index, lanes))
 
-    def store(self, index: Any, vector: Any, streamed_on: int = 0) -> None:
-        """A streamed store goes past the cache, which saves reading the line. It needs its alignment."""
-        store = self._builder.store(vector, self._place(index, vector.type), align=streamed_on or 1)
-        if streamed_on:
+    def store(self, index: Any, vector: Any, stream_align: int = 0) -> None:
+        """With `stream_align`, the store is non-temporal: it bypasses the cache, and must be aligned."""
+        store = self._builder.store(vector, self._place(index, vector.type), align=stream_align or 1)
+        if stream_align:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([WORD(1)]))
 
-    def store_floats(self, index: Any, floats: Any, streamed_on: int = 0) -> None:
-        self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), streamed_on)
+    def store_floats(self, index: Any, floats: Any, stream_align: int = 0) -> None:
+        self.store(index, emit_narrow(self._context, self._builder, self._dtype, floats), stream_align)
 
     def prefetch(self, index: Any, lanes: int, bytes_ahead: Any, level: int = 2) -> None:
-        """Brings the lines of so many elements to a cache. Past the array, it does not fault."""
+        """Prefetches the cache lines of `lanes` elements. An address beyond the array is harmless."""
         first = self._builder.gep(self._place(index, BYTE), [bytes_ahead])
         for line in range(0, lanes * self.bits // 8, 64):
             place = self._builder.gep(first, [INDEX(line)])
@@ -128,6 +120,6 @@ def pointer(builder: Any, address: Any) -> Any:
 
 
 @emitted(types.int64)
-def claim(builder: Any, counter: Array) -> Any:
-    """Adds one to `counter[0]` atomically, and returns what it was."""
-    return builder.atomic_rmw("add", counter.data, INDEX(1), "monotonic")
+def atomic_add(builder: Any, counters: Array, index: Any, amount: Any) -> Any:
+    """Returns the value before the addition."""
+    return builder.atomic_rmw("add", builder.gep(counters.data, [index]), amount, "monotonic")

@@ -1,4 +1,4 @@
-"""Compiles a model, and makes sure that the user knows where it runs."""
+"""Compiles a model, and warns if it does not run on the preferred device."""
 
 import difflib
 import warnings
@@ -30,7 +30,7 @@ def compile_model(
     candidates = resolve_device(device)
     config = device_config(device, per_device, base)
     for name in candidates:
-        _refuse_unknown_settings(name, settings_for(name, merge_per_device(per_device)))
+        _check_setting_names(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
     model = read_model(model)
     try:
@@ -62,8 +62,8 @@ def _compile_on_first_that_works(
     return _compile_on_first_that_works(model, candidates[1:], config)[0], failure
 
 
-def _refuse_unknown_settings(name: str, settings: Settings) -> None:
-    """AUTO drops a setting that the device does not know, without a word."""
+def _check_setting_names(name: str, settings: Settings) -> None:
+    """AUTO silently drops a setting that the device does not know."""
     if not settings:
         return
     known = {*core().get_property(name, "SUPPORTED_PROPERTIES"), *_CORE_SETTINGS}
@@ -78,9 +78,8 @@ def _report_fallback(parsed: DeviceString, best: str, used: list[str], failure: 
     if parsed.named and not any(covers(parsed.named[0], name) for name in core().available_devices):
         reason = f"{parsed.named[0]} is not present"
     elif with_index(best) not in {with_index(name.strip("()")) for name in used}:
-        reason = f"{best} did not take it" + (
-            f": {failure}" if failure else f"; compile for {best!r} to see why"
-        )
+        detail = f": {failure}" if failure else f"; compile for {best!r} to see why"
+        reason = f"{best} did not take it{detail}"
     else:
         return
     message = f"{parsed.text} runs this model on {', '.join(used)}, because {reason}"

@@ -1,4 +1,4 @@
-"""Makes a call twice, and records the second."""
+"""The public `audit_placement` function: runs a call twice, and records the second run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
 from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies
-from nbutils.audit.placement.device_alias import as_an_accelerator
+from nbutils.audit.placement.device_alias import show_as_accelerator
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
 from nbutils.errors import InputError
@@ -31,7 +31,7 @@ def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
     yield from call.unseen()
     if recorder.saw_backward and not stepped:
         yield "an optimizer's step: none was taken"
-    if call.optimizers and call.optimizers.met_idle_scaler:
+    if call.optimizers and call.optimizers.saw_disabled_scaler:
         yield "the gradient scaler, which is turned off here. Turned on, it waits once in each step"
     if stand_in.StandInTensor.used_in_threads:
         yield "the work of other threads"
@@ -49,7 +49,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
     warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
     recorder = Recorder(call.locator)
     with ExitStack() as cleanup, ExitStack() as modes:
-        cleanup.enter_context(stand_in.running())
+        stand_in.mark_audit_running(cleanup)
         undo_writes = call.prepare(device, move, cleanup)
         if call.run:
             call.locator.count_calls()
@@ -62,7 +62,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         if on_stand_in and call.run:
             modes.enter_context(CapturedTensors(recorder, undo_writes, cleanup))
         if on_stand_in and not cpu_branches:
-            modes.enter_context(as_an_accelerator(recorder))
+            show_as_accelerator(recorder, modes)
         modes.enter_context(function_modes_in_backward())
         with same_random_state(device):
             call(warm_up)
@@ -74,7 +74,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         synchronize(device)
         stepped = bool(call.optimizers and call.optimizers.steps != steps_before)
         unseen = list(_unseen(call, recorder, stepped))
-        if on_stand_in or call.run:  # a weight that it returns is about to be wound back
+        if on_stand_in or call.run:  # the output may include a weight, which is about to be restored
             output = copied(output, lambda tensor: stand_in.unwrap(tensor).detach().clone())
     called = "call of run" if call.run else "forward pass"
     if not call.run and call.model is not call.module:
@@ -95,7 +95,7 @@ def audit_placement(
     """Records each upload and each forced sync in one warmed-up `model(**inputs)`, without gradients.
 
     `model` may be a module's method, such as `generate`. `run(model, inputs)` replaces the call, and may
-    do a whole training step, twice. The model, its optimizer and the inputs are left as they were.
+    do a complete training step, twice. The model, its optimizer and the inputs are left as they were.
 
     `device` defaults to the accelerator that the model is on, or else the best one present. The CPU has no
     host traffic, so it means the stand-in device.

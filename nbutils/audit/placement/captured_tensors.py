@@ -1,7 +1,7 @@
-"""Moves what `run` closes over to the stand-in, along with the model.
+"""Moves the tensors that `run` captures to the stand-in device, along with the model.
 
-On a machine with no accelerator, a script's `device` is the CPU, and so is all that it has put there. On a
-machine with one, both would be the accelerator. This reads them so, outside the model, and says where.
+Without an accelerator, a script's `device` variable is the CPU, and its tensors are on the CPU. Outside the
+model, the audit treats both as if they were on the accelerator, and reports each line where it did so.
 """
 
 import dis
@@ -27,7 +27,7 @@ _GET_DEVICE = torch.Tensor.device.__get__
 
 
 @cache
-def _spells_out_cpu(code: CodeType, line: int, offset: int) -> bool:
+def _has_cpu_literal(code: CodeType, line: int, offset: int) -> bool:
     """Whether the call that starts on that line has the text "cpu" in it. It may have no source file."""
     start = min(begin for begin, _, number in code.co_lines() if number == line)
     loads = (step for step in dis.get_instructions(code) if start <= step.offset <= offset)
@@ -45,7 +45,7 @@ class CapturedTensors(TorchFunctionMode):
         caller = next((frame for frame in frames() if frame.f_code.co_filename != _MODULE_TO), None)
         if not caller or caller.f_code.co_filename.startswith(TORCH):
             return value
-        if _spells_out_cpu(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
+        if _has_cpu_literal(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
             return value
         self.recorder.note_unseen(
             "whether a variable that holds the CPU means the device, as the audit took it to"
@@ -56,7 +56,7 @@ class CapturedTensors(TorchFunctionMode):
         return self.recorder.locator.here().phase == "forward"
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == _GET_DEVICE:  # this very object stands for the host, wherever it is passed on
+        if func == _GET_DEVICE:  # this exact object always means the host
             return HOST if (device := func(*args)) == HOST else device
         kwargs = kwargs or {}
         if func is torch.Tensor.to:

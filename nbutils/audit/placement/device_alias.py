@@ -1,12 +1,12 @@
 """Makes the stand-in look like an accelerator to Python code.
 
 The kernels know it as `cpu:0`. The model is shown `privateuseone`, so that it takes the branches meant for
-an accelerator, and whatever it says with that name, or with `cuda`, is translated back.
+an accelerator, and each use of that name, or of `cuda`, is translated back.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,14 +22,14 @@ _SHOWN = torch.device(_KIND, 0)
 _ALIASES = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
 
 
-def _torch_is_asking() -> bool:
+def _caller_is_torch() -> bool:
     return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
 
 
 def _to_kernel_device(value: Any) -> Any:
     if not isinstance(value, torch.device | str):
         return value
-    if value == DEVICE and _torch_is_asking():  # its clipping and optimizers get the name from the kernels
+    if value == DEVICE and _caller_is_torch():  # its clipping and optimizers get the name from the kernels
         return value
     return _ALIASES.get(str(value), value)
 
@@ -50,14 +50,14 @@ class _DeviceAlias(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (torch.device, parse_to):  # their answers go back to the model's code
+        if func in (torch.device, parse_to):  # their results go back to the model's code
             return func(*args, **kwargs)
         if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
             # A checkpoint compares the devices that it read inside an operation and outside one.
             return DEVICE if sys._getframe(1).f_code.co_name == "_default_meta_extractor" else _SHOWN
         if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
             return False
-        if func == torch.Tensor.is_cuda.__get__ and not _torch_is_asking():
+        if func == torch.Tensor.is_cuda.__get__ and not _caller_is_torch():
             self.recorder.note_unseen("code that runs only on CUDA")
         if func is torch.Tensor.type:
             return _legacy_type(*args, **kwargs)
@@ -73,16 +73,9 @@ class _DeviceAlias(TorchFunctionMode):
             )
 
 
-@contextmanager
-def as_an_accelerator(recorder: Recorder) -> Iterator[None]:
-    lacks_module = not hasattr(torch, _KIND)
-    if lacks_module:  # torch.autocast(x.device.type) asks the device's module for its dtypes
-        setattr(
-            torch, _KIND, SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
-        )
-    try:
-        with _DeviceAlias(recorder):
-            yield
-    finally:
-        if lacks_module:
-            delattr(torch, _KIND)
+def show_as_accelerator(recorder: Recorder, cleanup: ExitStack) -> None:
+    if not hasattr(torch, _KIND):  # torch.autocast(x.device.type) asks the device's module for its dtypes
+        module = SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
+        setattr(torch, _KIND, module)
+        cleanup.callback(delattr, torch, _KIND)
+    cleanup.enter_context(_DeviceAlias(recorder))

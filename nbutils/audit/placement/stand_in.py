@@ -1,4 +1,4 @@
-"""A device for machines that have none: its tensors wrap CPU tensors, so its values are the CPU's.
+"""A simulated accelerator for machines that have none. Its tensors wrap CPU tensors.
 
 Nothing is registered with torch, because a registered back end lasts for the process and takes over
 `torch.accelerator`. Torch's kernels know the stand-in as `cpu:0`, which they tell apart from the host's
@@ -6,8 +6,8 @@ Nothing is registered with torch, because a registered back end lasts for the pr
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
@@ -37,7 +37,7 @@ class PlacementError(ExecutionError):
 
 
 class StandInTensor(torch.Tensor):
-    """One that outlives its audit, as in a global cache, acts as the CPU tensor that it wraps."""
+    """After its audit, as when a global cache keeps it, it behaves like the CPU tensor that it wraps."""
 
     audits_running: ClassVar[list[int]] = []  # their threads
     used_in_threads = False
@@ -80,7 +80,7 @@ class StandInTensor(torch.Tensor):
 
 
 def wrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, on the stand-in. Sparse tensors have no such wrapper, and pass unwatched."""
+    """The same memory, on the stand-in. Sparse tensors have no such wrapper, and are not tracked."""
     return StandInTensor(tensor) if tensor.layout == torch.strided else tensor
 
 
@@ -94,7 +94,7 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return type(value)([_mapped(change, item) for item in value]) if type(value) in (list, tuple) else value
 
 
-def _refuse_host_operands(
+def _check_host_operands(
     op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]
 ) -> None:
     if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
@@ -119,7 +119,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
     on_device = len(on_host) < len(tensors)
     written = written_by(op, args, kwargs)
     if on_device and on_host:
-        _refuse_host_operands(op, on_host, args, written)
+        _check_host_operands(op, on_host, args, written)
     if kwargs.get("device") is not None:
         on_device = kwargs["device"] == DEVICE
         kwargs = {**kwargs, "device": HOST} if on_device else kwargs
@@ -141,13 +141,12 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
 
 
 class Kernels(EagerMode):
-    """Reaches what the tensor class cannot: operations whose inputs are all on the host."""
+    """Also handles operations whose inputs are all on the host, which the tensor class never sees."""
 
     def __init__(self, undo_writes: UndoWrites) -> None:
         super().__init__()
-        self.undo_writes = (
-            undo_writes  # called, because as one more mode it would add a trip through the dispatcher
-        )
+        # Called directly, because a separate mode would send each operation through the dispatcher again.
+        self.undo_writes = undo_writes
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _run(op, args, kwargs or {}, self.undo_writes)
@@ -168,11 +167,7 @@ class DataAssignments(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def running() -> Iterator[None]:
+def mark_audit_running(cleanup: ExitStack) -> None:
     StandInTensor.audits_running.append(threading.get_ident())
     StandInTensor.used_in_threads = False
-    try:
-        yield
-    finally:
-        StandInTensor.audits_running.remove(threading.get_ident())
+    cleanup.callback(StandInTensor.audits_running.remove, threading.get_ident())

@@ -1,27 +1,24 @@
-"""The compiled CPU loops.
+"""The numba loops that compute GroupNorm on the CPU.
 
 A *span* is the contiguous memory whose statistics belong together: a group when planar, and a sample when
-the channels are last. Spans are cut into pieces, which threads claim from a shared counter.
+the channels are last. Spans are split into pieces, and each piece is one task for a thread.
 
 Sums are kept in float64, of distances from the group's first value, the pivot. No value is further than
 sqrt(n) deviations from its group's mean, so the one-pass variance loses no digit that float32 could hold.
 """
 
-from functools import cache
 from typing import Any
 
 import numpy as np
-from nbutils.kernels.floats import CARRIERS, widen
+from nbutils.kernels.floats import widen
 from nbutils.kernels.group_norm import numba_intrinsics as llvm
 from nbutils.kernels.group_norm.numba_intrinsics import AHEAD, DEPTH, LANES
-from nbutils.kernels.vectors import aligned, c_function, claim, pointer
+from nbutils.kernels.jit import start_job, take_tasks
+from nbutils.kernels.vectors import aligned, pointer
 from numba import carray, njit
 
-# numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "2f2bf3834654"
-
 SUM, SCALE = 1, 2
-# Threads are handed one pointer, so the arguments travel in a record. The first five are addresses.
+# The first five fields are addresses.
 JOB = np.dtype(
     [(name, np.int64) for name in ("x", "out", "weight", "bias", "sums")]
     + [(name, np.int64) for name in ("spans", "size", "piece", "pieces", "channels", "groups", "width")]
@@ -37,14 +34,14 @@ f32 = np.float32
 
 @_inlined
 def _moments(pivot: float, total: float, squares: float, count: int, eps: float) -> tuple[float, float]:
-    """The mean, and one over the deviation."""
+    """The mean, and the inverse of the standard deviation."""
     offset = total / count
     return pivot + offset, 1 / np.sqrt(np.maximum(squares / count - offset * offset, 0.0) + eps)
 
 
 @_inlined
 def _coefficients(mean: float, inverse: float, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
-    """y = (x - centre) * scale + shift. The shift makes up for rounding the mean to float32."""
+    """y = (x - centre) * scale + shift. The shift compensates for rounding the mean to float32."""
     centre, scale = f32(mean), inverse * weight
     return centre, f32(scale), f32(bias - (mean - centre) * scale)
 
@@ -71,17 +68,17 @@ def _add_rows(x: Any, columns: Any) -> None:
 @_loop
 def _scale_rows(x: Any, out: Any, table: Any, silu: int, stream: int) -> None:
     """`table` is [3, width], and repeats along `x`. The width is a multiple of LANES, or all of `x`."""
-    width, whole, column = table.shape[1], len(x) // LANES * LANES, 0
+    width, vector_end, column = table.shape[1], len(x) // LANES * LANES, 0
     if stream and out.ctypes.data % 64 == 0:
-        for at in range(0, whole, LANES):
+        for at in range(0, vector_end, LANES):
             llvm.stream_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
     else:
-        for at in range(0, whole, LANES):
+        for at in range(0, vector_end, LANES):
             llvm.scale_vector(x, out, at, table, column, silu != 0)
             column = column + LANES if column + LANES < width else 0
-    for at in range(whole, len(x)):
-        llvm.scale_one(x, out, at, table, column + at - whole, silu != 0)
+    for at in range(vector_end, len(x)):
+        llvm.scale_one(x, out, at, table, column + at - vector_end, silu != 0)
 
 
 @_loop
@@ -135,11 +132,10 @@ def _scale_planes(
         _scale_rows(span[run], out[run], table, job.silu, job.stream)
 
 
-def _work(argument: Any) -> None:
-    """Does pieces until none is left. `argument` points to a counter, and a JOB 64 bytes after it."""
-    start = carray(argument, 1)
-    counter, kind = carray(pointer(start.ctypes.data), 1, np.int64), start.dtype
-    job = carray(pointer(start.ctypes.data + 64), 1, JOB)[0]
+def normalize(argument: Any) -> None:
+    """Sums or scales pieces until none is left. The type that `argument` points to is the type of x."""
+    counters, job = start_job(argument, JOB)
+    kind = carray(argument, 1).dtype
     x = carray(pointer(job.x), (job.spans, job.size), kind)
     out = carray(pointer(job.out), (job.spans, job.size), kind)
     weight = carray(pointer(job.weight), job.channels, f32)
@@ -148,29 +144,20 @@ def _work(argument: Any) -> None:
     sums = carray(pointer(job.sums), shape, np.float64)
     columns = aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
     table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
-    tasks, tabled = job.spans * job.pieces, -1
-    while True:
-        task = claim(counter)
-        if task >= tasks:
-            llvm.fence()
-            return
+    tasks, table_span = job.spans * job.pieces, -1
+    for task in take_tasks(counters, tasks):
         # A second pass runs backwards, because the end of the first is still in the cache.
         span, part = divmod(task if job.steps & SUM else tasks - 1 - task, job.pieces)
         piece = slice(part * job.piece, (part + 1) * job.piece)
         if job.steps & SUM:
             _sum_piece(job, x[span], x[span, piece], columns, sums[span, part])
         if job.steps & SCALE and job.channels_last:
-            if span != tabled:
+            if span != table_span:
                 _fill_table(job, x[span], sums[span], weight, bias, table)
-            tabled = span
+            table_span = span
             _scale_rows(x[span, piece], out[span, piece], table, job.silu, job.stream)
         elif job.steps & SCALE:
             first = span % job.groups * (job.channels // job.groups)
             start = part * job.piece
             _scale_planes(job, x[span], out[span], start, sums[span], weight[first:], bias[first:], table)
-
-
-@cache
-def worker(dtype: str) -> Any:
-    """`_work` as a C function, for the float type of this name."""
-    return c_function(_work, CARRIERS[dtype])
+    llvm.fence()

@@ -1,11 +1,11 @@
-"""What numba cannot say in Python: exact rounding, prefetches and shuffles. All of it is portable LLVM IR."""
+"""LLVM intrinsics for the quantizer: exact rounding, prefetches and shuffles, which numba lacks."""
 
 from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, SHORT, WORD, in_lanes
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import INDEX, Array, call, emitted, shuffle, spread
+from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, shuffle, transpose
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -44,7 +44,7 @@ def round_and_scan(
 ) -> Any:
     """Rounds `count` vectors of `weight` from `start`, and returns the peak of as many from `ahead`."""
     peaks = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(weight.bits), LANES)(0))
-    divisors = spread(builder, divisor, LANES)
+    divisors = broadcast(builder, divisor, LANES)
     with cgutils.for_range(builder, count) as loop:
         offset = builder.mul(loop.index, INDEX(LANES))
         here, coming = builder.add(start, offset), builder.add(ahead, offset)
@@ -76,15 +76,14 @@ def round_four_rows(builder: Any, x: Array, starts: Array, ahead: Any, divisors:
 def store_transposed(builder: Any, words: Array, column: Any, out: Array, places: Array, offset: Any) -> None:
     """Column c of the 16 rows of `words` goes to `out[places[c] + offset]`, for 16 columns from `column`.
 
-    These stores are scattered, so they are streamed: `out` must start on a cache line.
+    These stores are scattered, so they are non-temporal: `out` must start on a cache line.
     """
     rows = [words.load(builder.add(column, builder.mul(words.shape[1], INDEX(r))), 16) for r in range(16)]
-    zips = [[half + i // 2 + 16 * (i % 2) for i in range(16)] for half in (0, 8)]
-    for _ in range(4):  # four perfect shuffles transpose 16 × 16
-        rows = [shuffle(builder, rows[i], rows[i + 8], order) for i in range(8) for order in zips]
     found = places.load(column, 16)
-    for j, row in enumerate(rows):
-        out.store(builder.add(builder.extract_element(found, WORD(j)), offset), row, streamed_on=2 * out.bits)
+    for j, row in enumerate(transpose(builder, rows)):
+        out.store(
+            builder.add(builder.extract_element(found, WORD(j)), offset), row, stream_align=2 * out.bits
+        )
 
 
 @emitted()

@@ -1,4 +1,4 @@
-"""The compiled CPU loops. They need no torch, so the converter starts without it."""
+"""The numba loops that quantize on the CPU. They do not import torch, so the converter starts quickly."""
 
 from functools import partial
 from typing import Any
@@ -8,11 +8,8 @@ from nbutils.kernels.floats import narrow, widen
 from nbutils.kernels.int8 import numba_intrinsics as llvm
 from nbutils.kernels.int8.numba_intrinsics import LANES, larger
 from nbutils.kernels.int8.scheme import TILE
-from nbutils.kernels.vectors import compiled
+from nbutils.kernels.jit import compiled
 from numba import njit
-
-# numba's disk cache notices changes to this file only. A test keeps this digest of the intrinsics current.
-INTRINSICS_DIGEST = "85ccf8612fbf"
 
 _inlined = njit(forceinline=True, error_model="numpy")
 
@@ -41,7 +38,7 @@ def _clipped_level(bits: Any, divisor: Any, top: Any) -> Any:
 def quantize_rows(weight: Any, values: Any, scale: Any, width: int, bits: int, may_clip: bool) -> None:
     """Contiguous `[out, in]` to int8.
 
-    One loop rounds a row, from the cache, and finds the peaks of the next, so memory never stands idle.
+    One loop rounds a cached row and finds the peaks of the next row, so arithmetic overlaps with loads.
     """
     outputs, inputs = weight.shape
     source, target, top = weight.reshape(-1), values.reshape(-1), np.float32(2 ** (bits - 1) - 1)

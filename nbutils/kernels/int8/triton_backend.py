@@ -1,9 +1,8 @@
-"""The GPU kernels: one finds the scales, and one rounds each weight and stores it in its packed place.
+"""Quantizes on a GPU with two Triton kernels: one finds the scales, and one rounds and packs.
 
-Floats arrive as their bits, because sm70 has no bfloat16 and Triton's interpreter rounds it wrongly.
+Floats are passed as their bits, because sm70 has no bfloat16 and Triton's interpreter rounds it wrongly.
 """
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -122,7 +121,7 @@ def round_and_pack(
 
     inside = (n < outputs) & (k < inputs)
     if BITS == 4 and LAYOUT != "plain":
-        inside &= place % 2 == 0  # the low nibble's lane makes the whole byte
+        inside &= place % 2 == 0  # the low nibble's lane writes both nibbles
     weights, scales = weight + n * stride_n + k * stride_k, scale + n * groups + k // width
     code = _levels(weights, scales, inside, BITS, DTYPE, SCALE_DTYPE)
     if LAYOUT != "plain":
@@ -139,11 +138,6 @@ def round_and_pack(
 
 def is_interpreted() -> bool:
     return not isinstance(find_scales, triton.JITFunction)
-
-
-def launching_on(tensor: torch.Tensor) -> Any:
-    """Triton launches on the current device, whichever holds the tensor."""
-    return nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
 
 
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,7 +160,7 @@ def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.
         **OPTIONS,
     }
     down = triton.cdiv(outputs, block_n)
-    with launching_on(weight):
+    with torch.accelerator.device_index(weight.device.index):  # Triton launches on the current device
         find_scales[(down * groups,)](*tensors, *sizes, MAY_CLIP=scheme.may_clip, **constants)
         round_and_pack[(down * triton.cdiv(inputs, block_k),)](
             *tensors, out, *sizes, LAYOUT=scheme.layout, **constants

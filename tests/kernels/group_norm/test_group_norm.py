@@ -33,11 +33,11 @@ def launches(monkeypatch):
     """The threads of each launch of the numba kernel."""
     seen = []
 
-    def spy(function, argument, count):
-        seen.append(count)
-        threads.run_on_threads(function, argument, count)
+    def spy(*arguments):
+        seen.append(arguments[-1])
+        threads.run_job(*arguments)
 
-    monkeypatch.setattr(numba_backend, "run_on_threads", spy)
+    monkeypatch.setattr(numba_backend, "run_job", spy)
     return seen
 
 
@@ -46,7 +46,7 @@ def launches(monkeypatch):
 def test_one_group_of_one_sample_uses_every_thread(openmp, last, launches, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     if not openmp:
-        monkeypatch.setattr(threads, "_torch_team", lambda: None)
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
     x, weight, bias = sample((1, 7, 250, 251), last)
     assert_right(nbutils.group_norm(x, 1, weight, bias), in_float64(x, 1, weight, bias))
     assert launches == [5, 5]
@@ -86,7 +86,7 @@ def test_graphs_and_transforms_get_torchs_operations():
 def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dtype, side, last):
     x, weight, bias = sample((1, 32, side, side), last, dtype=dtype)
     nbutils.group_norm(x[..., :2], 8)  # compiles, and lets go of any spare
-    outputs.spare.clear()
+    outputs.free_buffers.clear()
     tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
         first = nbutils.group_norm(x, 8, weight, bias)
@@ -109,13 +109,15 @@ def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dty
 def test_compiles_once_and_needs_no_float16_instruction(tmp_path):
     code = """if True:
         import nbutils, torch
-        from nbutils.kernels.group_norm.numba_loops import worker
+        from nbutils.kernels.floats import CARRIERS
+        from nbutils.kernels.group_norm.numba_loops import normalize
+        from nbutils.kernels.jit import c_function
         bias = torch.arange(2**16).short().view(torch.float16).float()
         bias = torch.cat([bias, bias * (1 + 2**-11), bias * 1.0003]).nan_to_num()
         y = nbutils.group_norm(torch.zeros(1, len(bias), 33, dtype=torch.float16), 1, None, bias)
         assert torch.equal(y, bias.half()[:, None].expand_as(y))
         assert nbutils.group_norm(torch.tensor([[1, torch.inf]]).half(), 1).isnan().all()
-        print(worker("float16").cache_hits)
+        print(c_function(normalize, CARRIERS["float16"]).cache_hits)
     """
     env = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     assert [python("-c", code, env=env).stdout.strip() for _ in range(2)] == ["0", "1"]
@@ -141,7 +143,7 @@ def test_the_blocked_layout(shape):
         ({"x": X.to_sparse()}, ValueError, "dense"),
         ({"num_groups": 4}, ValueError, "divide the 6 channels"),
         ({"num_groups": 0}, ValueError, "but it is 0"),
-        ({"num_groups": 3.0}, TypeError, "whole number"),
+        ({"num_groups": 3.0}, TypeError, "an integer"),
         ({"weight": WEIGHT[:3]}, ValueError, r"weight must have shape \[6\]"),
         ({"bias": BIAS.to("meta")}, ValueError, "bias is on meta, but x is on cpu"),
         ({"eps": -1}, ValueError, "eps"),

@@ -1,4 +1,4 @@
-"""`quantized_linear`: checks a call, and picks the back end."""
+"""The public `quantized_linear` function: checks the arguments and selects the back end."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,7 +11,7 @@ from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.quantized import Quantized
 from nbutils.kernels.tensors import FLOATS, check_tensor
-from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform, is_jit_tracing
+from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -25,15 +25,14 @@ class _WithGradient(torch.autograd.Function):
         return product(x, weight, None)
 
     @staticmethod
-    def backward(context: Any, above: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return reference.gradient(above, context.weight), None, None
+    def backward(context: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return reference.gradient(grad_output, context.weight), None, None
 
 
 @cache
 def _product(backend: str | None, device: torch.device) -> Callable:
-    return dispatch.load(
-        dispatch.default_backend(device) if backend is None else backend, device, "int8.linear"
-    ).linear
+    backend = dispatch.default_backend(device) if backend is None else backend
+    return dispatch.load(backend, device, "int8.linear").linear
 
 
 def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Tensor:
@@ -43,11 +42,11 @@ def _checked_bias(bias: torch.Tensor, x: torch.Tensor, outputs: int) -> torch.Te
     return (bias if bias.dtype == x.dtype else bias.to(x.dtype)).contiguous()
 
 
-def _is_watched(x: torch.Tensor) -> bool:
-    """A tracer, a transform or a subclass must see torch's operations, and would miss a kernel of ours."""
+def _needs_torch_ops(x: torch.Tensor) -> bool:
+    """A tracer, a transform or a subclass sees only torch's operations, and would miss our kernels."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or is_in_forward_ad():
         return True
-    return is_jit_tracing() or is_in_func_transform()
+    return torch.jit.is_tracing() or is_in_func_transform()
 
 
 def linear(
@@ -61,7 +60,7 @@ def linear(
         raise InputError(f"x is on {device}, but the weight is on {weight.codes.device}")
     if bias is not None:
         bias = _checked_bias(bias, x, outputs)
-    if _is_watched(x):
+    if _needs_torch_ops(x):
         if backend not in (None, "torch"):
             raise InputError(
                 f"backend {backend!r} cannot be traced or take a subclass; backend=None would choose"

@@ -1,4 +1,4 @@
-"""The specification, in plain torch."""
+"""The reference quantized linear layer, in plain torch."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from nbutils.kernels.int8.packed import Packed
 
-_BLOCK = 2**21  # weights that are floats at a time
+_BLOCK = 2**21  # weights that are dequantized at a time
 
 
 def _blocks(weight: Packed) -> list[slice]:
@@ -15,11 +15,9 @@ def _blocks(weight: Packed) -> list[slice]:
 
 
 def without_autocast(device: torch.device) -> Any:
-    return (
-        torch.autocast(device.type, enabled=False)
-        if torch.amp.is_autocast_available(device.type)
-        else nullcontext()
-    )
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.Tensor:
@@ -29,8 +27,8 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     return (sums if bias is None else sums + bias).to(x.dtype)
 
 
-def gradient(above: torch.Tensor, weight: Packed) -> torch.Tensor:
-    """Of `x`, from that of the result."""
-    with without_autocast(above.device):
-        parts = (above[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
-        return sum(parts, start=next(parts)).to(above.dtype)
+def gradient(grad_output: torch.Tensor, weight: Packed) -> torch.Tensor:
+    """The gradient with respect to `x`."""
+    with without_autocast(grad_output.device):
+        parts = (grad_output[..., channels].float() @ weight.floats(channels) for channels in _blocks(weight))
+        return sum(parts, start=next(parts)).to(grad_output.dtype)

@@ -1,4 +1,4 @@
-"""The GPU kernel. A program owns a tile of the result, and walks along the inputs a group at a time."""
+"""The Triton kernel for a quantized linear layer. Each program computes one tile of the result."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from nbutils.kernels.int8.packed import Packed
-from nbutils.kernels.int8.triton_backend import OPTIONS, is_interpreted, launching_on, narrow, widen
+from nbutils.kernels.int8.triton_backend import OPTIONS, is_interpreted, narrow, widen
 from nbutils.kernels.tensors import as_integers, dtype_name
 
 __all__ = ["is_interpreted", "linear"]
@@ -65,7 +65,7 @@ def multiply(
 
 
 def tile(rows: int, width: int) -> dict[str, Any]:
-    """One row takes narrow tiles, so that there are programs enough to keep the memory busy."""
+    """One row takes narrow tiles, so that enough programs run to use the full memory bandwidth."""
     down, across, along = (1, 16, 512) if rows == 1 else (16, 32, 128) if rows <= 32 else (64, 64, 64)
     along = min(along, max(16, triton.next_power_of_2(width)))
     return {"BLOCK_M": down, "BLOCK_N": across, "BLOCK_K": along}
@@ -79,7 +79,7 @@ def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.
     tensors = (as_integers(x.contiguous()), weight.codes, as_integers(weight.scale))
     types = weight.scheme.bits, dtype_name(x), dtype_name(weight.scale)
     added = None if bias is None else as_integers(bias)
-    with launching_on(x):
+    with torch.accelerator.device_index(x.device.index):  # Triton launches on the current device
         multiply[(programs,)](
             *tensors, added, as_integers(out), rows, outputs, inputs, width, *types, **blocks, **OPTIONS
         )

@@ -1,4 +1,4 @@
-"""The picture of Pareto fronts, and the units of their figures."""
+"""Plots Pareto fronts, and formats metrics with their units."""
 
 import itertools
 import math
@@ -16,12 +16,12 @@ from nbutils.results.schema import MEMORY
 from nbutils.ui.colours import BLUE, ORANGE
 
 _GREY = "#777777"
-_MOST_LABELS = 30
+_MAX_LABELS = 30
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Only the schema's own figures have a known unit. A user's `peak_memory` may be in any."""
+    """Only the schema's own metrics have a known unit. A user's `peak_memory` may be in any."""
 
     metric: str
     better: str | None
@@ -42,12 +42,11 @@ class Axis:
         return f"{' ± '.join(format(number, form) for number in numbers)} {unit}".strip()
 
     def title(self, unit: str) -> str:
-        return (
-            _line(self.metric) + f", {unit}" * bool(unit) + f" ({self.better} is better)" * bool(self.better)
-        )
+        name = f"{_shorten(self.metric)}, {unit}" if unit else _shorten(self.metric)
+        return f"{name} ({self.better} is better)" if self.better else name
 
 
-def _line(text: str, most: int = 48) -> str:
+def _shorten(text: str, most: int = 48) -> str:
     """A user's name as one short line. Matplotlib cannot draw half of a surrogate pair."""
     text = " ".join(text.encode(errors="replace").decode().split())
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
@@ -60,12 +59,12 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
     """
     spots = axes.transData.transform(points[["x", "y"]].to_numpy())
     taken = [Bbox.from_bounds(x - 6, y - 6, 12, 12) for x, y in spots[:500]]
-    taken[0] = taken[0].padded(8 * points.best.iloc[0])  # or a neighbour's label would seem to name the ring
+    taken[0] = taken[0].padded(8 if points.best.iloc[0] else 0)  # keeps other labels off the best's ring
     inside = axes.get_window_extent()
-    for number, point in enumerate(points.head(_MOST_LABELS).itertuples()):
-        text = _line(point.label) + " (best)" * point.best
+    for number, point in enumerate(points.head(_MAX_LABELS).itertuples()):
+        text = _shorten(point.label) + (" (best)" if point.best else "")
         colour = ORANGE if point.best else BLUE if point.front else _GREY
-        look: dict[str, Any] = {
+        style: dict[str, Any] = {
             "size": 8,
             "color": colour,
             "va": "center",
@@ -73,10 +72,12 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             "textcoords": "offset points",
         }
         places = [*itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1), [False])]
-        inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
-        for height, side, forced in places + [(12, inwards, True)] * (point.best and not number):
+        if point.best and not number:
+            inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
+            places.append((12, inwards, True))
+        for height, side, forced in places:
             label = axes.annotate(
-                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **look
+                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **style
             )
             box = label.get_window_extent()
             if forced or (
@@ -84,23 +85,23 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
             ):
                 taken.append(box)
                 line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
-                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **look)
+                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **style)
                 break
             label.remove()
 
 
-def _finding(points: pd.DataFrame, y: Axis) -> str:
+def _panel_title(points: pd.DataFrame, y: Axis) -> str:
     if not points.front.any():
         return "Say which way is better to see the front"
     tied = points.best.sum() - 1
-    best = _line(points.label.iloc[0]) + (f" and {tied} more tie for" if tied else " has")
+    best = _shorten(points.label.iloc[0]) + (f" and {tied} more tie for" if tied else " has")
     count = f"{points.front.sum()} of {len(points)} {'is' if points.front.sum() == 1 else 'are'}"
     # Matplotlib's own wrapping reads $…$ as mathematics, whatever parse_math says.
-    return textwrap.fill(f"{best} the best {_line(y.metric)}; {count} on the Pareto front", 100)
+    return textwrap.fill(f"{best} the best {_shorten(y.metric)}; {count} on the Pareto front", 100)
 
 
 def _draw_panel(axes: Axes, points: pd.DataFrame, x: Axis, y: Axis) -> None:
-    """Leaves `points` in the units of the axes."""
+    """Converts `points` in place to the units of the axes."""
     for name, axis in (("x", x), ("y", y)):
         unit, size = axis.unit(points[name].max())
         points[[name, f"{name}_sd"]] /= size
@@ -135,10 +136,9 @@ def draw_fronts(groups: dict[str, pd.DataFrame], x: Axis, y: Axis) -> Figure:
     ):
         panels[axes] = points = points.sort_values(["best", "front"], ascending=False, kind="stable")
         _draw_panel(axes, points, x, y)
-        axes.set_title(_finding(points, y), size=11, pad=18, parse_math=False)
-        axes.text(
-            0.5, 1.015, _line(heading, 130), size=8, ha="center", transform=axes.transAxes, parse_math=False
-        )
+        axes.set_title(_panel_title(points, y), size=11, pad=18, parse_math=False)
+        subtitle = _shorten(heading, 130)
+        axes.text(0.5, 1.015, subtitle, size=8, ha="center", transform=axes.transAxes, parse_math=False)
         legend |= {name: mark for mark, name in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(handles=legend.values(), loc="outside lower center", ncols=3, frameon=False)
     figure.draw_without_rendering()

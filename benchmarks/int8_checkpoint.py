@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nbutils.checkpoint.source import Checkpoint, read_checkpoint
-from nbutils.checkpoint.tensor_files import Writer, read_blocks
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import TRANSFORMERS
+from nbutils.store.tensor_files import Writer, read_blocks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5

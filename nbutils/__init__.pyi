@@ -2,54 +2,47 @@ from .audit.placement.audit import audit_placement as audit_placement
 from .audit.shapes.audit import audit_shapes as audit_shapes
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .checkpoint.load import load_quantized as load_quantized
-from .errors import RepairError as RepairError
-from .errors import expect as expect
+from .errors import RepairError as RepairError, expect as expect
 from .extras import require as require
-from .float16.api import check_float16 as check_float16
-from .float16.api import repair_float16 as repair_float16
+from .float16.api import check_float16 as check_float16, repair_float16 as repair_float16
 from .float16.openvino.emulation import emulate_float16 as emulate_float16
 from .float16.openvino.overflow import find_overflow as find_overflow
 from .float16.openvino.repair_overflow import repair_overflow as repair_overflow
-from .float16.pytorch.arithmetic import gpu_arithmetic as gpu_arithmetic
-from .float16.pytorch.arithmetic import half_except as half_except
-from .kernels.group_norm.dispatch import group_norm as group_norm
-from .kernels.group_norm.dispatch import group_norm_blocked as group_norm_blocked
-from .kernels.group_norm.layouts import from_blocked as from_blocked
-from .kernels.group_norm.layouts import to_blocked as to_blocked
+from .float16.pytorch.arithmetic import gpu_arithmetic as gpu_arithmetic, half_except as half_except
+from .kernels.group_norm.dispatch import group_norm as group_norm, group_norm_blocked as group_norm_blocked
+from .kernels.group_norm.layouts import from_blocked as from_blocked, to_blocked as to_blocked
 from .kernels.group_norm.opencl_backend import time_opencl_group_norm as time_opencl_group_norm
 from .kernels.group_norm.opencl_device import opencl_device as opencl_device
 from .kernels.int8.linear.dispatch import quantized_linear as quantized_linear
-from .kernels.int8.paddle import weight_dequantize as weight_dequantize
-from .kernels.int8.paddle import weight_quantize as weight_quantize
-from .kernels.int8.paddle import weight_unpack as weight_unpack
+from .kernels.int8.paddle import (
+    weight_dequantize as weight_dequantize,
+    weight_quantize as weight_quantize,
+    weight_unpack as weight_unpack,
+)
 from .kernels.int8.quantized import quantize as quantize
 from .models.compare_device import compare_to_cpu as compare_to_cpu
 from .models.export import export_model as export_model
 from .models.folder import fetch_model as fetch_model
 from .models.pytorch_model import load_model as load_model
-from .openvino.config import FLOAT32 as FLOAT32
-from .openvino.config import device_config as device_config
-from .openvino.devices import Device as Device
-from .openvino.devices import resolve_device as resolve_device
+from .openvino.config import FLOAT32 as FLOAT32, device_config as device_config
+from .openvino.devices import Device as Device, resolve_device as resolve_device
 from .openvino.fusion import fuse_group_norm as fuse_group_norm
-from .openvino.pipelines import configure_pipeline as configure_pipeline
-from .openvino.pipelines import record_inputs as record_inputs
-from .openvino.runtime import FallbackWarning as FallbackWarning
-from .openvino.runtime import compile_model as compile_model
+from .openvino.pipelines import configure_pipeline as configure_pipeline, record_inputs as record_inputs
+from .openvino.runtime import FallbackWarning as FallbackWarning, compile_model as compile_model
 from .openvino.strings import normalize_device as normalize_device
-from .pytorch.devices import compilations as compilations
-from .pytorch.devices import for_inference as for_inference
-from .pytorch.devices import mark_step as mark_step
-from .pytorch.devices import synchronize as synchronize
-from .pytorch.devices import torch_device as torch_device
+from .pytorch.devices import (
+    compilations as compilations,
+    for_inference as for_inference,
+    mark_step as mark_step,
+    synchronize as synchronize,
+    torch_device as torch_device,
+)
 from .pytorch.measuring import measure as measure
 from .pytorch.swin.patch import patch_swin as patch_swin
 from .results.load import load_results as load_results
 from .results.ranking import pareto_front as pareto_front
-from .results.sweep import Experiment as Experiment
-from .results.sweep import run_sweep as run_sweep
-from .sana.catalog import SANA_MODELS as SANA_MODELS
-from .sana.catalog import find_sana as find_sana
+from .results.sweep import Experiment as Experiment, run_sweep as run_sweep
+from .sana.catalog import SANA_MODELS as SANA_MODELS, find_sana as find_sana
 from .sana.convert import convert_sana as convert_sana
 from .sana.generate import Sana as Sana
 from .sana.repair import OverflowWarning as OverflowWarning
@@ -58,7 +51,5 @@ from .ui.demo import sana_demo as sana_demo
 from .ui.explorer import explore_results as explore_results
 from .ui.machine import describe_machine as describe_machine
 from .ui.picks import read_picks as read_picks
-from .ui.pictures import psnr as psnr
-from .ui.pictures import show_pictures as show_pictures
-from .ui.widgets import device_selector as device_selector
-from .ui.widgets import option as option
+from .ui.pictures import psnr as psnr, show_pictures as show_pictures
+from .ui.widgets import device_selector as device_selector, option as option

@@ -87,12 +87,8 @@ def _parser() -> _Parser:
     check.add_argument(
         "--device", help="OpenVINO's (GPU) is also compared with the CPU; PyTorch's (cuda) runs the check"
     )
-    check.add_argument(
-        "--tolerance", type=float, default=TOLERANCE, help="relative error allowed (default 0.05)"
-    )
-    check.add_argument(
-        "--repair", type=as_path, metavar="OUT", help="write a repaired .xml file, or a folder"
-    )
+    check.add_argument("--tolerance", type=float, default=TOLERANCE, help="relative error (default 0.05)")
+    check.add_argument("--repair", type=as_path, metavar="OUT", help="write a repaired .xml file or folder")
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     check.set_defaults(run=_check)
 

@@ -1,11 +1,11 @@
-"""What every report shares: it is text in a terminal, HTML in a notebook and JSON for a program."""
+"""The base class and helpers of reports, which are text in a terminal, HTML in a notebook, and JSON."""
 
 import json
 import math
 import os
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from enum import Enum
 from html import escape
 from typing import Any, ClassVar
@@ -39,6 +39,22 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return plain({name: getattr(self, name) for name in self._json})
+
+
+@dataclass(frozen=True, repr=False)
+class ErrorReport(Report):
+    """`errors` holds each output's worst relative error, which is infinite for NaN or a changed shape."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+    @property
+    def relative_error(self) -> float:
+        return max(self.errors.values())
+
+    @property
+    def ok(self) -> bool:
+        return is_within(self.relative_error, self.tolerance)
 
 
 def _convert(value: Any) -> Any:

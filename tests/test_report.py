@@ -12,7 +12,7 @@ from nbutils.models.compare_device import Comparison
 
 NAME = "<b>&"
 REPORTS = [
-    Comparison("GPU", [NAME], {NAME: math.inf}, 0.05),
+    Comparison({NAME: math.inf}, 0.05, "GPU", [NAME]),
     OverflowReport([TensorPeak(NAME, 1e5, "MatMul", "", 1)], None, False, {}),
     PlacementReport(
         "stand-in", [Event("a.py", 1, NAME, "b.py", 2, NAME, "", "other", "sync", "item", 4)], 3, object()

@@ -1,4 +1,4 @@
-"""`convert_checkpoint`: a safetensors checkpoint to compressed-tensors, a few megabytes at a time."""
+"""`convert_checkpoint`: quantizes a safetensors checkpoint, a few megabytes at a time."""
 
 import time
 from functools import partial
@@ -15,15 +15,15 @@ from nbutils.checkpoint.stream import convert_shard
 from nbutils.errors import InputError, StorageError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
-from nbutils.models.files import WEIGHTS_KEY
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind, refusal
-from nbutils.models.save import check_outside, save_folder, write_json
+from nbutils.models.save import check_outside, save_folder, write_config
 from nbutils.store.exporting import ProgressBar
+from nbutils.store.folders import write_json
 from nbutils.store.names import as_path, as_text
 from nbutils.store.writing import check_new_or_empty
 
-_SINGLE = "model.safetensors"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def _write_shards(source: Checkpoint, plan: Plan, folder: Path, size: int) -> dict[str, float]:
@@ -36,9 +36,7 @@ def _write_shards(source: Checkpoint, plan: Plan, folder: Path, size: int) -> di
             errors.update(convert_shard(tensors, folder / name, plan, bar.update))
             weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
-        write_json(
-            folder / f"{_SINGLE}.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map}
-        )
+        write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     return errors
 
 
@@ -47,10 +45,8 @@ def _open(source: str | Path, scheme: Scheme, embeddings: bool) -> tuple[Checkpo
     if folder.kind is not Kind.QUANTIZED:
         refuse_quantized_tensors(checkpoint := read_checkpoint(folder))
         return checkpoint, make_plan(checkpoint, scheme, embeddings)
-    if not (folder.listing or embeddings) and (
-        plan := plan_upgrade(checkpoint := read_checkpoint(folder), scheme)
-    ):
-        return checkpoint, plan
+    if not (folder.listing or embeddings) and (plan := plan_upgrade(old := read_checkpoint(folder), scheme)):
+        return old, plan
     raise refusal("The converter", folder.name, folder.kind)
 
 
@@ -89,8 +85,7 @@ def convert_checkpoint(
 
     def write(path: Path) -> None:
         errors.update(_write_shards(found, plan, path, size))
-        config = {key: value for key, value in found.folder.config.items() if key != WEIGHTS_KEY}
-        write_json(path / "config.json", with_quantization(config, plan.descriptions))
+        write_config(path, with_quantization(found.folder.config, plan.descriptions))
 
     sources = [(found.folder, found.folder.weights)]
     left_out = save_folder(folder, write, partial(_verify, found, plan), sources, size)

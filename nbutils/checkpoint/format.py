@@ -111,7 +111,7 @@ def _failing_once_sorted(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath, Any]:
-    """A tower that is loaded alone reads only its own part of config.json, so each part says it all."""
+    """A tower that is loaded alone reads only its own part of config.json, so each part is complete."""
     stored_as, settings = "pack-quantized" if model.packable else "int-quantized", {}
     # In 5.15 the top level also serves an Auto class's text model, and a lone CLIP tower that has no prefix.
     lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
@@ -123,7 +123,7 @@ def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath
             "quant_method": "compressed-tensors",
             "format": stored_as,
             "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
-            # Or the weights return at the first forward() only, which an encoder's generate() bypasses.
+            # Otherwise weights are dequantized in the first forward(), which generate() can bypass.
             "run_compressed": False,
             "config_groups": _failing_once_sorted(group) if place else {"group_0": group},
             "ignore": ignore,

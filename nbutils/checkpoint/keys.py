@@ -19,20 +19,14 @@ def _belongs_to_model(model: Any, key: str, *, layers_too: bool) -> bool:
         owner, _, part = name.rpartition(".")
         if part == "bias" and getattr(modules.get(owner), "bias", True) is None:
             return True
-        for index in re.finditer(r"\.?\b\d+\.", name):
-            layers = modules.get(name[: index.start()])
-            if (
-                layers_too
-                and isinstance(layers, torch.nn.ModuleList)
-                and name[: index.end() - 1] not in modules
-            ):
+        for index in re.finditer(r"\.?\b\d+\.", name) if layers_too else ():
+            is_list = isinstance(modules.get(name[: index.start()]), torch.nn.ModuleList)
+            if is_list and name[: index.end() - 1] not in modules:
                 return True
     return False
 
 
-def _check_unexpected(
-    source: ModelFolder, model: Any, keys: Collection[str], quantized: Collection[str]
-) -> None:
+def _check_extra(source: ModelFolder, model: Any, keys: Collection[str], quantized: Collection[str]) -> None:
     kind, numbered = type(model).__name__, re.compile(r"\.\d+\.").search
     loaded = [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedWeight)]
     # An original may have layers that its class never loads, and the converter leaves those as floats.
@@ -52,16 +46,14 @@ def check_keys(source: ModelFolder, model: Any, info: Mapping[str, Any], quantiz
     for key, stored, needed in sorted(info["mismatched_keys"]):
         raise InputError(f"{key} is {list(stored)} in {source.name}, but {kind} needs {list(needed)}")
     missing = sorted(info["missing_keys"])
-    body = set(model.base_model.modules())
+    count, body = len(missing), set(model.base_model.modules())
     if model.base_model is model:
         body -= {child for child in model.children() if isinstance(child, torch.nn.Linear)}
     is_saved_class = kind in (source.config.get("architectures") or ())
     for key in missing:
         if is_saved_class or (model.get_submodule(key.rpartition(".")[0]) in body and "pooler." not in key):
             remedy = "convert the original again" if is_saved_class else "leave model_class out"
-            raise InputError(
-                f"{source.name} has no {key}, which {kind} needs ({len(missing)} in all); {remedy}"
-            )
+            raise InputError(f"{source.name} has no {key}, which {kind} needs ({count} in all); {remedy}")
     if missing:
         warnings.warn(f"{source.name} has no {', '.join(missing)}, so these are random", stacklevel=2)
-    _check_unexpected(source, model, sorted(info["unexpected_keys"]), quantized)
+    _check_extra(source, model, sorted(info["unexpected_keys"]), quantized)

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors are linear layers. Shapes cannot tell: an embedding is a matrix too."""
+"""Records which tensors are linear layers, and finds those of Llama-like models by their names."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbutils.checkpoint.tensor_files import Tensor
+from nbutils.store.tensor_files import Tensor
 
 EMBEDDING = "embedding: a table that is looked up, not multiplied"
 HEAD = "output head: often tied to the embedding, and its error goes straight into the result"
@@ -60,10 +60,8 @@ def layers_from_names(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> L
     for tensor in tensors:
         if len(tensor.shape) < 2:
             left_alone[tensor.name] = VECTOR
-        elif (
-            len(tensor.shape) == 2 and (match := _PROJECTION.fullmatch(tensor.name)) and int(match[2]) < depth
-        ):
-            linear[tensor.name] = match[1]
+        elif len(tensor.shape) == 2 and (hit := _PROJECTION.fullmatch(tensor.name)) and int(hit[2]) < depth:
+            linear[tensor.name] = hit[1]
         elif tensor.name.endswith("embed_tokens.weight"):
             left_alone[tensor.name] = EMBEDDING
         else:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from nbutils.checkpoint.stored import DTYPES, StoredLayer
-from nbutils.checkpoint.tensor_files import Tensor, read_blocks
 from nbutils.checkpoint.weight import QuantizedWeight
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.vectors import aligned_bytes
+from nbutils.store.tensor_files import Tensor, read_blocks
 
 _BLOCK = 2**18  # bytes: each of transformers' threads holds one, and its allocator keeps it
 

@@ -14,7 +14,6 @@ from nbutils.checkpoint.plan import find_layers
 from nbutils.checkpoint.skeleton import build, configs, parse_config
 from nbutils.checkpoint.source import read_checkpoint
 from nbutils.checkpoint.stored import StoredLayer, read_stored_tensors
-from nbutils.checkpoint.tensor_files import FLOATS
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model
@@ -23,6 +22,7 @@ from nbutils.models.save import files_to_copy
 from nbutils.models.transformers_internals import is_model_class, resolve_auto_class
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.folders import read_json
+from nbutils.store.tensor_files import FLOATS
 
 
 def _choose(source: ModelFolder, config: Any, model_class: Any) -> tuple[Any, Any]:
@@ -76,7 +76,7 @@ def _finish(model: Any, source: ModelFolder) -> None:
         )
 
 
-def _from_pretrained(model_class: Any, folder: ModelFolder, contents: Mapping[str, Any]) -> Any:
+def _from_pretrained(model_class: Any, folder: ModelFolder, stored: Mapping[str, Any], **options: Any) -> Any:
     """Some classes extend `from_pretrained` to read other files, and so need the folder. The base class
     refuses a folder together with a state dict, so a class between the two takes the folder away again.
     """
@@ -84,16 +84,14 @@ def _from_pretrained(model_class: Any, folder: ModelFolder, contents: Mapping[st
     class FromStateDict(transformers.PreTrainedModel):
         @classmethod
         def from_pretrained(cls, *_arguments: Any, **_options: Any) -> Any:
+            state = {name: LazyTensor(tensor) for name, tensor in stored.items()}
             reporting = {"ignore_mismatched_sizes": True, "output_loading_info": True}
             load = transformers.PreTrainedModel.from_pretrained.__func__
             try:
-                model, info = load(model_class, None, **contents, **reporting)
+                model, info = load(model_class, None, state_dict=state, **options, **reporting)
             except RuntimeError as error:  # such as experts that cannot be stacked
                 raise ExecutionError(f"transformers cannot load {folder.name}: {last_line(error)}") from error
-            state = contents["state_dict"]
-            check_keys(
-                folder, model, info, [key for key in state if isinstance(state[key].stored, StoredLayer)]
-            )
+            check_keys(folder, model, info, [key for key in stored if isinstance(stored[key], StoredLayer)])
             _finish(model, folder)
             return model
 
@@ -128,10 +126,8 @@ def load_quantized(
     folder = open_model(source, "load_quantized", (Kind.QUANTIZED, *TRANSFORMERS))
     scheme, plain = scheme_of(folder.name, folder.config), without_quantization(folder.config)
     checkpoint = read_checkpoint(folder)
-    state = {name: LazyTensor(stored) for name, stored in read_stored_tensors(checkpoint, scheme).items()}
-    if (
-        not scheme and find_layers(plain, checkpoint.tensors).linear
-    ):  # with no such layer, converting only copies
+    stored = read_stored_tensors(checkpoint, scheme)
+    if not scheme and find_layers(plain, checkpoint.tensors).linear:  # without any, converting only copies
         raise InputError(f"{folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
     if folder.listing:  # the class may read any other file
         files_to_copy(folder, ())
@@ -140,9 +136,7 @@ def load_quantized(
     model_dtype = getattr(torch, named, config.dtype or getattr(torch, stored_dtype))
     model_class, config = _choose(folder, config, model_class)
     with _quietly(), torch.inference_mode(False):
-        model = _from_pretrained(
-            model_class, folder, {"config": config, "state_dict": state, "dtype": model_dtype}
-        )
+        model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
         if has_adapter:
             _load_adapter(model, folder)
     return model.to(place)

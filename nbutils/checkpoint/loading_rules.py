@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 from nbutils.checkpoint.layers import natural_order
-from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.errors import InputError
 from nbutils.models import transformers_internals as internals
+from nbutils.store.tensor_files import Tensor
 
 PARTS = ("packed", "scale", "shape")
 # The rules that only concatenate tensors.
@@ -26,17 +26,15 @@ class LoadingRules:
         """The model's name for it, and the pattern of the rule that reshapes it, if one does."""
         prefix = self._model.base_model_prefix
         route = internals.rename_source_key(key, self._renamings, self._converters, prefix, self._state)
-        needs_original_names = route[0] not in self._state and key in self._state
-        return (
-            internals.rename_source_key(key, [], [], prefix, self._state) if needs_original_names else route
-        )
+        is_unknown = route[0] not in self._state and key in self._state
+        return internals.rename_source_key(key, [], [], prefix, self._state) if is_unknown else route
 
     def rename(self, key: str) -> str | None:
         name, pattern = self._route(key)
         return None if pattern else name
 
     def may_store_as(self, key: str, name: str) -> bool:
-        """Only under a name that 5.5 has too. It would leave any other weight random, with a warning."""
+        """Only under a name that transformers 5.5 knows too, as it would leave other weights random."""
         known = key.replace("block_sparse_moe", "mlp").replace(".gamma", ".weight").replace(".beta", ".bias")
         return internals.NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
 

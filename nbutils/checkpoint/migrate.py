@@ -19,9 +19,8 @@ _SEPARATE_EXPERT = re.compile(r"\.experts\.\d+\.")
 def plan_upgrade(checkpoint: Checkpoint, scheme: Scheme) -> Plan | None:
     """None for a quantized checkpoint that needs no upgrade, or that we did not write."""
     config, tensors = checkpoint.folder.config, checkpoint.tensors
-    if config[KEY].get("run_compressed") is not False or not any(
-        _SEPARATE_EXPERT.search(t.name) for t in tensors
-    ):
+    is_ours = config[KEY].get("run_compressed") is False
+    if not (is_ours and any(_SEPARATE_EXPERT.search(tensor.name) for tensor in tensors)):
         return None
     layers = find_layers(without_quantization(config), tensors)
     unchanged = {tensor.name: CONVERTED for tensor in tensors}

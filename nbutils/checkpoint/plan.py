@@ -7,9 +7,9 @@ from typing import Any
 from nbutils.checkpoint.format import describe
 from nbutils.checkpoint.layers import COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
 from nbutils.checkpoint.source import Checkpoint
-from nbutils.checkpoint.tensor_files import FLOATS, Tensor, same_bytes
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.store.tensor_files import FLOATS, Tensor, same_bytes
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def find_layers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMa
 
 
 def _int4_group(layers: list[Tensor]) -> int:
-    """The largest usual size that leaves no more behind than a smaller one would."""
+    """The largest usual group size that quantizes as many weights as a smaller one would."""
     return max((128, 64, 32), key=lambda size: sum(t.nbytes for t in layers if t.shape[1] % size == 0))
 
 

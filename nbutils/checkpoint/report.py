@@ -37,15 +37,8 @@ class ConversionReport(Report):
     embeddings: bool = False  # whether any were quantized
     left_out: tuple[LeftOut, ...] = ()  # files of the source
     _json = (
-        "target",
-        "bits",
-        "group_size",
-        "source_bytes",
-        "target_bytes",
-        "errors",
-        "left_alone",
-        "embeddings",
-        "left_out",
+        *("target", "bits", "group_size", "embeddings"),
+        *("source_bytes", "target_bytes", "errors", "left_alone", "left_out"),
     )
 
     def _findings(self) -> list[str]:

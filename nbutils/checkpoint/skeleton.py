@@ -13,9 +13,9 @@ import torch
 import transformers
 from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, ConfigPath, LayerMap, Tower
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
-from nbutils.checkpoint.tensor_files import Tensor
 from nbutils.errors import InputError
 from nbutils.models.transformers_internals import initialize_again
+from nbutils.store.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
 
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
@@ -44,7 +44,7 @@ def parse_config(config: Mapping[str, Any]) -> Any:
 
 
 def build(config: Any) -> Any:
-    """Of the class that the config names, or else the base model."""
+    """An empty model of the class that the config names, or else of the base class."""
     with _config_errors(config.model_type):
         named: Any = getattr(transformers, (config.architectures or ["unnamed"])[0], None)
         with torch.device("meta"):
@@ -54,7 +54,7 @@ def build(config: Any) -> Any:
 
 
 def configs(config: Any, at: ConfigPath = ()) -> Iterator[tuple[ConfigPath, Any]]:
-    """Itself, and then those of its towers."""
+    """The config itself, and then those of its towers."""
     yield at, config
     for key, part in vars(config).items():
         if isinstance(part, transformers.PreTrainedConfig):
@@ -73,7 +73,7 @@ def _tower(model: Any, config: Any, renamed: Mapping[str, str]) -> Tower:
 
 
 def _token_tables(model: Any) -> set[Any]:
-    """Of every tower, with the heads that predict tokens."""
+    """The token embeddings and output heads of every tower."""
     found = set()
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):

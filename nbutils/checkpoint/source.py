@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbutils.checkpoint.tensor_files import Tensor, read_header
 from nbutils.errors import InputError
 from nbutils.models.folder import ModelFolder
 from nbutils.store.folders import read_json
+from nbutils.store.tensor_files import Tensor, read_header
 
 _QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
 
@@ -30,7 +30,7 @@ class Checkpoint:
 def read_checkpoint(folder: ModelFolder) -> Checkpoint:
     path, name, files = folder.download_for_loading(), folder.name, folder.weights
     checkpoint = Checkpoint(
-        folder, [read_header(path / file) for file in files if file.endswith(".safetensors")]
+        folder, [read_header(path / file) for file in files if not file.endswith(".json")]
     )
     counts = Counter(tensor.name for tensor in checkpoint.tensors)
     if not counts:
@@ -48,6 +48,4 @@ def refuse_quantized_tensors(checkpoint: Checkpoint) -> None:
     for tensor in checkpoint.tensors:
         is_narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
         if is_narrow or _QUANTIZED_KEY.search(tensor.name):
-            raise InputError(
-                f"{checkpoint.folder.name} is already quantized ({tensor.name}); convert the original"
-            )
+            raise InputError(f"{checkpoint.folder.name} is already quantized ({tensor.name})")

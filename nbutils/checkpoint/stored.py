@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from nbutils.checkpoint.source import Checkpoint
-from nbutils.checkpoint.tensor_files import FLOATS, Tensor, as_floats, read_blocks
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.store.tensor_files import FLOATS, Tensor, as_floats, read_blocks
 
 _OTHERS = {"F64": "float64", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 DTYPES = FLOATS | _OTHERS | {"BOOL": "bool"}
+_SUFFIXES = ("", "_packed", "_scale", "_shape")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,7 @@ class StoredLayer:
 
 def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> StoredLayer | None:
     """None unless its tensors are all there and fit each other."""
-    plain, packed, scale, shape = (
-        tensors.pop(name + end, None) for end in ("", "_packed", "_scale", "_shape")
-    )
+    plain, packed, scale, shape = (tensors.pop(name + end, None) for end in _SUFFIXES)
     if packed and not plain and shape and (shape.dtype, shape.shape) in (("I64", (2,)), ("I32", (2,))):
         rows, inputs = next(read_blocks(shape)).view(DTYPES[shape.dtype]).tolist()
         values, expected = packed, ("I32", (rows, -(-inputs * scheme.bits // 32)))
@@ -33,9 +32,8 @@ def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> Stored
     else:
         return None
     if scale and scale.dtype in FLOATS and scale.shape == (rows, scheme.groups(inputs)) and values.nbytes:
-        return (
-            StoredLayer(values, scale, scheme, inputs) if (values.dtype, values.shape) == expected else None
-        )
+        fits = (values.dtype, values.shape) == expected
+        return StoredLayer(values, scale, scheme, inputs) if fits else None
     return None
 
 
@@ -57,7 +55,7 @@ def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[s
                 "do not fit each other and config.json; convert the original again"
             )
         if not all(
-            np.isfinite(as_floats(block, layer.scale.dtype)).all() for block in read_blocks(layer.scale)
+            np.isfinite(as_floats(part, layer.scale.dtype)).all() for part in read_blocks(layer.scale)
         ):
             raise InputError(
                 f"{source} is damaged: {layer.scale.name} holds NaN or infinity; convert the original again"

@@ -1,4 +1,4 @@
-"""Turns one shard into a quantized one, holding a block of rows at a time."""
+"""Quantizes one safetensors shard, with one block of rows in memory at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from nbutils.checkpoint.plan import Plan
-from nbutils.checkpoint.tensor_files import FLOATS, Tensor, Writer, as_floats, read_blocks
 from nbutils.errors import InputError
 from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
+from nbutils.store.tensor_files import FLOATS, Tensor, Writer, as_floats, read_blocks
 
 # The least magnitude that rounds to infinity.
 _TOO_LARGE = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "F32": 2.0**128 - 2.0**103}

@@ -1,4 +1,4 @@
-"""A weight that is a float tensor to any model's code, and holds only integers."""
+"""A tensor subclass that stores integers, and behaves as a float weight in any model's code."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ _READ_ONLY = "a quantized weight cannot be changed in place; change the original
 
 
 class _FractionalSize(float):
-    """An element's part of a size. Times their count it gives whole bytes, as `get_memory_footprint` must."""
+    """Bytes per element. Multiplying by a count gives an int, which `get_memory_footprint` must return."""
 
     def __rmul__(self, count: float) -> Any:
         return round(float(self) * count)
@@ -116,7 +116,7 @@ class QuantizedWeight(torch.Tensor):
 
 
 class QuantizedLinear(torch.nn.Linear):
-    """Only a short cut: `Module.__getattr__` and `__torch_function__` take microseconds each."""
+    """Only for speed: `Module.__getattr__` and `__torch_function__` take microseconds each."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         parameters = self._parameters

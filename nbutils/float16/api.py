@@ -8,9 +8,9 @@ from typing import Any
 
 from nbutils.errors import InputError, RepairError
 from nbutils.float16.limits import SAME_FUNCTION
-from nbutils.float16.options import Backend, Options
+from nbutils.float16.options import Options
 from nbutils.float16.report import CommandReport, Float16Report, Repair
-from nbutils.float16.runtime import is_model_file, open_backend
+from nbutils.float16.runtime import Backend, is_model_file, open_backend
 from nbutils.models.files import LeftOut, describe_left_out
 from nbutils.report import TOLERANCE, percent, prefixed, say
 from nbutils.store.exporting import ProgressBar
@@ -33,12 +33,10 @@ def _compare(backend: Backend, name: str, repair: Repair, saved: Path | None) ->
     if change > SAME_FUNCTION:
         raise RepairError(prefixed(name, f"the repair would change the float32 outputs by {percent(change)}"))
     result = f"is {percent(repair.verdict.relative_error)} off in float16, {backend.where}"
-    if repair.changes:
+    if changes := ", and ".join(repair.changes):
         subject = "Loaded again, it" if saved else "It"
         likeness = f"is within {change:.0e} of the original" if change else "equals the original"
-        summary = (
-            f"The repair {', and '.join(repair.changes)}. {subject} {likeness} in float32, and {result}."
-        )
+        summary = f"The repair {changes}. {subject} {likeness} in float32, and {result}."
     else:
         summary = f"Needs no repair: it {result}."
     inputs = backend.inputs.get(name)

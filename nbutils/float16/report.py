@@ -9,7 +9,7 @@ from nbutils.extras import explain_missing_extra
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
 from nbutils.models.files import LeftOut
 from nbutils.models.input_source import InputSource
-from nbutils.report import Report, Rows, is_within, percent, prefixed
+from nbutils.report import ErrorReport, Report, Rows, percent, prefixed
 
 _ROWS_SHOWN = 6
 _CHECKED_AS = {
@@ -41,25 +41,15 @@ class Cause:
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict(Report):
-    """One model's. `errors` holds each output's worst error, and `trace` each tensor's, in graph order."""
+class Verdict(ErrorReport):
+    """The result for one model or part. `trace` holds each tensor's error, in graph order."""
 
-    errors: dict[str, float]
-    tolerance: float
     causes: list[Cause]
     unseen: list[str]
     trace: dict[str, float]
     notes: list[str] = field(default_factory=list)
     inputs: InputSource = field(default_factory=InputSource)
     _json = ("ok", "relative_error", "errors", "causes", "unseen", "notes", "inputs")
-
-    @property
-    def relative_error(self) -> float:
-        return max(self.errors.values())
-
-    @property
-    def ok(self) -> bool:
-        return is_within(self.relative_error, self.tolerance)
 
     def _findings(self) -> list[str]:
         error = self.relative_error
@@ -115,10 +105,7 @@ class Float16Report(Report):
         lines = [f"{self.method}, at a tolerance of {tolerance}."]
         for name, part in self.parts.items():
             first, *rest = part._findings()
-            lines += [
-                prefixed(name, first),
-                *(f"  {line}" if name else line for line in rest),
-            ]
+            lines += [prefixed(name, first), *(f"  {line}" if name else line for line in rest)]
         return lines
 
     def _rows(self) -> Rows:

@@ -3,15 +3,20 @@
 import os
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
-from nbutils.float16.options import Backend, Options
+from nbutils.float16.options import Options
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import EXPORTABLE, GRAPHS, TRANSFORMERS, Kind, refusal
 from nbutils.store.names import Name, as_path
 
+if TYPE_CHECKING:
+    from nbutils.float16.openvino.backend import OpenVINOBackend
+    from nbutils.float16.pytorch.backend import PyTorchBackend
+
+Backend: TypeAlias = "OpenVINOBackend | PyTorchBackend"
 _PYTORCH = (*TRANSFORMERS, Kind.DIFFUSERS_MODEL)
 _TOOLS = {
     "auto": ("The float16 check", (*GRAPHS, *_PYTORCH, Kind.DIFFUSERS_PIPELINE)),
@@ -47,9 +52,7 @@ def _open(model: Any, runtime: str) -> tuple[Any, bool]:
             return model, False
         if kind := _GRAPH_SUFFIXES.get(as_path(model).suffix.lower()):
             raise refusal(tool, str(model), kind)
-        raise InputError(
-            f"{model} is a file; give the folder with its config.json, or load it and give the module"
-        )
+        raise InputError(f"{model} is a file; give the folder with its config.json, or the loaded module")
     folder = open_model(model, tool, accepted, "" if runtime == "pytorch" else ", nor an .xml or .onnx file")
     return folder, runtime != "openvino" and folder.kind in _PYTORCH
 

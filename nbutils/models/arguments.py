@@ -53,12 +53,15 @@ def call_with_keywords(model: Any, keywords: Mapping[str, Any]) -> Any:
         raise
 
 
+def cast_floats(values: Any, dtype: torch.dtype) -> Any:
+    """Casts the floating-point tensors in a nest of tuples, lists and dicts."""
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
+
+
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of nested containers, with names such as `output.hidden_states[0]`."""
     # torch has no names for the items of other containers, such as diffusers' outputs.
-    pairs, _ = pytree.tree_flatten_with_path(
-        value, is_leaf=lambda item: type(item) not in (dict, list, tuple)
-    )
+    pairs, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda x: type(x) not in (dict, list, tuple))
     for keys, leaf in pairs:
         path = name + "".join(f".{key.key}" if hasattr(key, "key") else str(key) for key in keys)
         if isinstance(leaf, Mapping | list | tuple):

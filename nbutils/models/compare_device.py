@@ -11,26 +11,14 @@ from nbutils.openvino.devices import resolve_device
 from nbutils.openvino.models import Inputs, ModelSource, Sample
 from nbutils.openvino.runtime import compile_model, execution_devices
 from nbutils.openvino.strings import normalize_device
-from nbutils.report import TOLERANCE, Report, Rows, check_tolerance, is_within, percent
+from nbutils.report import TOLERANCE, ErrorReport, Rows, check_tolerance, percent
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Report):
-    """`errors` holds each output's worst relative L2 error; it is infinite where the output is not finite."""
-
+class Comparison(ErrorReport):
     device: str
     devices: list[str]
-    errors: dict[str, float]
-    tolerance: float
     _json = ("ok", "relative_error", "devices")
-
-    @property
-    def relative_error(self) -> float:
-        return max(self.errors.values())
-
-    @property
-    def ok(self) -> bool:
-        return is_within(self.relative_error, self.tolerance)
 
     def _findings(self) -> list[str]:
         where, verdict = ", ".join(self.devices), "matches" if self.ok else "DIFFERS from"
@@ -69,4 +57,4 @@ def compare_to_cpu(
     for reference in expected:
         require_finite(reference)
     require_values(array.size for outputs in expected for array in outputs.values())
-    return Comparison(normalize_device(device), devices, compare_outputs(actual, expected), tolerance)
+    return Comparison(compare_outputs(actual, expected), tolerance, normalize_device(device), devices)

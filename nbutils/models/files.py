@@ -1,6 +1,5 @@
 """Sorts a model's files by their names: its weights, its graphs, and other copies of the weights."""
 
-import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,34 +37,27 @@ def describe_left_out(left_out: Sequence[LeftOut]) -> list[str]:
     return [f"Left out ({why}): {', '.join(i.name for i in left_out if i.reason == why)}" for why in reasons]
 
 
-def list_files(folder: Path, depth: int | None = None) -> list[str]:
-    """Relative paths, through links too. A hidden or circular folder is listed by its name and a slash."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=None if depth else _raise):
-        inside, real = Path(parent).relative_to(folder), Path(parent).resolve()
-        closed = [n for n in folders if n.startswith(".") or real.is_relative_to((real / n).resolve())]
-        found += [(inside / name).as_posix() for name in names]
-        found += [f"{(inside / name).as_posix()}/" for name in closed]
-        folders[:] = [] if len(inside.parts) + 1 == depth else [n for n in folders if n not in closed]
-    return sorted(found)
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def indexed_shards(index: Path) -> list[str]:
+def _indexed_shards(index: Path) -> list[str]:
     """Shards follow no one pattern of names. An index that lists a pickle gives none."""
     weight_map = read_json(index).get("weight_map") if index.is_file() else None
     shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
     return shards if all(shard.endswith(".safetensors") for shard in shards) else []
 
 
-def part_weights(folder: Path, files: Collection[str], part: str) -> list[str]:
-    """The safetensors that `from_pretrained` reads in a subfolder."""
-    stems = [f"{part}/{stem}.safetensors" for stem in ("model", "diffusion_pytorch_model")]
-    shards = [f"{part}/{shard}" for stem in stems for shard in indexed_shards(folder / f"{stem}.index.json")]
-    return [file for file in (*stems, *shards) if file in files]
+def part_weights(
+    part: str, files: Collection[str], folder: Path | None, variants: Sequence[str | None] = (None,)
+) -> tuple[str | None, list[str]]:
+    """The first complete variant of a pipeline part's weights, and its files. `folder` has the indexes."""
+    stem = f"{re.escape(part)}/(?:diffusion_pytorch_)?model"
+    for variant in variants:
+        tag = rf"\.{variant}" if variant else ""
+        if single := [file for file in files if re.fullmatch(rf"{stem}{tag}\.safetensors", file)]:
+            return variant, single
+        index = [file for file in files if re.fullmatch(rf"{stem}\.safetensors\.index{tag}\.json", file)]
+        shards = [f"{part}/{one}" for one in _indexed_shards(folder / index[0])] if index and folder else []
+        if shards and set(shards) <= set(files):
+            return variant, [index[0], *shards]
+    return None, []
 
 
 def _unindexed_weights(name: str, files: Collection[str]) -> list[str]:
@@ -91,7 +83,7 @@ def _weights_entry(name: str, folder: Path, files: Collection[str], stem: str) -
     single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
     if single not in files:
         return index if index in files else None
-    listed = indexed_shards(folder / index)
+    listed = _indexed_shards(folder / index)
     if single in listed:
         return index
     usual_shard = re.compile(rf"{stem}(\.safetensors)?-\d+-of-\d+\.safetensors")

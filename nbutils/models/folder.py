@@ -1,5 +1,6 @@
 """Opens a folder or a hub id: says what it holds, refuses the wrong kind, and downloads what is needed."""
 
+import fnmatch
 import importlib.util
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -12,11 +13,9 @@ from nbutils.models import files as names
 from nbutils.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nbutils.models.kinds import GRAPHS, QUANTIZED, TRANSFORMERS, Kind, check_counts, classify, refusal
 from nbutils.store import hub
-from nbutils.store.folders import read_json
+from nbutils.store.folders import list_files, read_json
 from nbutils.store.names import Name, locate
 
-# These are read first, because they decide which of the large files are needed.
-_DESCRIPTIONS = re.compile(r"([^/]+/)?(config|model_index|[^/]+\.safetensors\.index)\.json")
 # Libraries read these without naming the file in their errors.
 _SETTINGS = re.compile(r"(generation|tokenizer|preprocessor|processor|adapter)_config\.json")
 _SUBFOLDERS_TO_LOAD = re.compile(r"additional_chat_templates|\d+_.+")  # the second are sentence-transformers'
@@ -46,7 +45,7 @@ class ModelFolder:
             return [file for graph in self.graphs for file in self.files_of_graph(graph)]
         if self.kind is Kind.DIFFUSERS_PIPELINE:
             parts = [file.partition("/")[0] for file in self.files if file.endswith("/config.json")]
-            return [file for part in parts for file in names.part_weights(self.path, self.files, part)]
+            return [file for part in parts for file in names.part_weights(part, self.files, self.path)[1]]
         try:
             return names.weight_files(self.name, self.path, self.files, self.config)
         except (InputError, UnavailableError):
@@ -80,13 +79,11 @@ class ModelFolder:
 
         def is_needed(file: PurePosixPath) -> bool:
             top = file.parts[0]
-            is_near = (
-                len(file.parts) == 1 or _SUBFOLDERS_TO_LOAD.fullmatch(top) or "model_index.json" in self.files
-            )
-            is_weight = file.name.endswith(names.WEIGHT_SUFFIXES) or names.USUAL_WEIGHTS.fullmatch(file.name)
-            is_module = _SUBFOLDERS_TO_LOAD.fullmatch(top) and file.name == "model.safetensors"
-            is_skipped = is_weight or file.suffix in _NOT_FOR_LOADING or top.startswith(".")
-            return bool(is_module or str(file) == ADAPTER_WEIGHTS or (is_near and not is_skipped))
+            if _SUBFOLDERS_TO_LOAD.fullmatch(top):
+                return file.suffix not in names.PICKLES
+            if top.startswith(".") or (file.parent.name and "model_index.json" not in self.files):
+                return False
+            return top == ADAPTER_WEIGHTS or not file.name.endswith(names.WEIGHT_SUFFIXES + _NOT_FOR_LOADING)
 
         self.download([*self.weights, *(file for file in self.files if is_needed(PurePosixPath(file)))])
         for file in filter(_SETTINGS.fullmatch, self.files):
@@ -99,16 +96,21 @@ class ModelFolder:
         return (self.path / file).stat().st_size
 
 
+def _descriptions(files: Collection[str]) -> list[str]:
+    """The files that are read first, because they decide which of the large ones are needed."""
+    in_parts = "([^/]+/)?" if "model_index.json" in files else ""
+    pattern = rf"{in_parts}(config|model_index|[^./][^/]*\.safetensors\.index)\.json"
+    return [file for file in files if re.fullmatch(pattern, file)]
+
+
 def _from_hub(listing: hub.Listing) -> tuple[Path | None, list[str]]:
     """The folder, once it holds the configs, and the model's files. Offline, those that are cached."""
     if listing.failure:
         if not (cached := hub.snapshots(listing.name)):
             raise listing.unavailable()
-        return cached[0], names.list_files(cached[0])
+        return cached[0], list_files(cached[0])
     files = sorted(listing.sizes)
-    wanted = [
-        f for f in files if _DESCRIPTIONS.fullmatch(f) and ("/" not in f or "model_index.json" in files)
-    ]
+    wanted = _descriptions(files)
     return hub.download(listing.name, wanted) if wanted else None, files
 
 
@@ -116,12 +118,10 @@ def open_model(source: Name, tool: str, accepted: Collection[Kind], other_names:
     """Downloads only the configs. `tool` and `other_names`, which would also do, are for the errors."""
     name = str(found := locate(source, other_names))
     listing = None if isinstance(found, Path) else hub.look_up(name)
-    path, files = _from_hub(listing) if listing else (Path(name).resolve(), names.list_files(Path(name), 2))
-    configs = {}
-    for file in filter(re.compile(r"([^/]+/)?config\.json|model_index\.json").fullmatch, files):
-        if path and ("/" not in file or "model_index.json" in files):
-            configs[file] = read_json(path / file)
-            check_counts(Path(name, file), configs[file])
+    path, files = _from_hub(listing) if listing else (Path(name).resolve(), list_files(Path(name), 2))
+    configs = {file: read_json(path / file) for file in _descriptions(files) if path}
+    for file in configs.keys() - fnmatch.filter(configs, "*.index.json"):
+        check_counts(Path(name, file), configs[file])
     config, graphs = configs.get("config.json", {}), names.graph_files(path, files)
     kinds = classify(files, graphs, config)
     if kind := next((kind for kind in kinds if kind in accepted), None):

@@ -15,9 +15,8 @@ class InputSource:
 
     def __str__(self) -> str:
         guesses = f"GUESSED at random for {', '.join(self.guessed)}, so give real ones to be sure"
-        return (
-            f"Inputs: {'; '.join([*self.generated, guesses] if self.guessed else self.generated) or 'yours'}."
-        )
+        parts = [*self.generated, guesses] if self.guessed else self.generated
+        return f"Inputs: {'; '.join(parts) or 'yours'}."
 
 
 def generated_from(*descriptions: str, guessed: Collection[str] = ()) -> InputSource:

@@ -53,9 +53,7 @@ class InputGenerator:
         try:
             return getattr(transformers, class_name).from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # a damaged file raises whatever its parser does
-            raise InputError(
-                f"{class_name} cannot read {self.folder}: {last_line(error)}; give inputs"
-            ) from None
+            raise InputError(f"{class_name} cannot read {self.folder}: {last_line(error)}") from None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -84,10 +82,8 @@ class InputGenerator:
             return {}, ""
         extractor = self._load("AutoFeatureExtractor")
         rate = extractor.sampling_rate
-        generated = extractor(
-            _voice(rate), sampling_rate=rate, return_tensors="np", return_attention_mask=True
-        )
-        return dict(generated), "a synthetic voice, not real speech, through its processor"
+        audio = extractor(_voice(rate), sampling_rate=rate, return_tensors="np", return_attention_mask=True)
+        return dict(audio), "a synthetic voice, not real speech, through its processor"
 
     def text(self, rows: list[list[int]], start: int = 0, *, side: str = "") -> dict[str, np.ndarray]:
         """The tokens from `start` on, with those before it in the cache. It pads as the tokenizer does."""

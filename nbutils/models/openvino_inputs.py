@@ -29,13 +29,9 @@ def _fitted(array: np.ndarray, port: ov.Output) -> np.ndarray:
 
 def _guess(port: ov.Output) -> np.ndarray:
     if port.partial_shape.rank.is_dynamic:
-        raise InputError(
-            f"input {port_name(port)!r} has no known shape, so it cannot be guessed: give inputs"
-        )
+        raise InputError(f"input {port_name(port)!r} has no known shape to guess from: give inputs")
     free = [1, *[_FREE_SIZE] * len(port.partial_shape)]
-    shape = [
-        size.get_length() if size.is_static else n for size, n in zip(port.partial_shape, free, strict=False)
-    ]
+    shape = [d.get_length() if d.is_static else n for d, n in zip(port.partial_shape, free, strict=False)]
     rng = np.random.default_rng(0)
     if "mask" in port_name(port) or port.element_type == ov.Type.boolean:
         return np.ones(shape, bool)
@@ -49,7 +45,7 @@ class OpenVINOInputs(InputGenerator):
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__(folder)
-        self.from_earlier_parts: dict[str, np.ndarray] = {}
+        self.earlier: dict[str, np.ndarray] = {}
 
     @cached_property
     def _recorded(self) -> dict[str, list[Sample]]:
@@ -78,11 +74,11 @@ class OpenVINOInputs(InputGenerator):
         if "input_ids" not in names or not self.tokens:
             return []
         rows, start = self.tokens, self.config.get("decoder_start_token_id")
-        if "encoder_hidden_states" in self.from_earlier_parts and start is not None:
+        if "encoder_hidden_states" in self.earlier and start is not None:
             rows = [row if row[0] == start else [start, *row] for row in rows]
         row, prompt = rows[0], len(rows[0]) - _CACHED_STEPS
         takes_past = any(name.startswith(_PAST) for name in names)
-        if takes_past and any(name.startswith(_PAST) for name in self.from_earlier_parts):
+        if takes_past and any(name.startswith(_PAST) for name in self.earlier):
             return [self.text([row[: prompt + 1]], prompt)]
         if model.get_sinks():
             steps = (self.text([row[: end + 1]], end) for end in range(prompt, len(row)))
@@ -94,12 +90,10 @@ class OpenVINOInputs(InputGenerator):
     def _keep_outputs(self, model: ov.Model, sample: Sample) -> None:
         [outputs] = in_float32(model, [sample])
         for port, values in zip(model.outputs, outputs, strict=True):
-            self.from_earlier_parts |= {
-                n.replace("present", _PAST): values for n in port.names if "present" in n
-            }
+            self.earlier |= {n.replace("present", _PAST): values for n in port.names if "present" in n}
         if "encoder_hidden_states" not in sample and "last_hidden_state" in model.outputs[0].names:
-            self.from_earlier_parts["encoder_hidden_states"] = outputs[0]
-            self.from_earlier_parts["encoder_attention_mask"] = np.ones(outputs[0].shape[:2], np.int64)
+            self.earlier["encoder_hidden_states"] = outputs[0]
+            self.earlier["encoder_attention_mask"] = np.ones(outputs[0].shape[:2], np.int64)
 
     def samples(self, part: str, model: ov.Model) -> tuple[list[Sample], InputSource]:
         if self.has("model_index.json") and self.has(f"{part}/openvino_model.xml") and part in self._recorded:
@@ -110,7 +104,7 @@ class OpenVINOInputs(InputGenerator):
         guessed: set[str] = set()
 
         def complete(text: Sample) -> Sample:
-            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.from_earlier_parts | media | text, {}
+            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.earlier | media | text, {}
             for name, port in ports.items():
                 if name in known and port.partial_shape.rank == known[name].ndim:
                     sample[name] = _fitted(known[name], port)
@@ -124,7 +118,7 @@ class OpenVINOInputs(InputGenerator):
         samples = list(map(complete, (texts := self._texts(model, {*ports})) or [{}]))
         has_past = any("present" in name for port in model.outputs for name in port.names)
         if part.rpartition("/")[2] == "encoder" or (
-            has_past and not any(name.startswith(_PAST) for name in self.from_earlier_parts)
+            has_past and not any(name.startswith(_PAST) for name in self.earlier)
         ):
             self._keep_outputs(model, samples[0])
             if texts and any(name.startswith(_PAST) for name in ports):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import openvino as ov
@@ -51,9 +51,7 @@ def _role(file: str) -> str:
 def folder_parts(folder: ModelFolder, inputs: Any, keep_state: bool) -> dict[str, Part]:
     """`inputs` are for every part, or map some parts' names to theirs. The other parts get generated ones."""
     files: dict[str, str] = {}
-    for file in sorted(
-        folder.graphs, key=lambda file: (_role(file).rpartition("/")[2] != "encoder", _role(file))
-    ):
+    for file in sorted(folder.graphs, key=lambda file: (Path(_role(file)).name != "encoder", _role(file))):
         files[file if file.endswith(".onnx") or _role(file) in files else _role(file)] = file
     is_by_part = isinstance(inputs, Mapping) and set(inputs) <= set(files)
     generator, parts = OpenVINOInputs(folder.path), {}

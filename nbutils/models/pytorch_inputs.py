@@ -94,39 +94,28 @@ def _guesses(config: Any) -> dict[str, np.ndarray]:
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     size, ids = getattr(vision, "image_size", None) or 224, np.arange(4, 20)[None]
     shape = (1, getattr(vision, "num_channels", 3), *np.broadcast_to(size, 2))
-    return {
-        "pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32),
-        "input_ids": ids,
-        "decoder_input_ids": ids,
-    }
+    pixels = np.random.default_rng(0).standard_normal(shape, np.float32)
+    return {"pixel_values": pixels, "input_ids": ids, "decoder_input_ids": ids}
 
 
-def transformers_inputs(
-    model: Any, folder: Path, *, guess: bool = False
-) -> tuple[list[dict[str, Any]], InputSource]:
+def transformers_inputs(model: Any, folder: Path, *, guess: bool = False) -> tuple[list[dict], InputSource]:
     """With `guess`, images and tokens for which the folder has no processor or tokenizer are made up."""
     names, generator = argument_names(model), InputGenerator(folder)
     media, origin = generator.media({*names})
-    tokens, start = (
-        generator.tokens if any("input_ids" in n for n in names) else [],
-        getattr(model.config, "decoder_start_token_id", None),
-    )
+    tokens = generator.tokens if any("input_ids" in name for name in names) else []
+    start = getattr(model.config, "decoder_start_token_id", None)
     samples = []
     for rows in [tokens[:1], tokens] if tokens and not media else [tokens[:1]]:
         sample: dict[str, Any] = {**media, "use_cache": False}
         if rows and "input_ids" in names:
             sample |= {name: generator.text(rows)[name] for name in ("input_ids", "attention_mask")}
         if rows and start is not None:
-            sample["decoder_input_ids"] = generator.text([[start, *row] for row in rows], side="right")[
-                "input_ids"
-            ]
+            targets = generator.text([[start, *row] for row in rows], side="right")
+            sample["decoder_input_ids"] = targets["input_ids"]
         samples.append({name: value for name, value in sample.items() if name in names})
     text = TEXT if any("input_ids" in name for name in samples[0]) else ""
-    guessed = (
-        {n: v for n, v in _guesses(model.config).items() if n in names and n not in samples[0]}
-        if guess
-        else {}
-    )
+    guesses = _guesses(model.config) if guess else {}
+    guessed = {name: guesses[name] for name in names if name in guesses and name not in samples[0]}
     samples = [samples[0] | guessed] if guessed else samples
     if not (origin or text or getattr(model, "main_input_name", None) in guessed):
         raise InputError(

@@ -1,9 +1,9 @@
 """Loads a transformers or diffusers model from its folder, and writes its weights back."""
 
 import importlib
-import math
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 from nbutils.errors import InputError, last_line
-from nbutils.models.arguments import describe_arguments
-from nbutils.models.files import USUAL_WEIGHTS, WEIGHTS_KEY, LeftOut
+from nbutils.models.arguments import cast_floats, describe_arguments
+from nbutils.models.files import USUAL_WEIGHTS, LeftOut
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.input_source import InputSource
 from nbutils.models.kinds import TRANSFORMERS, Kind
 from nbutils.models.pytorch_inputs import transformers_inputs
-from nbutils.models.save import write_json
-from nbutils.store.folders import check_safetensors, read_json
+from nbutils.models.save import write_config
+from nbutils.store.folders import read_json
 from nbutils.store.names import Name
-
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from nbutils.store.tensor_files import FLOATS, Tensor, read_header
 
 
 @dataclass(frozen=True)
@@ -33,38 +32,29 @@ class LoadedModel:
     input_source: InputSource
 
 
-def _stored_tensors(files: list[Path]) -> dict[str, tuple[str, int]]:
-    """Each one's dtype and number of elements."""
-    import safetensors  # a plain module needs only torch
-
-    tensors: dict[str, tuple[str, int]] = {}
-    for path in (path for path in files if path.suffix == ".safetensors"):
-        check_safetensors(path)
-        with safetensors.safe_open(path, "numpy") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118, as it is no dict
-            tensors |= {key: (one.get_dtype(), math.prod(one.get_shape())) for key, one in slices.items()}
-    return tensors
+def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
+    return [one for file in files if file.endswith(".safetensors") for one in read_header(folder / file)]
 
 
 def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> Any:
     """By default, a transformers model gets the dtype of its files, which may be wider than its config's."""
     path, is_diffusers = source.download_for_loading(), source.kind is Kind.DIFFUSERS_MODEL
     library = "diffusers" if is_diffusers else "transformers"
-    name = source.config.get("_class_name") or next(
-        iter(source.config.get("architectures") or []), "AutoModel"
-    )
+    [name, *_] = source.config.get("architectures") or [source.config.get("_class_name", "AutoModel")]
     model_class: Any = getattr(importlib.import_module(library), str(name), None)
     if not (name == "AutoModel" or torch.nn.Module in getattr(model_class, "__mro__", ())):
         raise InputError(f"{library} has no model {name}, and remote code is not run: load it yourself")
     source.has_adapter()
-    sizes: Counter[torch.dtype] = Counter()
-    for stored, size in _stored_tensors([path / file for file in source.weights]).values():
-        sizes[_FLOATS.get(stored, torch.float32)] += size
-    options = {"dtype": dtype or max(sizes, key=sizes.__getitem__, default=None), "trust_remote_code": False}
+    sizes: Counter[str] = Counter()
+    for tensor in _stored_tensors(path, source.weights):
+        sizes[FLOATS.get(tensor.dtype, "float32")] += tensor.nbytes
+    dtype = dtype or getattr(torch, max(sizes, key=sizes.__getitem__, default="float32"))
+    options = {
+        "use_safetensors": True,
+        **({} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}),
+    }
     try:
-        model, info = model_class.from_pretrained(
-            path, use_safetensors=True, output_loading_info=True, **({} if is_diffusers else options)
-        )
+        model, info = model_class.from_pretrained(path, output_loading_info=True, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
     if missing := sorted(info["missing_keys"]):
@@ -83,9 +73,7 @@ def load_model(name: Name, *, dtype: torch.dtype | None = None) -> LoadedModel:
     model = load_pretrained(source := open_model(name, "load_model", TRANSFORMERS), dtype)
     [sample, *_], origin = transformers_inputs(model, source.path, guess=True)
     tensors = {key: torch.tensor(value) for key, value in sample.items() if isinstance(value, np.ndarray)}
-    inputs = {
-        key: value.to(model.dtype) if value.is_floating_point() else value for key, value in tensors.items()
-    }
+    inputs = cast_floats(tensors, model.dtype)
     try:
         with torch.no_grad():
             model(**inputs)
@@ -97,9 +85,7 @@ def load_model(name: Name, *, dtype: torch.dtype | None = None) -> LoadedModel:
     return LoadedModel(model, inputs, origin)
 
 
-def write_pretrained(
-    model: Any, folder: Path, source: ModelFolder | None, changes: Mapping[str, Any]
-) -> list[LeftOut]:
+def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, changes: dict) -> list[LeftOut]:
     """Writes the weights, and a config with `changes`. Returns the source's tensors that the model lacks."""
     model.save_pretrained(folder)
     if source is None:
@@ -107,16 +93,17 @@ def write_pretrained(
         head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
-        write_json(folder / "config.json", config | dict(changes))
+        write_config(folder, config | changes)
         return []
     for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used
         if not USUAL_WEIGHTS.fullmatch(path.name):
             path.unlink()
-    write_json(
-        folder / "config.json", {k: v for k, v in source.config.items() if k != WEIGHTS_KEY} | dict(changes)
+    write_config(folder, {**source.config, **changes})
+    prefix, written = (
+        f"{getattr(model, 'base_model_prefix', '')}.",
+        _stored_tensors(folder, os.listdir(folder)),
     )
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    kept = {key.removeprefix(prefix) for key in (*_stored_tensors([*folder.iterdir()]), *model.state_dict())}
-    stored = _stored_tensors([source.path / file for file in source.weights])
+    kept = {key.removeprefix(prefix) for key in (*(tensor.name for tensor in written), *model.state_dict())}
+    stored = [tensor.name for tensor in _stored_tensors(source.path, source.weights)]
     reason = f"tensors that {type(model).__name__} does not load under that name"
     return [LeftOut(key, reason) for key in stored if key.removeprefix(prefix) not in kept]

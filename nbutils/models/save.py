@@ -1,6 +1,5 @@
 """Saves a tool's result with every other file of its source, and loads it again before it gets its name."""
 
-import json
 import math
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -9,32 +8,26 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nbutils.errors import InputError, StorageError, UserError, last_line
-from nbutils.models.files import (
-    COPY_FOLDERS,
-    USUAL_GRAPHS,
-    USUAL_WEIGHTS,
-    WEIGHT_SUFFIXES,
-    LeftOut,
-    list_files,
-)
+from nbutils.models import files as names
+from nbutils.models.files import LeftOut
 from nbutils.models.folder import ModelFolder
 from nbutils.models.kinds import GRAPHS, Kind
 from nbutils.store.cache import MANIFEST
+from nbutils.store.folders import list_files, write_json
 from nbutils.store.writing import atomic_write, atomic_write_folder
 
 _COPY = "another copy of the weights"
 Step = Callable[[Path], object]
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """The new weights have the usual name, so the key for another one goes."""
+    write_json(folder / "config.json", {key: config[key] for key in config if key != names.WEIGHTS_KEY})
 
 
 def check_outside(target: Path, source: ModelFolder) -> None:
     if target.resolve().is_relative_to(source.path):
-        raise InputError(
-            f"the target {target} is inside the source {source.name}; choose a folder outside it"
-        )
+        raise InputError(f"the target {target} is inside the source {source.name}; choose another folder")
 
 
 def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> LeftOut | None:
@@ -44,7 +37,7 @@ def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> L
         if part.startswith("."):  # the target may be a clone with its own, and .env holds secrets
             return LeftOut(name, "hidden")
         if name.endswith("model_cache/") or (
-            name.endswith("/") and not is_graph and COPY_FOLDERS.fullmatch(name[:-1])
+            name.endswith("/") and not is_graph and names.COPY_FOLDERS.fullmatch(name[:-1])
         ):
             return LeftOut(name, _COPY)
     if not (source.listing or (source.path / file).is_file()):
@@ -53,9 +46,9 @@ def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> L
         return LeftOut(f"{path.parts[0]}/", "converted to OpenVINO")
     if file in weights or path.name.startswith("adapter"):
         return None
-    if USUAL_WEIGHTS.fullmatch(file) or (not is_graph and USUAL_GRAPHS.fullmatch(file)):
+    if names.USUAL_WEIGHTS.fullmatch(file) or (not is_graph and names.USUAL_GRAPHS.fullmatch(file)):
         return LeftOut(file, _COPY)
-    if not is_graph and file.endswith(WEIGHT_SUFFIXES):
+    if not is_graph and file.endswith(names.WEIGHT_SUFFIXES):
         ratio = source.size_of(file) / (sum(map(source.size_of, weights)) or 1)
         if any(math.isclose(ratio, same, rel_tol=0.02) for same in (0.5, 1, 2)):  # in this or another dtype
             return LeftOut(file, f"{_COPY}, by its size")
@@ -71,9 +64,7 @@ def files_to_copy(source: ModelFolder, replaced: Collection[str]) -> tuple[list[
     source.download(copies)
     left_out = list(dict.fromkeys(filter(None, reasons.values())))
     if source.listing and source.listing.failure:
-        left_out.append(
-            LeftOut("any file that was never downloaded", source.listing.failure.partition(";")[0])
-        )
+        left_out.append(LeftOut("files that were not downloaded", source.listing.failure.partition(";")[0]))
     return copies, left_out
 
 

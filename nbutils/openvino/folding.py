@@ -48,9 +48,7 @@ def _evaluate(tensor: ov.Output, shapes: Shapes) -> ov.Tensor:
     if kind(node) not in _FOLDABLE or tensor.partial_shape.is_dynamic:
         raise NotConstantError
     outputs = ov.TensorVector([ov.Tensor(tensor.element_type, tensor.shape)])
-    if not node.evaluate(
-        outputs, ov.TensorVector([_evaluate(given, shapes) for given in node.input_values()])
-    ):
+    if not node.evaluate(outputs, ov.TensorVector([_evaluate(x, shapes) for x in node.input_values()])):
         raise NotConstantError
     return outputs[0]
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from nbutils.errors import InputError, InputTypeError
+from nbutils.errors import InputTypeError
+from nbutils.openvino.devices import core
 from nbutils.openvino.folding import Shape, fold, reshaped
 from nbutils.openvino.graph import kind
-from nbutils.openvino.models import ModelSource, read_model
+from nbutils.openvino.models import ModelSource, check_ir_target, read_model
 from nbutils.store.names import Name, as_path
-from nbutils.store.writing import atomic_write, check_new
+from nbutils.store.writing import atomic_write
 from openvino.passes import AnyInput, Manager, Matcher, MatcherPass, WrapType
 
 # Dynamic sizes are tried as large primes, two sets of them, which no wrong Reshape fits by chance.
@@ -71,9 +72,7 @@ class _Chain:
 
 
 def _trial_shape(x: ov.Output, groups: int, channels: int | None, primes: tuple[int, ...]) -> Shape:
-    sizes = [
-        d.get_length() if d.is_static else prime for d, prime in zip(x.partial_shape, primes, strict=False)
-    ]
+    sizes = [d.get_length() if d.is_static else p for d, p in zip(x.partial_shape, primes, strict=False)]
     if x.partial_shape[1].is_dynamic:
         sizes[1] = channels or groups * primes[1]
     return tuple(sizes)
@@ -174,14 +173,12 @@ def fuse_group_norm(model: ModelSource, *, save_to: Name | None = None) -> int:
             "for a file, give save_to='fused.xml'"
         )
     if target := None if save_to is None else as_path(save_to).absolute():
-        if target.suffix != ".xml":
-            raise InputError(f"save_to must end in .xml, but is {target}")
-        check_new(target)
-        check_new(target.with_suffix(".bin"))
+        check_ir_target(target)
     fusion, manager = _GroupNormFusion(), Manager()
     manager.register_pass(fusion)
     manager.run_passes(model := read_model(model))
     if target and fusion.fused:
         with atomic_write(target) as unfinished:
             ov.save_model(model, unfinished, compress_to_fp16=False)
+            core().read_model(unfinished, config={"ENABLE_MMAP": False})  # fails if the write was cut short
     return fusion.fused

@@ -8,10 +8,9 @@ from nbutils.openvino.models import as_numbers
 
 Key = tuple[str, int]
 VARYING = ("Parameter", "ReadValue", "RandomUniform")
-REARRANGING = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert", "Broadcast", "Tile"})
-SELECTING = frozenset(
-    {"Slice", "StridedSlice", "Split", "VariadicSplit", "Gather", "GatherND", "GatherElements"}
-)
+REARRANGING = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Convert", "Broadcast", "Tile"}
+SELECTING = {"Slice", "StridedSlice", "Split", "VariadicSplit", "Gather", "GatherND", "GatherElements"}
+MOVING_VALUES = REARRANGING | SELECTING
 
 
 def key(tensor: ov.Output) -> Key:
@@ -47,9 +46,13 @@ def plain_constant(tensor: ov.Output) -> np.ndarray | None:
     return as_numbers(node.get_tensor_view())
 
 
+def peak_of(values: np.ndarray) -> float:
+    """NaN if there is one among them."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
 def finite_peak(values: np.ndarray) -> float:
-    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
-    return peak if math.isfinite(peak) else finite_peak(values[np.isfinite(values)])
+    return peak if math.isfinite(peak := peak_of(values)) else finite_peak(values[np.isfinite(values)])
 
 
 def scalar(tensor: ov.Output) -> float | None:

@@ -65,9 +65,7 @@ def _compile(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
 
     def run(given: list[np.ndarray]) -> list[np.ndarray]:
         request = compiled.create_infer_request()
-        tensors = [
-            ov.Tensor(np.require(a, requirements=["C", "W"]), shared_memory=bool(a.size)) for a in given
-        ]
+        tensors = [ov.Tensor(np.require(a, None, ["C", "W"]), shared_memory=bool(a.size)) for a in given]
         request.infer(tensors, share_outputs=True)
         results = list(map(as_numbers, request.output_tensors))
         if max(array.nbytes for array in results + given) > _LARGE_TENSOR_BYTES:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from nbutils.errors import InputError, InputTypeError, UnavailableError, last_li
 from nbutils.openvino.devices import core
 from nbutils.store.folders import read_arrays
 from nbutils.store.names import Name, as_path, as_text, where_to_look
+from nbutils.store.writing import check_new
 
 ModelSource: TypeAlias = ov.Model | Name
 Sample = dict[str, np.ndarray]
@@ -53,6 +55,13 @@ def read_model(model: ModelSource) -> ov.Model:
         raise InputError(f"cannot read {path} as a model: {why}") from None
 
 
+def check_ir_target(target: Path) -> None:
+    if target.suffix != ".xml":
+        raise InputError(f"the result is written as OpenVINO IR, so {target} must end in .xml")
+    check_new(target)
+    check_new(target.with_suffix(".bin"))
+
+
 def port_name(port: ov.Output) -> str:
     if port.names:
         return port.any_name
@@ -66,9 +75,7 @@ def read_inputs(model: ov.Model, inputs: Inputs, *, finite: bool = True) -> list
     given: Any = [inputs] if isinstance(inputs, forms) else inputs
     try:
         if not (isinstance(given, Sequence) and given and all(isinstance(each, forms) for each in given)):
-            raise InputError(
-                "inputs must be a dict of arrays by input name, an .npz file, or a list of those"
-            )
+            raise InputError("inputs must be a dict of arrays by input name, an .npz file, or a list of them")
         return [
             (_checked_sample if isinstance(s, Mapping) else _read_sample)(model, s, finite) for s in given
         ]
@@ -88,9 +95,7 @@ def _read_sample(model: ov.Model, file: Any, finite: bool) -> Sample:
 
 
 def expected_inputs(model: ov.Model) -> str:
-    ports = (
-        f"{port_name(port)}: {port.element_type.to_string()}{port.partial_shape}" for port in model.inputs
-    )
+    ports = (f"{port_name(x)}: {x.element_type.to_string()}{x.partial_shape}" for x in model.inputs)
     return f"the model expects {', '.join(ports)}"
 
 

@@ -27,9 +27,7 @@ class DeviceString:
 def normalize_device(device: str) -> str:
     """A device string as OpenVINO spells it: `" auto: gpu"` gives `"AUTO:GPU"`."""
     if not isinstance(device, str):
-        raise InputTypeError(
-            f"device must be a string such as 'AUTO', not {device!r}; for a widget, pass .value"
-        )
+        raise InputTypeError(f"device must be text such as 'AUTO', not {device!r}; for a widget, pass .value")
     text = re.sub(r"\s*([:,.()-])\s*", r"\1", device.strip()).upper().rstrip(":,")
     if not text:
         raise InputError(f"device {device!r} is empty; use one such as 'CPU', 'GPU' or 'AUTO'")

@@ -11,14 +11,11 @@ from typing import Any
 import pandas as pd
 from nbutils.errors import InputError, InputTypeError, UnavailableError
 from nbutils.results.schema import NUMBERS, TEXT, read_row
+from nbutils.store.folders import raise_error
 from nbutils.store.names import Name, as_path, as_text
 
 _FIRST = ("experiment_name", "model_id", "accelerator", "seed", "status")
 _NAMED_FILES = 10
-
-
-def _raise(error: OSError) -> None:
-    raise error
 
 
 def _peft_results(folder: Path) -> list[Path]:
@@ -33,7 +30,7 @@ def _peft_results(folder: Path) -> list[Path]:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, onerror=_raise):
+    for parent, folders, names in os.walk(folder, onerror=raise_error):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         if results := _peft_results(Path(parent)):
             folders[:] = [os.path.relpath(path, parent) for path in results]
@@ -68,9 +65,7 @@ def _files(source: Name) -> list[Path]:
     if not path.is_dir():
         return [path]
     if not (files := list(_files_under(path))):
-        raise InputError(
-            f"there are no .json files in {path.absolute()}; give the folder that holds the results"
-        )
+        raise InputError(f"there are no .json files in {path.absolute()}; give the folder of the results")
     return files
 
 

@@ -14,6 +14,7 @@ from nbutils.pytorch.measuring import Measurement
 from nbutils.report import counted, plain
 from nbutils.results.schema import FORMAT_VERSION, MEMORY, TOTALS, unwrapped
 
+_SYSTEM = ("system", "release", "version", "machine", "processor")
 _PACKAGES = ("accelerator-notebooks", "bitsandbytes", "datasets", "peft", "torch", "transformers")
 
 
@@ -24,9 +25,7 @@ def hardware(device: torch.device) -> str:
 
 def initial_record(run_info: dict[str, Any], accelerator: str) -> dict[str, Any]:
     """Written before a run. It stays on disk if the process is killed, as for lack of memory."""
-    system = {
-        name: getattr(platform, name)() for name in ("system", "release", "version", "machine", "processor")
-    }
+    system = {name: getattr(platform, name)() for name in _SYSTEM}
     return {
         "format_version": FORMAT_VERSION,
         "run_info": {

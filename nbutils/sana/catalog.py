@@ -1,4 +1,4 @@
-"""Which Sana the reader means, where its files are, and the scale factors published for it."""
+"""`find_sana`: resolves a name to a Sana model's files and its published scale factors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

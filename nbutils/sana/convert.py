@@ -14,7 +14,8 @@ from nbutils.sana.files import PARTS
 from nbutils.store import hub
 from nbutils.store.cache import cache_dir, cached
 from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
-from nbutils.store.folders import check_safetensors, read_json
+from nbutils.store.folders import read_json
+from nbutils.store.tensor_files import read_header
 
 _COMPRESSIONS = ("none", "int8", "int4")
 _PIPELINES = ("SanaPipeline", "SanaSprintPipeline")
@@ -73,7 +74,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     folder = source.folder or _download(source, list(source.files))
     for file in source.files:
         if file.endswith(".safetensors"):
-            check_safetensors(folder / file)
+            read_header(folder / file)
         elif file.partition("/")[0] not in PARTS:
             (target / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder / file, target / file)

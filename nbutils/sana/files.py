@@ -1,11 +1,12 @@
 """Picks the files of a diffusers Sana that conversion needs. A repository holds several copies of them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from nbutils.errors import InputError
-from nbutils.models.files import graph_files, indexed_shards
+from nbutils.models.files import graph_files, part_weights
 from nbutils.models.kinds import Kind, classify, refusal
 from nbutils.store.folders import read_json
 
@@ -16,26 +17,8 @@ _REQUIRED = (
     "tokenizer/tokenizer_config.json",
     *(f"{part}/config.json" for part in PARTS),
 )
-_VARIANTS = ("fp16", "bf16", None)  # the unnamed one is often float32, twice the size
-
-
-def weights_of(part: str, files: Iterable[str], folder: Path | None) -> tuple[str | None, list[str]]:
-    """The first variant of a part's weights that is complete, and its files. No files if none is.
-
-    `folder` holds the indexes, if there are any.
-    """
-    files = list(files)
-    stem = f"{part}/(?:diffusion_pytorch_)?model"
-    for variant in _VARIANTS:
-        tag = rf"\.{variant}" if variant else ""
-        if single := [file for file in files if re.fullmatch(rf"{stem}{tag}\.safetensors", file)]:
-            return variant, single
-        index = [file for file in files if re.fullmatch(rf"{stem}\.safetensors\.index{tag}\.json", file)]
-        if index and folder:
-            listed = [f"{part}/{shard}" for shard in indexed_shards(folder / index[0])]
-            if listed and set(listed) <= set(files):
-                return variant, [index[0], *listed]
-    return None, []
+# The unnamed variant is often float32, and twice the size.
+weights_of = partial(part_weights, variants=("fp16", "bf16", None))
 
 
 def select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:

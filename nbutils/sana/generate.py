@@ -171,10 +171,8 @@ class Sana:
             self.devices[name] = [_EMULATED] if isinstance(ran, EmulatedModel) else execution_devices(ran)
         if not all(finite) or np.isnan(pixels).any():
             part = "vae_decoder" if all(finite) else "transformer"
-            message = (
-                f"the {part} returned NaN or infinity on {self.devices[part][0]}, so the picture is corrupted"
-            )
-            warnings.warn(message, OverflowWarning, stacklevel=3)
+            message = f"the {part} returned NaN or infinity on {self.devices[part][0]}"
+            warnings.warn(f"{message}, so the picture is corrupted", OverflowWarning, stacklevel=3)
         return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
 
     def _emulate(self, scale_factors: Mapping[str, float]) -> None:

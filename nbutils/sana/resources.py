@@ -1,4 +1,4 @@
-"""Checks the device, memory and disk that a Sana needs. The constants fit the run in docs/sana.md."""
+"""Checks the device, memory and disk that a Sana needs. The constants fit the run in docs/benchmarks.md."""
 
 import math
 import shutil

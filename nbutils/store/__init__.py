@@ -1,1 +1,1 @@
-"""Where models live: a folder or a hub id, writing whole or not at all, and the cache."""
+"""Storage: paths and hub ids, downloads, file formats, atomic writes and the conversion cache."""

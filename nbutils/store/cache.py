@@ -17,7 +17,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 from nbutils.errors import InputError, NotAFolderError, StorageError
 from nbutils.report import byte_size, text_table
-from nbutils.store.folders import file_sizes
+from nbutils.store.folders import file_sizes, write_json
 from nbutils.store.names import as_path, as_text
 from nbutils.store.writing import atomic_write
 
@@ -61,7 +61,7 @@ def trim_compiled() -> None:
     if not re.fullmatch(r"\d*\.?\d+", limit):
         raise InputError(f"NBUTILS_COMPILED_GB={limit!r}: expected a number of gigabytes, such as 4")
     room, found = float(limit) * 1e9, {}
-    # Left to itself, optimum-intel keeps its compiled models inside the conversion.
+    # By default, optimum-intel keeps its compiled models inside the conversion.
     for file in [*compiled_dir().glob("*"), *cache_dir().glob("nbutils-*/**/model_cache/*")]:
         with suppress(OSError):  # another process is trimming too
             found[file] = file.stat()
@@ -128,8 +128,7 @@ def _build_entry(entry: Path, key: Mapping[str, Any], build: Callable[[Path], No
     with atomic_write(entry, remedy=_REMEDY) as folder:
         _make_folder(folder)
         build(folder)
-        manifest = json.dumps({"key": key, "files": file_sizes(folder)}, indent=1)
-        (folder / MANIFEST).write_text(manifest, encoding="utf-8")
+        write_json(folder / MANIFEST, {"key": key, "files": file_sizes(folder)})
 
 
 def list_entries(match: str = "") -> list[Entry]:

@@ -1,4 +1,4 @@
-"""What every export shares: a process of its own, a progress bar, and the libraries in its cache key."""
+"""Runs an OpenVINO export in a subprocess, and defines the progress bar that long tasks use."""
 
 import errno
 import os

@@ -1,7 +1,8 @@
-"""Lists a folder, and reads JSON, .npz and safetensors files with errors that name the file."""
+"""Lists a folder, and reads JSON and .npz files with errors that name the file."""
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,10 +13,29 @@ from nbutils.errors import InputError
 _MAX_DEPTH = 50
 
 
+def list_files(folder: Path, depth: int | None = None) -> list[str]:
+    """Relative paths, through links too. A hidden or circular folder is listed by its name and a slash.
+
+    Without a `depth`, a folder that cannot be read is an error.
+    """
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=None if depth else raise_error):
+        inside, real = Path(parent).relative_to(folder), Path(parent).resolve()
+        closed = [n for n in folders if n.startswith(".") or real.is_relative_to((real / n).resolve())]
+        found += [(inside / name).as_posix() for name in names]
+        found += [f"{(inside / name).as_posix()}/" for name in closed]
+        folders[:] = [] if len(inside.parts) + 1 == depth else [n for n in folders if n not in closed]
+    return sorted(found)
+
+
+def raise_error(error: OSError) -> None:
+    """For `os.walk`, which would skip a folder that it cannot read."""
+    raise error
+
+
 def file_sizes(folder: Path) -> dict[str, int]:
-    """By relative path. A part of a pipeline may be a link to a folder, which rglob does not enter."""
-    found = {*folder.rglob("*"), *folder.glob("*/*")}
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in found if file.is_file()}
+    paths = {file: folder / file for file in list_files(folder, _MAX_DEPTH)}
+    return {file: path.stat().st_size for file, path in paths.items() if path.is_file()}
 
 
 def revision(folder: Path, files: Iterable[str]) -> str:
@@ -44,6 +64,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
 def read_arrays(path: Path) -> dict[str, Any]:
     """From an .npz file."""
     import numpy as np  # the cache needs no extra
@@ -56,16 +80,3 @@ def read_arrays(path: Path) -> dict[str, Any]:
             return dict(file)
     except Exception as error:  # zipfile, zlib and numpy each raise their own
         raise InputError(f"cannot read {path}: {error}; write it with numpy.savez") from None
-
-
-def check_safetensors(path: Path) -> None:
-    """The library compares the header with the file's size."""
-    import safetensors  # the cache needs no extra
-
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
-    try:
-        safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from None

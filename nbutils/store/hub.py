@@ -1,4 +1,4 @@
-"""Every request to the model hub. Its client alone would wait or retry for minutes on a dead network."""
+"""Lists and downloads files on the Hugging Face Hub, and gives up in seconds when it is unreachable."""
 
 import threading
 from collections.abc import Iterable, Mapping

@@ -34,7 +34,7 @@ def check_new(target: Path) -> None:
 
 
 def check_new_or_empty(folder: Path) -> None:
-    """As `check_new`, but a folder will do that holds nothing, or only hidden files."""
+    """As `check_new`, but it accepts a folder that is empty or has only hidden files."""
     if not folder.is_dir():
         check_new(folder)
     elif any(folder.glob("[!.]*")):
@@ -67,7 +67,7 @@ def atomic_write(
 ) -> Iterator[Path]:
     """Yields a path in a hidden folder. If all goes well, what is made there becomes `target`.
 
-    Files made beside that path come along, and first. `nbytes` is the size, where it is known.
+    Files made beside that path are moved too, before it. `nbytes` is the size, where it is known.
     An error names `shown`, if that is given.
     """
     # A checksum stands for the name, because Windows limits the length of a full path.
@@ -82,10 +82,8 @@ def atomic_write(
         hidden.mkdir()  # not by tempfile, whose private rights Windows would pass on to the result
         yield hidden / target.name
         for path in filter(Path.is_file, hidden.rglob("*")):
-            with suppress(OSError):  # some network drives refuse it
-                path.chmod(
-                    hidden.stat().st_mode & 0o666
-                )  # as the umask says; safetensors makes files private
+            with suppress(OSError):  # safetensors makes files private; some network drives refuse a change
+                path.chmod(hidden.stat().st_mode & 0o666)
             _retry_if_in_use(_sync, path)
         target.parent.mkdir(parents=True, exist_ok=True)
         for path in sorted(hidden.iterdir(), key=lambda path: path.name == target.name):
@@ -104,7 +102,7 @@ def atomic_write(
 
 @contextmanager
 def atomic_write_folder(target: Path, nbytes: int, last: str) -> Iterator[Path]:
-    """Yields a folder to fill. An empty `target` stays itself, since it may be a mount or someone's working
+    """Yields a folder to fill. An empty `target` is kept, since it may be a mount or someone's working
     folder, and receives the file `last` after all the others.
     """
     exists = target.is_dir()

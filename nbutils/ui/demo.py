@@ -84,9 +84,7 @@ class SanaDemo(widgets.VBox):
             request["prompt"] = style.format(request["prompt"].strip())
         self.progress.max, self.progress.value = request["steps"], 0
         self.generate_button.disabled = True
-        self.message.value = (
-            "Generating. A new size is compiled first, and a larger one is scanned for overflow."
-        )
+        self.message.value = "Generating. A new size is first compiled, and checked for overflow."
         try:
             with warnings.catch_warnings(record=True) as caught:  # a handler's warnings go to a hidden log
                 warnings.simplefilter("always", RuntimeWarning)

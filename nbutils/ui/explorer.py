@@ -143,9 +143,7 @@ class Explorer(widgets.VBox):
         if len(groups) > 1:
             notes.append("These runs differ in data set or hardware, so each group is ranked on its own.")
         if len(groups) > _PANELS:
-            notes.append(
-                f"The picture has the first {_PANELS} of {len(groups)} groups: filter to see the others."
-            )
+            notes.append(f"The picture has the first {_PANELS} of {len(groups)} groups: filter for others.")
         if len(left_out):
             notes.append(
                 f"{len(plotted)} of {len(self.runs)} runs are plotted: {len(self.runs) - len(done)} did not "
@@ -166,14 +164,10 @@ class Explorer(widgets.VBox):
             )
             for heading in groups | unplotted
         }
-        html = "".join(
-            f"<p><b>{escape(heading)}</b></p>{html_table(rows)}" for heading, rows in tables.items()
-        )
+        html = "".join(f"<p><b>{escape(title)}</b></p>{html_table(rows)}" for title, rows in tables.items())
         self.table.value = f'<div class="jp-RenderedHTMLCommon">{html}</div>'
         self.message.value, self.export_button.disabled = "<br>".join(map(escape, notes)), self.runs.empty
-        self._text = "\n\n".join(
-            notes + [f"{heading}\n{text_table(rows)}" for heading, rows in tables.items()]
-        )
+        self._text = "\n\n".join(notes + [f"{title}\n{text_table(rows)}" for title, rows in tables.items()])
 
     def _prepare_export(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
         """Builds the table for the CSV: each run, followed by the plotted values of its point."""

@@ -19,9 +19,7 @@ def why_no_openvino_gpu(system: str = sys.platform, root: Path = Path("/")) -> l
     if system == "darwin":
         return ["OpenVINO has no GPU plugin for macOS."]
     if system == "win32":
-        return [
-            "It needs an Intel GPU and Intel's current graphics driver; look for the GPU in Device Manager."
-        ]
+        return ["It needs an Intel GPU and Intel's current graphics driver; look in Device Manager."]
     reasons = []
     nodes = sorted(root.glob("dev/dri/renderD*"))
     if not nodes and not (root / "dev/dxg").exists():  # WSL reaches the GPU through dxg

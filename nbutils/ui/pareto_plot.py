@@ -114,9 +114,7 @@ def _draw_panel(axes: Axes, points: pd.DataFrame, x: Axis, y: Axis) -> None:
         (points[~points.front], _GREY, "s", "beaten" if len(front) else "experiments"),
     ):
         if len(part):
-            axes.errorbar(
-                part.x, part.y, part.y_sd, part.x_sd, "none", color=colour, linewidth=0.8, alpha=0.6
-            )
+            axes.errorbar(part.x, part.y, part.y_sd, part.x_sd, "none", color=colour, lw=0.8, alpha=0.6)
             size = 6 if colour == BLUE else 4
             axes.plot(part.x, part.y, marker, color=colour, markersize=size, zorder=size, label=name)
     axes.plot(best.x, best.y, "o", color=ORANGE, markersize=11, fillstyle="none", zorder=7)

@@ -21,7 +21,7 @@ def plot_peaks(peaks: Sequence[tuple[int, float]], title: str) -> None:
         axes.plot(*np.transpose(within), ".", color=BLUE, label="within range")
     if over:
         axes.plot(*np.transpose(over), "x", color=ORANGE, label="overflows")
-        axes.plot(*over[0], "o", color="black", fillstyle="none", markersize=13, label="first overflow")
+        axes.plot(*over[0], "o", color="black", fillstyle="none", ms=13, label="first overflow")
     axes.axhline(limit, color="black", linestyle="--", linewidth=1, label="float16 ends at 65,504")
     axes.set(xlabel="depth (operations from the input)", ylabel="largest magnitude in the tensor")
     axes.set_yscale("log")
@@ -43,13 +43,9 @@ def plot_errors(errors: Sequence[float], tolerance: float, first: int | None, ti
         if chosen.any():
             axes.plot(np.flatnonzero(chosen), heights[chosen], style, color=colour, label=label)
     if first is not None:
-        axes.plot(
-            first, heights[first], "o", color="black", fillstyle="none", markersize=13, label="first cause"
-        )
+        axes.plot(first, heights[first], "o", color="black", fillstyle="none", ms=13, label="first cause")
     axes.axhline(100 * tolerance, color="black", linestyle="--", linewidth=1, label="tolerance")
-    axes.set(
-        xlabel="operations, in the order that they run", ylabel="error in emulated float16 (%)", yscale="log"
-    )
+    axes.set(xlabel="operations, in running order", ylabel="error in emulated float16 (%)", yscale="log")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title(title, parse_math=False)
@@ -70,9 +66,7 @@ def plot_traffic(lines: Sequence[tuple[str, str, int, int]], title: str) -> None
     axes.set_ylim(max(len(shown), 1) - 0.4, -0.6)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.margins(x=0.15)
-    axes.set_xlabel(
-        "events" + (f" (the busiest {len(shown)} of {len(lines)} lines)" if shown != lines else "")
-    )
+    axes.set_xlabel("events" + (f" (the top {len(shown)} of {len(lines)} lines)" if shown != lines else ""))
     figure.suptitle(title)
     if shown:
         figure.legend(loc="outside right center", frameon=False)

@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers as tf
 from nbutils.__main__ import main
-from nbutils.checkpoint import tensor_files
+from nbutils.store import tensor_files
 
 from tests.checkpoint.models import contents, edit_json, edit_tensors
 from tests.helpers import link_to_folder, python
@@ -217,7 +217,7 @@ def signalled_halfway(source, target, number):
         from nbutils.__main__ import main
         from nbutils.checkpoint import convert
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        convert.write_json = lambda *_: signal.raise_signal({int(number)})
+        convert.write_config = lambda *_: signal.raise_signal({int(number)})
         sys.exit(main(sys.argv[1:]))
     """
     return python("-c", code, "int8", source, target)

@@ -11,9 +11,9 @@ import transformers as tf
 from nbutils.checkpoint import layers, plan, skeleton
 from nbutils.checkpoint.loading_rules import LoadingRules
 from nbutils.checkpoint.source import read_checkpoint
-from nbutils.checkpoint.tensor_files import read_header
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import Kind
+from nbutils.store.tensor_files import read_header
 
 from tests.checkpoint.models import DECODER, IDS, edit_json, edit_tensors, outputs, relative_error, saved
 from tests.helpers import TRANSFORMERS, from_hub, python
@@ -149,7 +149,7 @@ def test_experts_that_cannot_be_stacked_are_refused(tmp_path, target, monkeypatc
 
 
 def test_blocks_leave_no_seam(tmp_path, target, monkeypatch):
-    monkeypatch.setattr("nbutils.checkpoint.tensor_files._BLOCK", 1000)
+    monkeypatch.setattr("nbutils.store.tensor_files._BLOCK", 1000)
     original = saved("odd llama", tmp_path / "source")
     load_and_check(original, nbutils.convert_checkpoint(tmp_path / "source", target))
 

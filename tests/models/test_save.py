@@ -112,7 +112,7 @@ def test_without_the_hub_the_report_says_that_files_may_be_missing(source, tmp_p
         nbutils.fetch_model("some/llama")
         hub.status = 503
         report = nbutils.convert_checkpoint("some/llama", tmp_path / "out")
-    assert "(the hub answered 503): any file that was never downloaded" in str(report)
+    assert "(the hub answered 503): files that were not downloaded" in str(report)
     assert (tmp_path / "out" / "1_Pooling" / "config.json").exists()
 
 

@@ -14,10 +14,10 @@ nbutils.compilations = lambda device: next(counter)
 """
 MISTAKES = {
     "microsoft/resnet-5O": "resnet-5O is not",
-    "sound": "needs input_values",
+    "sound": "takes input_values",
     "empty": "no config",
-    "vae": "Load vae yourself",
-    "grey": "Give grey inputs of your own",
+    "vae": "it is a diffusers model",
+    "short": "short fails on the generated inputs",
 }
 
 
@@ -26,7 +26,7 @@ def save_models(folder):
         "swinv2": transformers.Swinv2Config(image_size=56, **SMALL),  # with no preprocessor config
         "text": transformers.BertConfig(vocab_size=30, **LAYER),
         "sound": transformers.ASTConfig(max_length=32, num_mel_bins=16, **LAYER),
-        "grey": transformers.ViTConfig(image_size=32, num_channels=1, **LAYER),
+        "short": transformers.BertConfig(vocab_size=30, max_position_embeddings=4, **LAYER),
     }.items():
         transformers.AutoModel.from_config(config).save_pretrained(folder / name)
     for name in ("empty", "vae"):
@@ -54,7 +54,7 @@ def try_own_batches(reader):
     for batches, cause in {"[{'token': 0, 'lengths': 0}]": "'tokens'", "[torch.ones(2)]": "Tensor"}.items():
         reader.execute(f"my_batches = {batches}")
         refusal = reader.run("cell-30").refusal
-        assert "dicts of its arguments" in refusal and cause in refusal
+        assert "takes tokens, lengths" in refusal and cause in refusal
 
 
 def try_the_fine_tune_again_with_habanas_count(reader):

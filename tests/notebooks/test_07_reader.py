@@ -73,7 +73,7 @@ def bring_a_model_and_pictures(reader, folder):
             Image.new("RGB", (20, 30), colour).save(folder / "photos" / colour / f"{number}.png")
     for model, pictures, cure in (
         ("facebook/dinov2-smal", "", "not a folder or in a local cache"),
-        ("photos", "", "no valid config.json"),
+        ("photos", "", "no config.json"),
         ("llama", "", "is a llama: give an image classifier"),
         ("'tiny vit'", "fotos", "fotos is not a folder"),
         ("'tiny vit'", "photos/red", "a subfolder of pictures for each"),

@@ -1,8 +1,7 @@
 import warnings
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from nbutils import Device, describe_machine, device_config, device_selector, normalize_device, resolve_device
 
 NO_GPU = ["CPU"]

@@ -4,8 +4,7 @@ import json
 import nbutils
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils.results import schema
 from nbutils.results.load import to_frame
 

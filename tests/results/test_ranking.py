@@ -1,8 +1,7 @@
 import nbutils
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils.results import ranking
 
 

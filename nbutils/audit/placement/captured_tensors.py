@@ -47,9 +47,7 @@ class CapturedTensors(TorchFunctionMode):
             return value
         if _has_cpu_literal(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
             return value
-        self.recorder.note_unseen(
-            "whether a variable that holds the CPU means the device, as the audit took it to"
-        )
+        self.recorder.note_unseen("whether a variable that holds the CPU means the device, as assumed here")
         return DEVICE
 
     def _is_in_the_model(self) -> bool:
@@ -72,7 +70,5 @@ class CapturedTensors(TorchFunctionMode):
                 raise
         for tensor in older.values():
             move_tensor_temporarily(tensor, wrap, self.cleanup)
-        self.recorder.note_unseen(
-            "whether the tensors that run closes over are on the device, as they must be"
-        )
+        self.recorder.note_unseen("whether the tensors that run closes over are on the device, as assumed")
         return func(*args, **kwargs)

@@ -94,13 +94,9 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return type(value)([_mapped(change, item) for item in value]) if type(value) in (list, tuple) else value
 
 
-def _check_host_operands(
-    op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]
-) -> None:
+def _check_operands(op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]) -> None:
     if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
-        raise PlacementError(
-            "a tensor on the host is indexed by one on the device, which accelerators refuse"
-        )
+        raise PlacementError("a tensor on the host is indexed by a device tensor, which accelerators refuse")
     if op.overloadpacket in _TAKE_HOST_TENSORS:
         return
     for tensor in on_host:
@@ -119,7 +115,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
     on_device = len(on_host) < len(tensors)
     written = written_by(op, args, kwargs)
     if on_device and on_host:
-        _check_host_operands(op, on_host, args, written)
+        _check_operands(op, on_host, args, written)
     if kwargs.get("device") is not None:
         on_device = kwargs["device"] == DEVICE
         kwargs = {**kwargs, "device": HOST} if on_device else kwargs

@@ -1,4 +1,4 @@
-"""Runs a model over batches, where it is, and counts what each would make a static compiler compile."""
+"""`audit_shapes`: runs a model over batches, and counts what a static compiler would compile for each."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -21,7 +21,7 @@ def _check(batches: Any, buckets: int) -> None:
             f"batches must yield inputs, as a list or a DataLoader does; got a {type(batches).__name__}"
         )
     if not isinstance(buckets, int) or buckets < 1:
-        raise InputError(f"buckets must be a whole number from 1 up, not {buckets!r}")
+        raise InputError(f"buckets must be an integer from 1 up, not {buckets!r}")
 
 
 def _unseen(call: Call, signatures: Signatures) -> Iterator[str]:
@@ -31,7 +31,7 @@ def _unseen(call: Call, signatures: Signatures) -> Iterator[str]:
     for origin in signatures.lines.values():
         if origin.place and not origin.added:
             yield f"other shapes at {origin.place.short_location}, which other values would give"
-    yield from (f"the inside of {name}" for name in signatures.foreign)
+    yield from (f"the operations inside {name}" for name in signatures.foreign)
 
 
 def _sources(signatures: Signatures, layouts: list[Layout], buckets: int) -> list[Source]:

@@ -1,4 +1,4 @@
-"""Finds which of the inputs' axes vary, and shares the signatures that inputs caused among them."""
+"""Finds which input axes vary between batches, and attributes new signatures to those axes."""
 
 import math
 from collections import Counter
@@ -20,9 +20,9 @@ def layout_of(inputs: Any) -> Layout:
 
 
 def _varying(layouts: list[Layout]) -> Iterator[tuple[str, tuple[int, ...], list[Any], list[int]]]:
-    """An input's name, its axes, their sizes in each batch, and the elements behind each of theirs.
+    """An input's name, its axes, their sizes in each batch, and the number of elements in its other axes.
 
-    The first axis goes alone, as the batch's. No axes means that the rank, the dtype or the presence varies.
+    The batch axis is reported separately. No axes means that the rank, the dtype or the presence varies.
     """
     for name in dict.fromkeys(name for layout in layouts for name in layout):
         forms = [layout.get(name) for layout in layouts]

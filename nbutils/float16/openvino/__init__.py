@@ -1,1 +1,1 @@
-"""float16 in OpenVINO's graphs."""
+"""Emulates, checks and repairs OpenVINO models in float16."""

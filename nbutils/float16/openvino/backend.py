@@ -23,16 +23,17 @@ from nbutils.models.save import check_outside, save_file, save_folder
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import core, resolve_device
 from nbutils.openvino.interpreter import in_float32
-from nbutils.openvino.models import expected_inputs, named_outputs, read_model
+from nbutils.openvino.models import check_ir_target, expected_inputs, named_outputs, read_model
 from nbutils.openvino.strings import family
 from nbutils.report import prefixed
 from nbutils.store.exporting import ProgressBar
-from nbutils.store.writing import check_new
 
 _REPAIR_KEY = ["nbutils", "float16_repair"]  # in a model's runtime info
 
 
 class OpenVINOBackend:
+    """A folder's parts have names, and a single model has the empty name."""
+
     runtime, where = "openvino", "emulated on the CPU"
     method = "An emulation on the CPU of OpenVINO's GPU plugin"
 
@@ -53,18 +54,15 @@ class OpenVINOBackend:
         self.saved_suffix = "" if self.folder else ".xml"
 
     def check(self, part: str) -> Verdict:
-        model, samples, keep_state = (
-            self.parts[part].model,
-            self.parts[part].samples,
-            self.parts[part].keep_state,
-        )
-        verdict = check_model(model, samples, self.options.tolerance, keep_state)
+        one = self.parts[part]
+        verdict = check_model(model := one.model, one.samples, self.options.tolerance, one.keep_state)
         notes = verdict.notes + release_warning()
         if model.has_rt_info(_REPAIR_KEY):
             notes.append(f"A repair {model.get_rt_info(_REPAIR_KEY).astype(str)}.")
         return replace(verdict, notes=notes)
 
     def check_target(self, target: Path | None) -> None:
+        """Refuses, before the long work, a repair that could not be saved or returned."""
         if target is None:
             if len(self.parts) > 1:
                 count = f"{self.source.name} has {len(self.parts)} parts"
@@ -74,17 +72,13 @@ class OpenVINOBackend:
                 raise InputError(f"the repair of a folder is a new folder, which {target} is not")
             check_outside(target, self.folder)
         else:
-            if target.suffix != ".xml":
-                raise InputError(f"the repair is written as OpenVINO IR, so {target} must end in .xml")
+            check_ir_target(target)
             if not target.parent.is_dir():
                 raise UnavailableError(f"there is no folder {target.parent} to write the repair in")
-            check_new(target.with_suffix(".bin"))
 
     def repair(self) -> dict[str, Repair]:
         repairs = {}
-        for name, part in ProgressBar(
-            self.parts.items(), desc="Repairing", unit="part", disable=len(self.parts) == 1
-        ):
+        for name, part in ProgressBar(self.parts.items(), desc="Repairing", disable=len(self.parts) == 1):
             try:
                 repair = repair_model(part.model, part.samples, self.options.tolerance, part.keep_state)
             except RepairError as error:
@@ -102,16 +96,10 @@ class OpenVINOBackend:
         if not repair.changes and (self.folder or not saved):  # it is a copy
             return 0.0
         runs = (in_float32(one, original.samples, original.keep_state) for one in (model, original.model))
-        return max(
-            compare_outputs(*([named_outputs(model, arrays) for arrays in run] for run in runs)).values()
-        )
+        return max(compare_outputs(*([named_outputs(model, one) for one in run] for run in runs)).values())
 
-    def save(
-        self, repairs: Mapping[str, Repair], target: Path, verify: Callable[[Path], None]
-    ) -> list[LeftOut]:
-        changed = {
-            name: self.parts[name] for name, repair in repairs.items() if repair.changes or not self.folder
-        }
+    def save(self, repairs: dict[str, Repair], target: Path, verify: Callable[[Path], None]) -> list[LeftOut]:
+        changed = {name: self.parts[name] for name in repairs if repairs[name].changes or not self.folder}
 
         def write(path: Path) -> None:
             for name, part in changed.items():  # compressing would round what the repair keeps in float32
@@ -121,9 +109,8 @@ class OpenVINOBackend:
         if not self.folder:
             save_file(target, write, verify)
             return []
-        sources = [
-            (self.folder, [f for part in changed.values() for f in self.folder.files_of_graph(part.file)])
-        ]
+        replaced = [file for part in changed.values() for file in self.folder.files_of_graph(part.file)]
+        sources = [(self.folder, replaced)]
         if self.source is not self.folder:  # the export lacks the original's other files
             sources.append((self.source, self.source.weights))
         renamed = [part for part in changed.values() if part.file != part.repaired_file]
@@ -135,14 +122,8 @@ class OpenVINOBackend:
         errors: dict[str, float] = {}
         device, tolerance = str(self.options.device), self.options.tolerance
         for name, part in self.parts.items():
-            found = compare_to_cpu(
-                models[name].model,
-                part.samples,
-                device,
-                settings,
-                tolerance=tolerance,
-                keep_state=part.keep_state,
-            )
+            given = models[name].model, part.samples, device, settings
+            found = compare_to_cpu(*given, tolerance=tolerance, keep_state=part.keep_state)
             errors |= {prefixed(name, output): error for output, error in found.errors.items()}
         return replace(found, errors=errors)
 
@@ -156,13 +137,9 @@ class OpenVINOBackend:
             return report
         families = {family(name) for name in resolve_device(str(self.options.device))}
         if "NPU" in families:
-            return replace(
-                report, diagnosis="An NPU cannot compute in float32, so precision cannot be ruled out."
-            )
+            return replace(report, diagnosis="An NPU has no float32, so precision cannot be ruled out.")
         retry = self._compare(self.parts, dict.fromkeys(families, FLOAT32))
-        diagnosis = (
-            "It is wrong in float32 too, so precision is not the cause: suspect the plugin or the driver."
-        )
+        diagnosis = "It is wrong in float32 too, so suspect the plugin or the driver, not precision."
         if retry.ok:
             missed = ", in a way that the emulation misses" if report.verdict.ok else ""
             diagnosis = (

@@ -1,4 +1,4 @@
-"""Says why one step goes wrong, by running it again without each end of float16's range."""
+"""Finds why one operation is wrong in float16, by running it again without overflow or underflow."""
 
 import math
 from dataclasses import dataclass, replace
@@ -41,13 +41,13 @@ class StepAnalysis:
         return (result.max(initial=0) if may_hold_mask else finite_peak(result)) > half.largest
 
     def _retry(self, arrays: list[np.ndarray], half: Half) -> float:
-        is_float32_node = self.emulator.rounding(self.step) is None
+        in_float32 = self.emulator.rounding(self.step) is None
         try:
-            results = self.emulator.compute(self.step, arrays, None if is_float32_node else half)
+            results = self.emulator.compute(self.step, arrays, None if in_float32 else half)
         except ValueError:
             return math.inf
-        is_stored_as_float16 = is_float32_node and self.step.name in self.emulator.plan.stored_as_float16
-        return self.error(list(map(half, results)) if is_stored_as_float16 else results)
+        is_cast_back = in_float32 and self.step.name in self.emulator.plan.cast_back
+        return self.error(list(map(half, results)) if is_cast_back else results)
 
     def first_cause(self, emulated: list[DeviceTensor], error: float) -> Cause:
         """For a step whose inputs are still good."""
@@ -56,19 +56,16 @@ class StepAnalysis:
 
     def later_cause(self, emulated: list[DeviceTensor | None], tolerance: float) -> Cause | None:
         """A wrong input, given as None, is replaced by the true one: a second fault may hide behind it."""
-        half, arrays = self.emulator.rounding(self.step), []
-        for name, tensor, reference in zip(
-            self.step.inputs or self.step.outputs, emulated, self.inputs, strict=True
-        ):
+        half, arrays, names = self.emulator.rounding(self.step), [], self.step.inputs or self.step.outputs
+        for name, tensor, reference in zip(names, emulated, self.inputs, strict=True):
             if (
                 tensor is None
                 and name not in self.before_softmax
                 and _largest([reference]) > (half or Half()).largest
             ):
                 return None
-            arrays.append(
-                self.emulator.read(self.step, tensor or DeviceTensor(reference, is_constant=True), half)
-            )
+            given = tensor or DeviceTensor(reference, is_constant=True)
+            arrays.append(self.emulator.read(self.step, given, half))
         error = self._retry(arrays, half or Half())
         return self._explain(arrays, error) if error > tolerance else None
 
@@ -107,9 +104,7 @@ class StepAnalysis:
             detail = f"its values reach {size:,.5g}, where float16 moves in steps of {spacing:.2g}"
         elif size > FLOAT16_MAX:
             which, size = ("result", result) if result > FLOAT16_MAX else ("input", given)
-            detail = (
-                f"its {which} reaches {size:{',.0f' if size < 1e12 else '.1e'}}, and float16 ends at 65,504"
-            )
+            detail = f"its {which} reaches {size:{',.0f' if size < 1e12 else '.1e'}}, past float16's 65,504"
         else:
             detail = f"inputs of up to {given:,.5g} overflow inside it"
         return Cause(kind, self.step.name, module_of(self.step.name), self.step.kind, detail)

@@ -1,4 +1,4 @@
-"""Runs float32 and the emulation side by side, and follows each error back to where it starts."""
+"""Checks an OpenVINO model: runs float32 and the float16 emulation together, and traces each error."""
 
 import math
 from collections import Counter
@@ -13,10 +13,10 @@ from nbutils.float16.openvino.emulation import MOVING, DeviceTensor, Emulator
 from nbutils.float16.openvino.fused_ops import PRODUCTS
 from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import NORMS
-from nbutils.float16.openvino.rounding import peak_of
 from nbutils.float16.openvino.tensor_roles import leading_to_softmax
 from nbutils.float16.report import Cause, Verdict, headroom_warning
 from nbutils.models.compare import compare_outputs, require_finite, require_values
+from nbutils.openvino.graph import peak_of
 from nbutils.openvino.interpreter import WITH_BODY, Step
 from nbutils.openvino.models import Sample, named_outputs
 
@@ -107,9 +107,7 @@ class _Checker:
         if error == 0 and references[0].dtype.kind != "f":
             return [_TensorPair(reference, DeviceTensor(reference)) for reference in references]
         if references[0].dtype.kind != "f" and not self.flipped and not any(pair.causes for pair in inputs):
-            self.flipped = replace(
-                analysis.cause("rounding"), detail="a value at a threshold falls on its other side"
-            )
+            self.flipped = replace(analysis.cause("rounding"), detail="a value crosses a threshold")
         self.trace[step.name] = max(self.trace.get(step.name, 0.0), error)
         if step.kind in (*PRODUCTS, "Add") and (half := results[0].rounded) and error <= self.tolerance:
             peak = (
@@ -147,17 +145,13 @@ class _Checker:
         return frozenset([steepest[1]] if is_wrong and steepest[1] else []), steepest
 
 
-def check_model(
-    model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False
-) -> Verdict:
+def check_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool) -> Verdict:
     checker = _Checker(model, tolerance)
-    steps = checker.emulator.interpreter.steps
+    interpreter = checker.emulator.interpreter
     errors: dict[str, float] = {}
     found: dict[tuple[str, str], Cause] = {}
     compared = 0
-    for results in checker.emulator.interpreter.run(
-        samples, checker.apply, checker.wrap, {} if keep_state else None
-    ):
+    for results in interpreter.run(samples, checker.apply, checker.wrap, {} if keep_state else None):
         compared += sum(pair.reference.size for pair in results)
         ours, theirs = ([pair.emulated.values for pair in results], [pair.reference for pair in results])
         require_finite(expected := named_outputs(model, theirs))
@@ -171,14 +165,14 @@ def check_model(
     # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
     if checker.flipped and any(kind == "rounding" for _, kind in found):
         found[checker.flipped.name, "rounding"] = checker.flipped
-    order = {name: index for index, name in enumerate(steps)}
-    opaque = Counter(step.kind for step in steps.values() if step.kind in _OPAQUE)
+    order = {name: index for index, name in enumerate(interpreter.steps)}
+    opaque = Counter(step.kind for step in interpreter.steps.values() if step.kind in _OPAQUE)
     unseen = [f"the operations inside {count} {operation}" for operation, count in opaque.items()]
     factor = checker.emulator.plan.factor
     notes = [f"The scale factor of {factor:g} that the model stores is applied."] if factor != 1 else []
     if not found:
         notes += headroom_warning(*checker.peak)
-    weights = (step.node.get_element_type() for step in steps.values() if step.kind == "Constant")
+    weights = (step.node.get_element_type() for step in interpreter.steps.values() if step.kind == "Constant")
     if any(weight.bitwidth <= 8 and weight != ov.Type.boolean for weight in weights):
         unseen.append("the int8 activations that some GPUs use with compressed weights")
     causes = sorted(found.values(), key=lambda cause: order[cause.name])

@@ -1,4 +1,4 @@
-"""Runs a graph on the CPU as OpenVINO's GPU plugin would run it in float16."""
+"""`emulate_float16`: runs a model on the CPU with the rounding of OpenVINO's GPU plugin in float16."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino import plugin
 from nbutils.float16.openvino.fused_ops import FUSED_OPS, even_in_float32
 from nbutils.float16.openvino.rewrites import reorder
-from nbutils.float16.openvino.rounding import Half, peak_of
-from nbutils.openvino.graph import REARRANGING, SELECTING, private_copy
+from nbutils.float16.openvino.rounding import Half
+from nbutils.openvino.graph import MOVING_VALUES, REARRANGING, peak_of, private_copy
 from nbutils.openvino.interpreter import Interpreter, Step
 from nbutils.openvino.models import ModelSource, read_inputs, read_model
 from openvino.utils.data_helpers import OVDict
 
-MOVING = (REARRANGING | SELECTING | {"Concat", "Select", "Pad"}) - {"Convert"}
+MOVING = (MOVING_VALUES | {"Concat", "Select", "Pad"}) - {"Convert"}
 _HALF = Half()
 _MIN_WEIGHT_SIZE = 2**16  # a constant of this size is a weight, which is unpacked once and then rounded
 
@@ -54,14 +54,14 @@ class Emulator:
             step.kind in REARRANGING or any(x.values.size >= _MIN_WEIGHT_SIZE for x in inputs)
         )
 
-    def read(self, step: Step, emulated: DeviceTensor, half: Half | None) -> np.ndarray:
+    def read(self, step: Step, tensor: DeviceTensor, half: Half | None) -> np.ndarray:
         """The input as this step gets it. The plugin clips a constant, where a cast would overflow."""
-        values = emulated.values
-        if half is None or values.dtype.kind != "f" or emulated.rounded == half:
+        values = tensor.values
+        if half is None or values.dtype.kind != "f" or tensor.rounded == half:
             return values
-        if not emulated.is_constant:
+        if not tensor.is_constant:
             return half(values)
-        if emulated.rounded or (
+        if tensor.rounded or (
             step.kind == "Gather" and values.size >= _MIN_WEIGHT_SIZE
         ):  # its rows are rounded after
             return values
@@ -73,11 +73,7 @@ class Emulator:
         if step.name in self.plan.skipped:
             return arrays[:1]
         if half and step.kind in FUSED_OPS and arrays[0].dtype.kind == "f" and arrays[0].size:
-            return [
-                FUSED_OPS[step.kind](
-                    step, arrays, half, lambda given: self.interpreter.compute(step, given)[0]
-                )
-            ]
+            return [FUSED_OPS[step.kind](step, arrays, half, lambda x: self.interpreter.compute(step, x)[0])]
         results = self.interpreter.compute(step, arrays)
         if half is None and step.kind in ("SoftPlus", "LogSoftmax"):
             return [even_in_float32(step.kind, arrays[0], results[0])]
@@ -94,12 +90,10 @@ class Emulator:
             ]
         half = self.rounding(step)
         if step.name in self.plan.folded:
-            arrays = [
-                self.read(step, emulated, half if emulated.is_constant else None) for emulated in inputs
-            ]
+            arrays = [self.read(step, tensor, half if tensor.is_constant else None) for tensor in inputs]
             return [DeviceTensor(values) for values in self.interpreter.compute(step, arrays)]
-        results = self.compute(step, [self.read(step, emulated, half) for emulated in inputs], half)
-        if half is None and step.name in self.plan.stored_as_float16:
+        results = self.compute(step, [self.read(step, tensor, half) for tensor in inputs], half)
+        if half is None and step.name in self.plan.cast_back:
             return [
                 DeviceTensor(_HALF(x), _HALF) if x.dtype.kind == "f" else DeviceTensor(x) for x in results
             ]
@@ -119,9 +113,7 @@ class EmulatedModel:
             inputs = dict(enumerate(inputs if isinstance(inputs, list | tuple) else [inputs]))
         samples = read_inputs(model, inputs, finite=False)
         [results] = interpreter.run(samples, self._emulator.apply, self._emulator.wrap, self._states)
-        return OVDict(
-            {port: emulated.values.copy() for port, emulated in zip(model.outputs, results, strict=True)}
-        )
+        return OVDict({port: x.values.copy() for port, x in zip(model.outputs, results, strict=True)})
 
     def reset_state(self) -> None:
         self._states.clear()
@@ -132,6 +124,6 @@ class EmulatedModel:
 
 def emulate_float16(model: ModelSource) -> EmulatedModel:
     """A stand-in for the model compiled for a GPU. It prints that it is one."""
-    emulated = EmulatedModel(read_model(model))
-    print(emulated)
-    return emulated
+    tensor = EmulatedModel(read_model(model))
+    print(tensor)
+    return tensor

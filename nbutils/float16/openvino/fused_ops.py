@@ -1,4 +1,4 @@
-"""The operations whose GPU kernels lose more to float16 than the rounding of their result.
+"""Emulates the GPU kernels that round to float16 internally, such as attention, norms and products.
 
 Each function takes a step, its rounded inputs, the rounding, and the operation in float32.
 The sums are those of an Iris Xe. A GPU with matrix units adds in float32, and does better.
@@ -12,19 +12,19 @@ from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.patterns import has_kernel_axes, over_channels
 from nbutils.float16.openvino.plugin import NORMS
 from nbutils.float16.openvino.release import SINCE_2026_5
-from nbutils.float16.openvino.rounding import Half, peak_of
-from nbutils.openvino.graph import key, kind, sources, users
+from nbutils.float16.openvino.rounding import Half
+from nbutils.openvino.graph import key, kind, peak_of, sources, users
 from nbutils.openvino.interpreter import Step
 
 Arrays = list[np.ndarray]
 Exact = Callable[[Arrays], np.ndarray]
 _LARGEST_EXPONENT = math.log(np.finfo(np.float32).max)
-_STALLS_AFTER = 2048  # equal terms, since the next is then less than half a step of the sum
-_TILE = 16  # a linear layer sums this many terms apart, before it adds them to the rest
+_STALLS_AFTER = 2048  # a float16 sum of this many equal terms stops growing
+_TILE = 16  # a linear layer sums this many terms separately, and then adds them to the total
 
 
 def even_in_float32(operation: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
-    """log(1 + exp(x)) and log(softmax(x)) are computed as they stand, so float32's range ends them too."""
+    """log(1 + exp(x)) and log(softmax(x)) are computed naively, so they overflow in float32 too."""
     if operation == "SoftPlus":
         return result if SINCE_2026_5 else np.where(x > _LARGEST_EXPONENT, np.float32(np.inf), result)
     return np.where(result < 2 - _LARGEST_EXPONENT, np.float32(-np.inf), result)
@@ -42,7 +42,7 @@ def _log_softmax(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.nd
 
 
 def _divide(_step: Step, arrays: Arrays, half: Half, _exact: Exact) -> np.ndarray:
-    """Times the inverse, which overflows for a divisor that is too small, and the other way round."""
+    """It multiplies by the reciprocal, which overflows for a tiny divisor and underflows for a large one."""
     inverse = Half(overflows=half.underflows, underflows=half.overflows)
     return half(arrays[0] * inverse(1 / arrays[1]))
 
@@ -52,7 +52,7 @@ def _reduce_l2(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndar
 
 
 def _norm(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
-    """A norm's own kernel stores the inverse deviation in float16. Written out, it stores the squares."""
+    """A norm's own kernel stores the inverse deviation in float16. Decomposed, it stores the squares."""
     attributes, x = step.node.get_attributes(), arrays[0]
     if step.kind == "GroupNormalization":
         x, axes, eps = x.reshape(len(x), attributes["num_groups"], -1), (-1,), attributes["epsilon"]
@@ -124,7 +124,7 @@ def _cumulative_sum(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.
 
 
 def _product(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
-    """A running sum in float16 blurs, overflows on the way to a modest result, and in the end stalls."""
+    """A float16 accumulator loses digits, can overflow in a partial sum, and finally stops growing."""
     first, second, *rest = arrays
     if step.kind == "MatMul":
         axis = -2 if step.node.get_attributes()["transpose_a"] and first.ndim > 1 else -1

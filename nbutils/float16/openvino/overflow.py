@@ -9,7 +9,7 @@ from nbutils.extras import explain_missing_extra
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino.peaks import Scan, scan
 from nbutils.float16.openvino.runtime_info import has_cache, stored_scale_factor
-from nbutils.openvino.graph import kind
+from nbutils.openvino.graph import kind, sources
 from nbutils.openvino.models import Inputs, ModelSource, read_inputs, read_model
 from nbutils.report import Report, Rows
 
@@ -96,9 +96,7 @@ class OverflowReport(Report):
             counts = ", ".join(f"{count} {operation}" for operation, count in self.unseen.items())
             lines.append(f"Not seen: the operations inside {counts}.")
         if self.ok:
-            lines.append(
-                "This is not a verdict: peaks show no underflow or rounding. check_float16 gives one."
-            )
+            lines.append("Peaks show no underflow or rounding: for a verdict, call check_float16.")
         return lines
 
     def _rows(self) -> Rows:
@@ -125,15 +123,11 @@ def report_of(result: Scan) -> OverflowReport:
     tensors = []
     for node in nodes:
         name = node.friendly_name
-        depths[name] = max(
-            (depths[tensor.node.friendly_name] + 1 for tensor in node.input_values()), default=0
-        )
+        depths[name] = max((depths[source.friendly_name] + 1 for source in sources(node)), default=0)
         for index in range(node.get_output_size()):
-            if (name, index) in result.peaks:
+            if (peak := result.peaks.get((name, index))) is not None:
                 label = f"{name}:{index}" if node.get_output_size() > 1 else name
-                tensors.append(
-                    TensorPeak(label, result.peaks[name, index], kind(node), module_of(name), depths[name])
-                )
+                tensors.append(TensorPeak(label, peak, kind(node), module_of(name), depths[name]))
     unseen = Counter(kind(node) for node in nodes if kind(node) in _OPAQUE)
     return OverflowReport(tensors, stored_scale_factor(result.model), has_cache(result.model), dict(unseen))
 

@@ -1,19 +1,11 @@
-"""The spellings that the GPU plugin recognises in a graph."""
+"""Matches the subgraphs that OpenVINO's GPU plugin fuses or keeps in float32, such as decomposed norms."""
 
 from collections.abc import Callable, Iterable
 
 import openvino as ov
 from nbutils.float16.limits import SMALLEST_NORMAL
 from nbutils.float16.openvino.release import SINCE_2026_5
-from nbutils.openvino.graph import (
-    REARRANGING,
-    key,
-    kind,
-    only_user,
-    scalar,
-    sources,
-    users,
-)
+from nbutils.openvino.graph import REARRANGING, key, kind, only_user, scalar, sources, users
 
 
 def reachable(
@@ -38,13 +30,9 @@ def _exponent(node: ov.Node) -> float | None:
         return scalar(node.input_value(1))
     if kind(node) == "Multiply" and key(node.input_value(0)) == key(node.input_value(1)):
         return 2
-    return (
-        0.5
-        if kind(node) == "Sqrt"
-        else -1
-        if kind(node) == "Divide" and scalar(node.input_value(0)) == 1
-        else None
-    )
+    if kind(node) == "Sqrt":
+        return 0.5
+    return -1 if kind(node) == "Divide" and scalar(node.input_value(0)) == 1 else None
 
 
 def _axes(node: ov.Node) -> list[int]:
@@ -68,7 +56,7 @@ def has_kernel_axes(node: ov.Node) -> bool:
 
 
 def lacks_kernel(node: ov.Node) -> bool:
-    """These are written out in smaller operations, which get no mark."""
+    """The plugin decomposes these, and the smaller operations lose the float32 mark."""
     return kind(node) in ("NormalizeL2", "Einsum") or (kind(node) == "MVN" and not has_kernel_axes(node))
 
 
@@ -78,7 +66,7 @@ def epsilon_of(node: ov.Node) -> float | None:
 
 
 def decomposed_norm(square: ov.Node) -> list[ov.Node]:
-    """The nodes of x / sqrt(mean(x²) + eps) in any spelling, from the square on."""
+    """The nodes of x / sqrt(mean(x²) + eps) in any of its forms, starting at the square."""
     mean = only_user(square, "ReduceMean") if _exponent(square) == 2 else None
     with_eps = mean and only_user(mean, "Add")
     root = with_eps and epsilon_of(with_eps) is not None and only_user(with_eps, "Sqrt", "Power")
@@ -98,9 +86,8 @@ def is_layer_norm(norm: list[ov.Node]) -> bool:
     if kind(centred) != "Subtract" or kind(mean := centred.input_value(1).node) != "ReduceMean":
         return False
     divides = kind(norm[-1]) == "Divide" or (kind(norm[-2]) == "Power" and _exponent(norm[-2]) == -1)
-    return (
-        divides and key(mean.input_value(0)) == key(centred.input_value(0)) and _axes(mean) == _axes(norm[1])
-    )
+    is_own_mean = key(mean.input_value(0)) == key(centred.input_value(0))
+    return divides and is_own_mean and _axes(mean) == _axes(norm[1])
 
 
 def fused_from(node: ov.Node) -> list[ov.Node]:

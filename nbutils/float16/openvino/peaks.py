@@ -1,4 +1,4 @@
-"""Measures every tensor's peak, on the CPU in float32."""
+"""Measures the largest magnitude (the peak) of every tensor in an OpenVINO model, in float32."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,6 @@
-"""Which nodes OpenVINO's GPU plugin keeps in float32, scales or skips.
+"""Predicts which nodes OpenVINO's GPU plugin keeps in float32, scales or skips.
 
-Where a protection of the plugin's is uncertain, it is left out.
+When it is uncertain whether the plugin keeps a node in float32, the node counts as float16.
 """
 
 import math
@@ -9,29 +9,11 @@ from dataclasses import dataclass
 
 import openvino as ov
 from nbutils.float16.limits import SMALLEST_NORMAL
-from nbutils.float16.openvino.patterns import (
-    divides_by_epsilon,
-    fused_from,
-    is_float32,
-    lacks_kernel,
-    reachable,
-    rotary_angles,
-)
+from nbutils.float16.openvino import patterns
+from nbutils.float16.openvino.patterns import is_float32, lacks_kernel, reachable
 from nbutils.float16.openvino.runtime_info import has_cache, is_marked, stored_scale_factor
-from nbutils.openvino.graph import (
-    REARRANGING,
-    SELECTING,
-    VARYING,
-    Key,
-    constant_keys,
-    is_float,
-    key,
-    kind,
-    only_user,
-    scalar,
-    sources,
-    users,
-)
+from nbutils.openvino import graph
+from nbutils.openvino.graph import Key, constant_keys, is_float, key, kind, only_user, scalar, sources, users
 
 HELPER = "//"  # in the name of a node that the plugin adds, after that of the node that it serves
 NORMS = ("MVN", "GroupNormalization")
@@ -48,7 +30,7 @@ _PROPAGATING_FLOAT32 = _ELEMENTWISE | {
     *("Squeeze", "Unsqueeze", "Reshape", "Broadcast", "Tile", "Concat", "Slice", "StridedSlice", "Split"),
     *("VariadicSplit", "ReduceSum", "ReduceMean", "MVN", "NormalizeL2"),
 }
-_CARRYING_A_FACTOR = (REARRANGING | SELECTING | {"Relu", "Clamp", "Divide", "ReduceMean"}) - {"Convert"}
+_CARRYING_A_FACTOR = (graph.MOVING_VALUES | {"Relu", "Clamp", "Divide", "ReduceMean"}) - {"Convert"}
 _TAKING_A_SHAPE = ("Reshape", "Broadcast", "Interpolate", "Slice", "StridedSlice", "Tile", "Range")
 
 
@@ -58,7 +40,7 @@ def _is_decomposed_in_float32(node: ov.Node) -> bool:
 
 
 def _sensitive(node: ov.Node) -> list[ov.Node]:
-    """Where the plugin, or the model's own mark, starts a stretch of float32."""
+    """Where the plugin, or the model's own mark, starts a float32 region."""
     keeps_mark = is_marked(node) and not lacks_kernel(node)
     if keeps_mark or kind(node) in ("Range", "RandomUniform"):
         return [node]
@@ -67,14 +49,14 @@ def _sensitive(node: ov.Node) -> list[ov.Node]:
         return [node] if {"ReduceSum", "ReduceMean"} & {*map(kind, after.values())} else []
     if kind(node) == "Multiply" and {"Sin", "Cos"} <= {*map(kind, users(node))}:
         return [node, *sources(node)]
-    return divides_by_epsilon(node)
+    return patterns.divides_by_epsilon(node)
 
 
 def _known_from_sizes(nodes: list[ov.Node], *, fixed: bool) -> set[str]:
     """What depends on nothing but constants and shapes, which may have to be `fixed` ones."""
     known: set[str] = set()
     for node in nodes:
-        derived = kind(node) not in VARYING and all(source.friendly_name in known for source in sources(node))
+        derived = kind(node) not in graph.VARYING and all(one.friendly_name in known for one in sources(node))
         if derived or (kind(node) == "ShapeOf" and (not fixed or node.get_input_partial_shape(0).is_static)):
             known.add(node.friendly_name)
     return known
@@ -87,7 +69,7 @@ def _computing_shapes(nodes: list[ov.Node]) -> set[str]:
 
 
 def _float32_after_product(product: ov.Node, float32: set[str]) -> Iterable[str]:
-    """A layer's kernel takes over the elementwise nodes after it, and runs them in its own precision."""
+    """The plugin fuses the elementwise nodes after a layer into its kernel, in that layer's precision."""
     node = only_user(product, *_ELEMENTWISE)
     while node and (node.friendly_name in float32 or kind(node) == "Add"):
         yield node.friendly_name
@@ -95,22 +77,20 @@ def _float32_after_product(product: ov.Node, float32: set[str]) -> Iterable[str]
 
 
 def _skipped(first: ov.Node, float32: set[str]) -> list[ov.Node]:
-    """A fault of the plugin's: a cast or a CumSum takes over two or more activations, and then runs none."""
+    """A plugin bug: two or more activations are fused into a cast or a CumSum, and then never run."""
     if kind(first) not in (*_ACTIVATIONS, "Swish") or not is_float(first.output(0)):
         return []
-    source, is_float32_node = sources(first)[0], first.friendly_name in float32
-    is_alone = [user.friendly_name in float32 for user in users(source)].count(is_float32_node) == 1
+    source, in_float32 = sources(first)[0], first.friendly_name in float32
+    is_alone = [user.friendly_name in float32 for user in users(source)].count(in_float32) == 1
     if kind(source) in ("Parameter", "Convert"):
         given = source.input_value(0) if kind(source) == "Convert" else source.output(0)
-        casts = not is_float(given) or (
-            kind(source) == "Parameter" and is_float32(source) and not is_float32_node
-        )
+        casts = not is_float(given) or (kind(source) == "Parameter" and is_float32(source) and not in_float32)
     else:
-        casts = is_float32_node != (source.friendly_name in float32)
-    casts = casts and (is_alone or is_float32_node) and first.get_output_partial_shape(0).is_static
+        casts = in_float32 != (source.friendly_name in float32)
+    casts = casts and (is_alone or in_float32) and first.get_output_partial_shape(0).is_static
     chain = [first] if casts or (kind(source) == "CumSum" and is_alone) else []
     while chain and (node := only_user(chain[-1], *_ACTIVATIONS, "Swish")):
-        if (node.friendly_name in float32) != is_float32_node:
+        if (node.friendly_name in float32) != in_float32:
             break
         chain.append(node)
     return chain if chain[1:] else []
@@ -118,14 +98,14 @@ def _skipped(first: ov.Node, float32: set[str]) -> list[ov.Node]:
 
 @dataclass(frozen=True)
 class Plan:
-    """By node name: `float32` nodes compute in float32, but the `stored_as_float16` ones still store float16.
+    """By node name: `float32` nodes compute in float32, but the `cast_back` ones still store float16.
 
     `scaled` nodes work on values divided by `factor` or its square, and `skipped` ones do nothing.
     `folded` nodes are computed while compiling: in float32, but from constants that are already rounded.
     """
 
     float32: set[str]
-    stored_as_float16: set[str]
+    cast_back: set[str]
     folded: set[str]
     skipped: set[str]
     scaled: dict[str, float]
@@ -134,7 +114,7 @@ class Plan:
 
 def plan(model: ov.Model) -> Plan:
     nodes, constants = model.get_ordered_ops(), constant_keys(model)
-    groups = [group for node in nodes if (group := fused_from(node))]
+    groups = [group for node in nodes if (group := patterns.fused_from(node))]
     fused = {node.friendly_name for group in groups for node in group}
 
     def is_open(node: ov.Node) -> bool:  # a fused node loses its mark, and passes none on
@@ -145,19 +125,17 @@ def plan(model: ov.Model) -> Plan:
 
     seeds = filter(is_open, (seed for node in nodes for seed in _sensitive(node)))
     float32 = set(reachable(reachable(seeds, users, propagates).values(), sources, propagates))
-    stored_as_float16 = {
-        node.friendly_name for group in groups for node in (group[-1], group[0].input_value(0).node)
-    }
+    cast_back = {node.friendly_name for group in groups for node in (group[-1], group[0].input_value(0).node)}
     for node in nodes:
         name = node.friendly_name
         if kind(node) == "MatMul" and name not in float32 and key(node.input_value(1)) in constants:
             float32 -= {*_float32_after_product(node, float32)}
-        elif kind(node) == "Cos" and (angles := rotary_angles(node)):
-            stored_as_float16 |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - float32
+        elif kind(node) == "Cos" and (angles := patterns.rotary_angles(node)):
+            cast_back |= {n.friendly_name for n in angles if kind(n) in ("Sin", "Cos")} - float32
             float32 |= {n.friendly_name for n in angles}
         elif name not in float32 and _is_decomposed_in_float32(node):
             float32.add(name)
-            stored_as_float16.add(name)
+            cast_back.add(name)
     float32 |= fused | _computing_shapes(nodes)
     for node in nodes:
         readers = {user.friendly_name for user in users(node) if kind(user) not in ("ShapeOf", "Result")}
@@ -176,7 +154,7 @@ def plan(model: ov.Model) -> Plan:
     varying = (node for node in nodes if node.friendly_name not in folded and node.friendly_name not in fused)
     in_float32 = float32 - fused
     skipped = {node.friendly_name for first in varying for node in _skipped(first, in_float32)}
-    return Plan(float32, stored_as_float16, folded, skipped, scaled, factor)
+    return Plan(float32, cast_back, folded, skipped, scaled, factor)
 
 
 def _is_offset(node: ov.Node, constants: set[Key]) -> bool:
@@ -185,9 +163,7 @@ def _is_offset(node: ov.Node, constants: set[Key]) -> bool:
         node = sources(node)[0]
     added = node.input_values() if kind(node) == "Add" else []
     has_table = any(key(tensor) in constants and scalar(tensor) is None for tensor in added)
-    return has_table and any(
-        kind(tensor.node) == "Reshape" and key(tensor) not in constants for tensor in added
-    )
+    return has_table and any(kind(one.node) == "Reshape" and key(one) not in constants for one in added)
 
 
 def _carried(node: ov.Node, factor: float, scaled: dict[str, float], constants: set[Key]) -> float:

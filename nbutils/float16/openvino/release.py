@@ -1,4 +1,4 @@
-"""Which release of OpenVINO's GPU plugin the emulation follows."""
+"""Detects the installed OpenVINO release, and warns if the emulation was not tested against it."""
 
 import openvino as ov
 

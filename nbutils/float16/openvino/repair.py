@@ -135,16 +135,14 @@ class _Repairer:
             best, names = trial, wider
         if not best.verdict.ok:
             return best
-        best = self.remove_float32_nodes(
-            before, best, [node for name, node in nodes.items() if name in names]
-        )
+        best = self.prune_float32(before, best, [node for name, node in nodes.items() if name in names])
         added = plan(best.model).float32 - plan(before.model).float32
         floats = {name: node for name, node in nodes.items() if is_float(node.output(0))}
         kept = [node for name, node in floats.items() if name in added and kind(node) != "Parameter"]
         change = f"kept {len(kept)} of {len(floats)} nodes in float32 ({_listed(kept)})"
         return Repair(best.model, best.verdict, (*before.changes, change))
 
-    def remove_float32_nodes(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
+    def prune_float32(self, before: Repair, best: Repair, nodes: list[ov.Node]) -> Repair:
         """Tries to do without half of the nodes, then a quarter, and so on. The costly ones go first."""
         allowed = min(self.tolerance, max(self.tolerance / 4, 1.2 * best.verdict.relative_error))
         roles: dict[str, set[str]] = {}  # a node and its counterparts in the other layers go together
@@ -165,9 +163,7 @@ class _Repairer:
         return best
 
 
-def repair_model(
-    model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool = False
-) -> Repair:
+def repair_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool) -> Repair:
     repairer = _Repairer(samples, tolerance, keep_state)
     best = repairer.checked(private_copy(model))
     if not best.verdict.ok and stored_scale_factor(model):

@@ -11,20 +11,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
+from nbutils.float16.openvino.fused_ops import PRODUCTS
 from nbutils.float16.openvino.peaks import Scan
 from nbutils.float16.openvino.runtime_info import keep_in_float32
 from nbutils.float16.openvino.tensor_roles import COMPARING
-from nbutils.openvino.graph import (
-    REARRANGING,
-    SELECTING,
-    Key,
-    finite_peak,
-    is_float,
-    key,
-    kind,
-    plain_constant,
-    scalar,
-)
+from nbutils.openvino import graph
+from nbutils.openvino.graph import Key, finite_peak, is_float, key, kind, plain_constant, scalar
 
 _TARGET_PEAK = 2.0**7  # where a peak is put when it has to come back up
 _SMALLEST_PEAK = 2.0**-4  # below this, a tensor's small values lose digits as subnormals
@@ -33,7 +25,7 @@ _LARGEST_SHIFT = {"up": 15, "down": 24}  # the factor itself has to be a float16
 
 # Operations with f(2ᵉ·x, 2ᵉ·y) = 2ᵉ·f(x, y), and the inputs for which that holds.
 _JOINING: dict[str, Sequence[int] | None] = {
-    **dict.fromkeys(REARRANGING | SELECTING | {"Roll", "DepthToSpace", "SpaceToDepth", "Identity"}, (0,)),
+    **dict.fromkeys(graph.MOVING_VALUES | {"Roll", "DepthToSpace", "SpaceToDepth", "Identity"}, (0,)),
     **dict.fromkeys(("Add", "Subtract", "Maximum", "Minimum"), (0, 1)),
     **dict.fromkeys(("ScatterUpdate", "ScatterNDUpdate"), (0, 2)),
     "Concat": None,  # all of them
@@ -48,15 +40,7 @@ _PASSING: dict[str, Sequence[int] | None] = {
     "ScaledDotProductAttention": (2,),
 }
 _GROWING = ("Add", "Subtract", "ReduceSum", "ReduceL1", "ReduceL2", "CumSum", "PRelu", "Interpolate")
-_PRODUCTS = (
-    "Multiply",
-    "MatMul",
-    "Einsum",
-    "Convolution",
-    "GroupConvolution",
-    "ConvolutionBackpropData",
-    "GroupConvolutionBackpropData",
-)
+_PRODUCTS = (*PRODUCTS, "Multiply", "Einsum", "GroupConvolutionBackpropData")
 _NORMS = {"MVN": "eps", "GroupNormalization": "epsilon", "NormalizeL2": "eps"}
 _SCALE_INVARIANT = ("ShapeOf", "IsNaN", "IsInf", "IsFinite", "Sign", "NonZero")
 
@@ -130,9 +114,7 @@ class _Rescaler:
         node.input(port).replace_source_output(self.copies[key(tensor), shift])
 
     def visit(self, node: ov.Node) -> None:
-        if kind(node) in _SCALE_INVARIANT or all(
-            key(tensor) in self.roles.constants for tensor in node.outputs()
-        ):
+        if kind(node) in _SCALE_INVARIANT or all(key(one) in self.roles.constants for one in node.outputs()):
             return
         ports, exponent = self.apply_rule(node)
         for port in range(node.get_input_size()):
@@ -246,9 +228,7 @@ def _times_power_of_two(tensor: ov.Output, power: int, user: ov.Node) -> ov.Outp
     elif -_LARGEST_SHIFT["down"] <= power <= _LARGEST_SHIFT["up"]:
         scaled = ops.multiply(tensor, ops.constant(2.0**power, tensor.element_type))
     else:
-        raise CannotRescaleError(
-            user, f"needs its input multiplied by 2^{power}, which float16 cannot express"
-        )
+        raise CannotRescaleError(user, f"needs its input multiplied by 2^{power}, which float16 lacks")
     scaled.friendly_name = f"{tensor.node.friendly_name}/times_2^{power}_{tensor.index}"
     return scaled.output(0)
 

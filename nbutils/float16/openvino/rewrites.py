@@ -1,17 +1,11 @@
-"""The GPU plugin's rewrites that change where float16 rounds."""
+"""Applies the GPU plugin's graph optimizations that change where float16 rounding happens."""
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.openvino.patterns import decomposed_norm, epsilon_of, is_layer_norm
 from nbutils.float16.openvino.plugin import HELPER, plan
-from nbutils.openvino.graph import (
-    Key,
-    constant_keys,
-    is_float,
-    key,
-    kind,
-)
+from nbutils.openvino.graph import Key, constant_keys, is_float, key, kind
 
 
 def _with_constant(node: ov.Node, constants: set[Key]) -> tuple[str, ov.Output, ov.Output] | None:

@@ -1,4 +1,4 @@
-"""float16's rounding and the error that it causes, on float32 arrays and at the speed of memory."""
+"""Rounds float32 arrays to float16 precision quickly, and measures the error of intermediate tensors."""
 
 import functools
 import math
@@ -53,17 +53,11 @@ class Half:
         settings = (coarseness, floor, up, 1 / up)
         if not values.size:
             return values
-        rows = (
-            np.ravel(values).astype(np.float32, copy=False).reshape(math.gcd(values.size, 16), -1)
-        )  # for threads
+        flat = np.ravel(values).astype(np.float32, copy=False)
+        rows = flat.reshape(math.gcd(values.size, 16), -1)  # threads share the rows
         given = [rows, *np.array(settings, np.float32)[:, None]]
         request = _rounder().create_infer_request()
         return request.infer(given, share_inputs=True, share_outputs=True)[0].reshape(np.shape(values))
-
-
-def peak_of(values: np.ndarray) -> float:
-    """NaN if there is one among them."""
-    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
 
 
 def _squares(got: np.ndarray, wanted: np.ndarray, may_hold_mask: bool) -> tuple[float, float]:

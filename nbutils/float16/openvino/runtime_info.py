@@ -1,12 +1,10 @@
-"""What a model's runtime info tells the GPU plugin: a scale factor, and nodes to keep in float32."""
+"""Reads and writes an OpenVINO model's runtime info: its scale factor, and the nodes kept in float32."""
 
 import functools
 
 import openvino as ov
 from nbutils.openvino.devices import core
-from nbutils.openvino.graph import (
-    kind,
-)
+from nbutils.openvino.graph import kind
 
 SCALE_FACTOR_KEY = ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"]
 _MARKED_XML = b"""<net name="" version="11"><layers>
@@ -31,25 +29,22 @@ def keep_in_float32(node: ov.Node) -> None:
 
 
 def stored_scale_factor(model: ov.Model) -> float | None:
-    factor = (
-        float(model.get_rt_info(SCALE_FACTOR_KEY).astype(str)) if model.has_rt_info(SCALE_FACTOR_KEY) else 0
-    )
+    factor = model.has_rt_info(SCALE_FACTOR_KEY) and float(model.get_rt_info(SCALE_FACTOR_KEY).astype(str))
     return factor if factor > 0 else None
 
 
 def remove_scale_factor(model: ov.Model) -> None:
     if model.has_rt_info(SCALE_FACTOR_KEY):
         section, factor = SCALE_FACTOR_KEY
-        others = {
-            name: value for name, value in model.get_rt_info(section).astype(dict).items() if name != factor
-        }
+        others = model.get_rt_info(section).astype(dict)
+        del others[factor]
         del model.get_rt_info()[section]
         for name, value in others.items():
             model.set_rt_info(value, [section, name])
 
 
 def has_cache(model: ov.Model) -> bool:
-    """The plugin ignores the stamp of such a language model."""
+    """The plugin ignores the stored scale factor of such a language model."""
     return any(kind(sink.input_value(0).node) == "Concat" for sink in model.get_sinks())
 
 

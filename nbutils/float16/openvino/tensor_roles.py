@@ -1,4 +1,4 @@
-"""Sorts a model's tensors into those whose size matters to float16 and those that only look large."""
+"""Finds the tensors that may exceed float16's range without harm: masks, constants and float32 regions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,21 +7,12 @@ import numpy as np
 import openvino as ov
 from nbutils.float16.openvino.plugin import plan
 from nbutils.models.compare import MASK_FILL
-from nbutils.openvino.graph import (
-    REARRANGING,
-    SELECTING,
-    Key,
-    constant_keys,
-    is_float,
-    key,
-    kind,
-    plain_constant,
-    users,
-)
+from nbutils.openvino import graph
+from nbutils.openvino.graph import Key, constant_keys, is_float, key, kind, plain_constant, users
 from nbutils.openvino.models import Sample, port_name
 
 COMPARING = frozenset({"Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"})
-_CARRY_A_MASK = REARRANGING | SELECTING | {
+_CARRY_A_MASK = graph.MOVING_VALUES | {
     *("Add", "Subtract", "Multiply", "Divide", "Select", "Maximum", "Minimum", "Clamp", "Concat", "Pad"),
     *("ScatterNDUpdate", "ScatterUpdate", "ScatterElementsUpdate", "SliceScatter", "ConvertLike"),
 }  # fmt: skip
@@ -53,7 +44,7 @@ def find_roles(model: ov.Model, samples: list[Sample], peaks: Mapping[Key, float
         for port in model.inputs
         if is_float(port) and any(_fills_a_mask(sample[port_name(port)]) for sample in samples)
     }
-    unrounded = planned.float32 - planned.stored_as_float16
+    unrounded = planned.float32 - planned.cast_back
     protected = {
         key(tensor)
         for node in nodes
@@ -84,9 +75,8 @@ def leading_to_softmax(nodes: list[ov.Node]) -> set[Key]:
         return kind(user) in _END_A_MASK
 
     for node in reversed(nodes):
-        harmless.update(
-            key(t) for t in node.outputs() if is_float(t) and all(map(absorbs, t.get_target_inputs()))
-        )
+        floats = filter(is_float, node.outputs())
+        harmless.update(key(tensor) for tensor in floats if all(map(absorbs, tensor.get_target_inputs())))
     return harmless
 
 

@@ -1,1 +1,1 @@
-"""float16 in PyTorch's modules."""
+"""Checks and repairs PyTorch models in float16."""

@@ -1,4 +1,4 @@
-"""A GPU's 16-bit arithmetic on a CPU, and a model in float16 but for some of its modules."""
+"""`gpu_arithmetic` emulates a GPU's 16-bit kernels on a CPU, and `half_except` casts a model in part."""
 
 import copy
 from collections.abc import Collection
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from nbutils.errors import InputError, InputTypeError
-from nbutils.pytorch.tracing import Tracer
-from nbutils.torch_internals import disable_dynamo, dispatch_modes, pytree
+from nbutils.models.arguments import cast_floats
+from nbutils.pytorch.tracing import Tracer, tensors_in
+from nbutils.torch_internals import disable_dynamo, dispatch_modes
 
 # MPS has a kernel for `linear`, which other devices turn into `mm` or `addmm`.
 MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
@@ -16,11 +17,6 @@ MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "
 _IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-
-
-def cast(values: Any, dtype: torch.dtype) -> Any:
-    """Casts the floating-point tensors in a nest of tuples, lists and dicts."""
-    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 
 
 class Arithmetic(Tracer):
@@ -35,11 +31,11 @@ class Arithmetic(Tracer):
         ):
             return op(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
         if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in HALF_DTYPES and "out" not in kwargs:
-            dtypes = {
-                leaf.dtype for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
-            }
+            dtypes = {tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])}
             if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
-                return cast(op(*cast(args, torch.float32), **cast(kwargs, torch.float32)), args[0].dtype)
+                return cast_floats(
+                    op(*cast_floats(args, torch.float32), **cast_floats(kwargs, torch.float32)), args[0].dtype
+                )
         return op(*args, **kwargs)
 
 
@@ -61,10 +57,9 @@ def copy_of(
     memo = {id(t): t.detach().clone() for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
     for weight in model.parameters():
         if type(weight) is torch.nn.Parameter and weight.is_floating_point():  # one write, not two
-            memo[id(weight)] = torch.nn.Parameter(
-                weight.data.to(dtype=dtype, copy=not share), weight.requires_grad
-            )
-    with torch.no_grad():  # or a scripted module's copy would hang on to the original
+            data = weight.data.to(dtype=dtype, copy=not share)
+            memo[id(weight)] = torch.nn.Parameter(data, weight.requires_grad)
+    with torch.no_grad():  # or a scripted module's copy would refer to the original
         result = copy.deepcopy(model, memo)
     if dtype:  # torch's own, as transformers and diffusers override these to warn
         (torch.nn.Module.half if dtype == torch.float16 else torch.nn.Module.float)(result)
@@ -90,7 +85,7 @@ def half_except(model: torch.nn.Module, names: Collection[str]) -> torch.nn.Modu
     for name in sorted(set(names)):
         if not is_inside(name, set(names) - {name}):
             kept = copy_of(model.get_submodule(name), torch.float32)
-            kept.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
-            kept.register_forward_hook(lambda _, __, output: cast(output, torch.float16))
+            kept.register_forward_pre_hook(lambda _, *x: cast_floats(x, torch.float32), with_kwargs=True)
+            kept.register_forward_hook(lambda _, __, output: cast_floats(output, torch.float16))
             result.set_submodule(name, kept)
     return result

@@ -55,9 +55,7 @@ class PyTorchBackend:
             return verdict
         if self.folder.kind is Kind.SENTENCE_TRANSFORMERS:
             verdict.unseen.append("the sentence-transformers modules after it, such as pooling")
-        from nbutils.models.transformers_internals import (
-            kept_in_float32,  # a plain module needs no transformers
-        )
+        from nbutils.models.transformers_internals import kept_in_float32  # late: a module needs none
 
         if kept := kept_in_float32(self.model):
             verdict.notes.insert(0, f"from_pretrained keeps {listed(kept)} in float32, but .half() does not.")
@@ -70,12 +68,8 @@ class PyTorchBackend:
             raise InputError(f"a PyTorch model is written as a folder, not {target.name}, unless as OpenVINO")
         if target and not hasattr(self.model, "save_pretrained"):
             raise InputError("save_to needs a transformers or diffusers model; save the result's state_dict")
-        if target and getattr(
-            self.model, "peft_config", None
-        ):  # save_pretrained would write only the adapter
-            raise InputError(
-                "the model has a peft adapter; merge that with merge_and_unload, and repair the result"
-            )
+        if target and getattr(self.model, "peft_config", None):  # only the adapter would be saved
+            raise InputError("the model has a peft adapter; merge that into its weights first")
 
     def repair(self) -> dict[str, Repair]:
         """One repair serves all parts, since they share their weights."""
@@ -89,9 +83,7 @@ class PyTorchBackend:
             changes.append(f"scaled {counts} by powers of two: {listed(result.exponents)}")
             notes = notes or [f"Its largest value is now {result.peak:,.0f}; float16 ends at 65,504."]
             if repairer.unreached:
-                notes.append(
-                    f"No sample reaches {listed(repairer.unreached)}: they are unchanged, and unchecked."
-                )
+                notes.append(f"No sample reaches {listed(repairer.unreached)}, so they are unchanged.")
         return {"": Repair(result.model, result.after, tuple(changes), tuple(notes))}
 
     def float32_change(self, part: str, repair: Repair, saved: Path | None) -> float:
@@ -104,9 +96,7 @@ class PyTorchBackend:
         for name, weight in loaded.state_dict().items():  # also those that no sample reaches
             if name not in weights or not torch.equal(weight.float(), weights[name].float()):
                 raise RepairError(f"{name} has another value once from_pretrained has loaded it again")
-        outputs = Runner(copy_of(loaded, torch.float32, share=True), torch.float32).all_outputs(
-            self.repairer.samples
-        )
+        outputs = Runner(torch.nn.Module.float(loaded), torch.float32).all_outputs(self.repairer.samples)
         return max(compare_outputs(outputs, self.repairer.baseline.outputs).values())
 
     def save(self, repairs: dict[str, Repair], target: Path, verify: Callable[[Path], None]) -> list[LeftOut]:

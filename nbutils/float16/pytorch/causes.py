@@ -1,4 +1,4 @@
-"""Finds where a float16 run leaves the float32 one, and which of those faults reach the outputs."""
+"""Finds the operations at which a float16 run diverges from float32, and whose error reaches the outputs."""
 
 import math
 import traceback
@@ -33,11 +33,13 @@ _RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no 
 
 def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
-        # Nearly every step has no mask and no infinity, and the general way is a tenth of a small repair.
+        # Nearly every step has no mask and no infinity, and the general case costs a tenth of a repair.
         gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
         parts = slice(-2), slice(-2, None)
         return math.sqrt(max(gap[part].sum() / (size[part].sum() or 1.0) for part in parts))
-    is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)  # its softmax will tell
+    is_mask = (
+        (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)
+    )  # the softmax after it shows any harm
     ignored = is_mask | ~np.isfinite(theirs)
     ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)
     return max(relative_error(ours[:-2], theirs[:-2]), relative_error(ours[-2:], theirs[-2:]))
@@ -47,10 +49,9 @@ def _source_line(step: Step) -> str:
     """Empty inside one of torch's own layers."""
     for frame in reversed(traceback.extract_stack()):
         if not any(map(Path(frame.filename).is_relative_to, _LIBRARY_FOLDERS)):
-            file = Path(frame.filename)  # a notebook's cell is a file with a number for its name
-            return (
-                f" ({file.name}:{frame.lineno})" if file.suffix == ".py" and not file.stem.isdigit() else ""
-            )
+            file = Path(frame.filename)
+            is_source = file.suffix == ".py" and not file.stem.isdigit()  # a notebook cell's name is a number
+            return f" ({file.name}:{frame.lineno})" if is_source else ""
         if frame.name == "_call_impl":
             break
     return ""
@@ -90,7 +91,7 @@ class Reference(Observer):
 
 
 class CauseFinder(Observer):
-    """A wrong tensor carries its causes on to what is made from it, until that is right again.
+    """A wrong tensor passes its causes to the tensors computed from it, until one is right again.
 
     So an infinity that does no harm, in a mask or under a tanh, is not blamed.
     """

@@ -25,11 +25,9 @@ class Float32Run:
     ran: set[str]
 
 
-def run_in_float32(
-    float32_copy: torch.nn.Module, samples: Sequence[Sample], *observers: Observer
-) -> Float32Run:
+def run_in_float32(copy: torch.nn.Module, samples: Sequence[Sample], *observers: Observer) -> Float32Run:
     reference = Reference()
-    run = Runner(float32_copy, torch.float32, reference, *observers)
+    run = Runner(copy, torch.float32, reference, *observers)
     outputs = run.all_outputs(samples)
     require_values(array.size for arrays in outputs for array in arrays.values())
     for arrays in outputs:
@@ -44,7 +42,7 @@ def _causes_of(failure: SampleError, finder: CauseFinder) -> set[Cause]:
         name = f"{failure.module or ''}/constant"
         finder.trace[name] = math.inf
         return {
-            Cause("overflow", name, failure.module or "", "constant", "a number in its code is past 65,504")
+            Cause("overflow", name, failure.module or "", "constant", "its code has a number past 65,504")
         }
     if finder.latest and not re.search("type|Half", words):
         return finder.latest

@@ -1,4 +1,4 @@
-"""Follows how each tensor of a float32 run would change if weights were divided by powers of two.
+"""Tracks how each tensor's scale depends on the powers of two by which the weights are divided.
 
 A tensor with exponent e is stored divided by 2ᵉ. Each exponent is a sum of multiples of the weights' own.
 """
@@ -16,7 +16,7 @@ from nbutils.pytorch.tracing import nested_tensors
 
 Exponent = tuple[tuple[int, float], ...]  # a weight's index, and its multiple
 UNSCALED: Exponent = ()
-_EPSILON_SHARE = 1e-3  # an epsilon is no weight, so it must stay small beside what it is added to
+_EPSILON_SHARE = 1e-3  # an epsilon cannot be scaled, so it must stay small beside the variance
 
 # Scaling all the operands of one of these scales its result alike.
 _LINEAR = {
@@ -29,6 +29,7 @@ _LINEAR = {
 }
 _LINEAR_FAMILIES = ("upsample_", "_pool", "_pad", "shuffle")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2}
+_PRODUCTS = {*MATRIX_PRODUCTS, "mul", "div", "pow", *_POWERS}
 _ZEROS = {"zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided"}
 _FILLED = {
     *("full", "full_like", "new_full", "scalar_tensor"),
@@ -56,7 +57,7 @@ class Size:
 
 
 class Exponents(Observer):
-    """`weights` holds, for each weight, the tensors that are it."""
+    """`weights` holds, for each weight, the tensors that share its storage."""
 
     def __init__(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
         self.zero: set[Exponent] = set()  # these must come to 0, or the function changes
@@ -151,25 +152,21 @@ class Exponents(Observer):
         self.zero.update(self._known(step.operands))
         return UNSCALED
 
-    def _note_sizes(self, step: Step, tensors: Iterable[torch.Tensor], *, digits_count: bool) -> None:
+    def _note_sizes(self, step: Step, tensors: Iterable[torch.Tensor], *, is_factor: bool) -> None:
         for tensor in tensors:
             size, exponent = self._sizes.get(tensor.untyped_storage()), self._of(tensor)
             if size and exponent and step.operation != "_to_copy":
-                self.sizes.append(
-                    Size(exponent, step.location, size[0], size[1] if digits_count else math.inf)
-                )
+                self.sizes.append(Size(exponent, step.location, size[0], size[1] if is_factor else math.inf))
 
     def step(self, step: Step) -> None:
         name = step.operation
         self.reached.update(self._weights.get(t.untyped_storage(), -1) for t in step.operands)
         self.seen_by[step.module].update(self._known(step.operands))
         # A small addend loses no more than its sum does. A small factor passes its lost digits on.
-        is_product = (
-            name in (*MATRIX_PRODUCTS, "mul", "div", "pow", *_POWERS) or "norm" in name or "dot" in name
-        )
+        is_product = name in _PRODUCTS or "norm" in name or "dot" in name
         factors = step.operands[name.startswith(("add", "badd")) :][:2] if is_product else []
-        self._note_sizes(step, step.operands, digits_count=False)
-        self._note_sizes(step, factors, digits_count=True)
+        self._note_sizes(step, step.operands, is_factor=False)
+        self._note_sizes(step, factors, is_factor=True)
         exponent = self._result(step)
         for result in filter(torch.Tensor.is_floating_point, step.results):
             storage = result.untyped_storage()
@@ -182,7 +179,7 @@ class Exponents(Observer):
                 peak_of(step.subsample),
                 typical_of(step.subsample),
             )
-            self._note_sizes(step, step.results[:1], digits_count=False)
+            self._note_sizes(step, step.results[:1], is_factor=False)
 
     def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
         for module in modules:

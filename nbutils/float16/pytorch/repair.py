@@ -95,14 +95,14 @@ class Repairer:
         return {name for name in wider if not is_inside(name, wider - {name})} or {""}
 
     def _advice(self, failed: Attempt, kept: set[str]) -> str:
-        """Only what has been seen to work."""
+        """Suggests only a set of float32 modules that it has tested."""
         verdict: Verdict | None = failed.after
         for _ in range(_TRIES):
             if "" in (kept := self._widened(kept, verdict)):
                 break
             try:
                 repair = self.attempt(kept, self.unreached)
-            except SampleError:  # its neighbours reach into it
+            except SampleError:  # other modules use its weights directly
                 verdict = None
                 continue
             if repair.works:

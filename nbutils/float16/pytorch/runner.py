@@ -23,7 +23,7 @@ _SUBSAMPLE_SIZE = 256
 
 @lru_cache(256)
 def _subsample_indices(shape: torch.Size, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Scattered, because a regular step would keep to one channel. MPS has no `take` before torch 2.15."""
+    """Random, because a regular stride could hit only one channel. MPS has no `take` before torch 2.15."""
     size = shape.numel()
     chosen = (
         np.arange(size)
@@ -45,12 +45,12 @@ def subsample(tensor: torch.Tensor) -> np.ndarray:
 
 
 def peak_of(values: np.ndarray) -> float:
-    """Of a sketch, without the lowest float32, which fills masks."""
+    """Of a subsample, without the lowest float32, which fills masks."""
     return max((abs(value) for value in values[-2:].tolist() if -1e30 < value < math.inf), default=0.0)
 
 
 def typical_of(values: np.ndarray) -> float:
-    """The median size in a sketch, without zeros."""
+    """The median size in a subsample, without zeros."""
     sizes = np.sort(np.abs(values[values != 0]))
     return float(sizes[sizes.size // 2]) if sizes.size else math.inf
 
@@ -153,9 +153,7 @@ class Runner(Arithmetic):
         site = (self._latest, op.overloadpacket.__name__.removesuffix("_"))
         self._counts[site] += 1
         arguments = dict(zip((a.name for a in schema(op).arguments), args, strict=False)) | kwargs
-        step = Step(
-            (self._number, *site, self._counts[site]), arguments, operands, list(nested_tensors(result))
-        )
+        step = Step((self._number, *site, self._counts[site]), arguments, operands, [*nested_tensors(result)])
         for observer in self.observers:
             observer.step(step)
 

@@ -1,4 +1,4 @@
-"""Chooses the weights' exponents: the least change that brings every tensor into range, and then a margin."""
+"""Solves an integer program for the powers of two that scale the weights into float16's range."""
 
 import copy
 import math
@@ -12,10 +12,10 @@ from nbutils.float16.pytorch.runner import Location
 from scipy import optimize, sparse
 
 # A limit, and the cost of each power of two by which a tensor misses it. Changing a weight costs 1.
-# They are wishes, because some tensors cannot move, and some infinities do no harm.
+# They are soft constraints, because some tensors cannot move, and some infinities do no harm.
 _CEILINGS = ((0.99 * FLOAT16_MAX, 1e6), (SAFE_PEAK, 1e3))
 _FLOORS = ((SMALLEST_NORMAL / 32, 1e4), (SMALLEST_NORMAL, 10.0))
-# A spike that passes a GroupNorm grows with the picture's width: tenfold in SDXL's VAE, from 64 to 1024 px.
+# A spike that passes a GroupNorm grows with the image's width: tenfold in SDXL's VAE, from 64 to 1024 px.
 # So what must shrink anyway goes further, while it stays clear of underflow and of the epsilons.
 _TARGET_PEAK, _TARGET_FLOOR, _CLEAR_OF_EPSILON = 2.0**9, 16 * SMALLEST_NORMAL, 10
 _MAX_EXPONENT = 40  # no tensor moves further than float16's whole range
@@ -38,7 +38,7 @@ def _solve_milp(
     count: int, movable: Collection[int], soft: list[SoftConstraint], hard: list[HardConstraint]
 ) -> list[int] | None:
     soft = soft + [(((weight, 1.0),), sign, 0, 1) for weight in movable for sign in (1, -1)]
-    # Each wish has a column of its own, for how far it is missed.
+    # Each soft constraint has a slack variable, for how far it is missed.
     rows = [
         ([*((weight, sign * multiple) for weight, multiple in exponent), (count + index, 1)], least, math.inf)
         for index, (exponent, sign, least, _) in enumerate(soft)
@@ -93,7 +93,7 @@ def solve(
     if all(least <= 0 for _, _, least, _ in soft):
         return [0] * count
     hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted({*found.zero, *fixed})]
-    # An epsilon that counts already would change the result if its tensor grew, too.
+    # An epsilon that already matters would also change the result if its tensor grew.
     hard += [(e, 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
     return _with_margin(_solve_milp(count, range(count), soft, hard) or [0] * count, found, ranges, hard)
 

@@ -1,4 +1,4 @@
-"""A model's weights, each once however many modules share it, and those that its samples do not reach."""
+"""Lists and scales a model's weights, with tied ones counted once, and finds those that no sample uses."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ def nearest_that_ran(name: str, ran: Collection[str]) -> str | None:
 
 
 class Weights:
-    """What a `state_dict` holds of real numbers, so also a BatchNorm's statistics."""
+    """The floating-point tensors of a `state_dict`, which include a BatchNorm's statistics."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model, self._modules = model, dict(model.named_modules(remove_duplicate=False))
@@ -66,7 +66,7 @@ class Weights:
 
 
 def fixed_around(unreached: dict[str, int], found: Exponents, ran: Collection[str]) -> set[Exponent]:
-    """Code that did not run must meet true values. So all that its module sees keeps its scale."""
+    """Code that did not run must get unscaled values, so its module's tensors keep their scale."""
     levels = {None, *(nearest_that_ran(name, ran) for name in unreached)}
     weights: set[Exponent] = {((index, 1.0),) for index in unreached.values()}
     return weights.union(*(found.seen_by[level] for level in levels))

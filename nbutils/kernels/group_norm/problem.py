@@ -51,9 +51,7 @@ def describe(
         if tensor is not None:
             check_tensor(tensor, name)
             if tensor.shape != (channels,):
-                raise InputError(
-                    f"{name} must have shape [{channels}], one per channel, not {list(tensor.shape)}"
-                )
+                raise InputError(f"{name} must have shape [{channels}], not {list(tensor.shape)}")
             if tensor.device != x.device:
                 raise InputError(f"{name} is on {tensor.device}, but x is on {x.device}")
     if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:

@@ -52,9 +52,7 @@ def load(backend: str, device: torch.device, kernel: str = "int8") -> ModuleType
     if backend not in ("torch", "numba", "triton"):
         raise InputError(f"backend must be 'torch', 'numba', 'triton' or None, not {backend!r}")
     if backend == "numba" and device.type != "cpu":
-        raise InputError(
-            f"backend 'numba' needs a CPU tensor, not one on {device}; backend=None would choose"
-        )
+        raise InputError(f"backend 'numba' needs a CPU tensor, not one on {device}; use backend=None")
     if backend == "triton" and not find_spec("triton"):
         raise MissingExtraError(
             "backend 'triton' needs Triton, which comes with torch's GPU builds for Linux", name="triton"

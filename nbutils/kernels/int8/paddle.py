@@ -32,9 +32,7 @@ def _check_shape(inputs: int, outputs: int, scheme: Scheme) -> None:
     if outputs % 16:
         raise InputError(f"{shape}, but out must be a multiple of 16; pad it, or use quantize")
     if scheme.layout == "sm80" and inputs % TILE:
-        raise InputError(
-            f"{shape}, but the sm80 layout needs in to be a multiple of {TILE}; pad it with zeros"
-        )
+        raise InputError(f"{shape}, but the sm80 layout needs in to be a multiple of {TILE}; pad it")
 
 
 def weight_quantize(

@@ -47,7 +47,6 @@ def quantize(
     `backend` is `"torch"`, `"numba"` or `"triton"`. All give the same bytes; None takes the fastest.
     """
     scheme = Scheme(bits, group_size)
-    values, scale, backend = dispatch.run(
-        dispatch.checked_matrix(weight, "weight", "[out, in]"), scheme, backend
-    )
+    weight = dispatch.checked_matrix(weight, "weight", "[out, in]")
+    values, scale, backend = dispatch.run(weight, scheme, backend)
     return Quantized(values, scale, scheme.bits, scheme.group_size, backend)

@@ -63,9 +63,7 @@ def patch_swin(model: Model) -> Model:
     found = {name or "the layer": (m, c) for name, m in model.named_modules() if (c := _library_class(m))}
     if not found:
         families = ", ".join(name.removesuffix("Layer") for name in _FAMILIES)
-        raise InputError(
-            f"{type(model).__name__} has no Swin layers; the patch covers transformers' {families}"
-        )
+        raise InputError(f"{type(model).__name__} has no Swin layers; the patch covers {families}")
     families_by_layer = {}
     for name, (layer, library_class) in found.items():
         if not isinstance(layer, PatchedLayer):

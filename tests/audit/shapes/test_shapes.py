@@ -7,8 +7,7 @@ import matplotlib.pyplot as plt
 import nbutils
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils.audit.shapes.buckets import ACCEPTABLE_PADDING, propose
 from torch import nn
 from torch.nn import functional as F

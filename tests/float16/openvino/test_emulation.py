@@ -9,8 +9,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils import check_float16
 from nbutils.float16.openvino.rounding import Half
 from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY, keep_in_float32

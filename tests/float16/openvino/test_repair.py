@@ -4,8 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 from nbutils import RepairError, find_overflow, repair_overflow
 from nbutils.float16.openvino.runtime_info import SCALE_FACTOR_KEY
 from nbutils.models.compare import relative_error

@@ -5,8 +5,7 @@ from collections import Counter
 import nbutils
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils import RepairError, check_float16, repair_float16
 from torch import nn
 

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import nbutils
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.nn import functional as F
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -7,8 +7,7 @@ from dataclasses import replace
 import nbutils
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from nbutils.kernels.int8.linear import numba_backend
 from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS
 from torch.utils._python_dispatch import TorchDispatchMode

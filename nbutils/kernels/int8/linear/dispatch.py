@@ -62,9 +62,7 @@ def linear(
         bias = _checked_bias(bias, x, outputs)
     if _needs_torch_ops(x):
         if backend not in (None, "torch"):
-            raise InputError(
-                f"backend {backend!r} cannot be traced or take a subclass; backend=None would choose"
-            )
+            raise InputError(f"backend {backend!r} cannot be traced or take a subclass; use backend=None")
         return reference.linear(x, weight, bias)
     product = _product(backend, device)
     if not outputs or 0 in shape:

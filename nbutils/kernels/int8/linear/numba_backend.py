@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from nbutils.kernels.int8.linear import numba_loops as loops
 from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
@@ -32,9 +33,7 @@ def _with_amx(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, code: 
             some = slice(top, top + height)
             part = Packed(weight.codes[some], weight.scale[some], weight.scheme, weight.inputs)
             _run(loops.to_bfloat16, code, part, block, 0, 0, 1)
-            parts.append(
-                torch.nn.functional.linear(x, block[: part.outputs], None if bias is None else bias[some])
-            )
+            parts.append(F.linear(x, block[: part.outputs], None if bias is None else bias[some]))
     return torch.cat(parts, dim=-1)
 
 

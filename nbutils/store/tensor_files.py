@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 import numpy as np
 from nbutils.errors import InputError
-from nbutils.store.folders import check_safetensors
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 Span = tuple[Path, int, int]  # a file, a start and a count of bytes
@@ -26,9 +25,17 @@ class Tensor:
 
 
 def read_header(path: Path) -> list[Tensor]:
-    """The file's tensors in stored order, once the library has checked the header against the file."""
-    check_safetensors(path)
+    """The file's tensors in stored order. Refuses a file that is damaged."""
+    import safetensors  # a plain module or a single OpenVINO file needs none
+
     with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+        try:
+            safetensors.safe_open(path, "numpy")  # it compares the header with the file's size
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from None
+        file.seek(0)
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)

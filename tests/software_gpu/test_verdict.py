@@ -55,6 +55,10 @@ FUSED_OPS = {
         lambda x: ops.convolution(x, np.ones((2, 1024, 3, 3), np.float32), [1, 1], [0, 0], [0, 0], [1, 1]),
         np.full((1, 1024, 3, 3), 0.5),
     ),
+    "a transposed convolution that stalls": (
+        lambda x: ops.convolution_backprop_data(x, np.ones((1024, 2, 3, 3), np.float32), [1, 1]),
+        np.full((1, 1024, 3, 3), 0.5),
+    ),
     "an inverse": (lambda x: ops.divide(x, ops.abs(x)), [[1e-5, 1]]),
     "merged factors": (
         lambda x: ops.multiply(ops.multiply(x, np.float32(1e3)), np.float32(1e3)),
@@ -87,6 +91,14 @@ def test_a_fault_that_no_tensor_of_the_graph_shows(name):
     model, inputs = graph(build, np.shape(values)), {"x": np.float32(values)}
     assert on_gpu(model, inputs).ok == check_float16(model, inputs).ok == (name in MENDED)
     assert on_gpu(repair_float16(model, inputs), inputs).ok
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("values", [[1, 4096], [4096, 1], [40000, 40000]])
+def test_an_exclusive_running_sum_never_holds_the_whole_sum(values, reverse):
+    model = graph(lambda x: ops.cum_sum(x, np.array(1), exclusive=True, reverse=reverse), (1, 2))
+    inputs = {"x": np.float32([values])}
+    assert on_gpu(model, inputs).relative_error == check_float16(model, inputs).relative_error == 0
 
 
 @pytest.mark.parametrize(("offset", "right"), [(None, False), ((), False), ((16,), True), ((8, 16), True)])

@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 from nbutils.float16.limits import FLOAT16_MAX
 from nbutils.float16.openvino import plugin
-from nbutils.float16.openvino.fused_ops import FUSED_OPS, even_in_float32
+from nbutils.float16.openvino.fused_ops import FUSED_OPS, apply_float32_overflow
 from nbutils.float16.openvino.rewrites import reorder
 from nbutils.float16.openvino.rounding import Half
 from nbutils.openvino.graph import MOVING_VALUES, REARRANGING, peak_of, private_copy
@@ -76,7 +76,7 @@ class Emulator:
             return [FUSED_OPS[step.kind](step, arrays, half, lambda x: self.interpreter.compute(step, x)[0])]
         results = self.interpreter.compute(step, arrays)
         if half is None and step.kind in ("SoftPlus", "LogSoftmax"):
-            return [even_in_float32(step.kind, arrays[0], results[0])]
+            return [apply_float32_overflow(step.kind, arrays[0], results[0])]
         if half is None or (step.kind in MOVING and step.kind != "Gather"):
             return results
         return [half(values) if values.dtype.kind == "f" else values for values in results]

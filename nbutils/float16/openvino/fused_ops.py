@@ -23,7 +23,7 @@ _STALLS_AFTER = 2048  # a float16 sum of this many equal terms stops growing
 _TILE = 16  # a linear layer sums this many terms separately, and then adds them to the total
 
 
-def even_in_float32(operation: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
+def apply_float32_overflow(operation: str, x: np.ndarray, result: np.ndarray) -> np.ndarray:
     """log(1 + exp(x)) and log(softmax(x)) are computed naively, so they overflow in float32 too."""
     if operation == "SoftPlus":
         return result if SINCE_2026_5 else np.where(x > _LARGEST_EXPONENT, np.float32(np.inf), result)
@@ -31,14 +31,16 @@ def even_in_float32(operation: str, x: np.ndarray, result: np.ndarray) -> np.nda
 
 
 def _soft_plus(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
-    return half(even_in_float32(step.kind, arrays[0], exact(arrays)) if half.overflows else exact(arrays))
+    return half(
+        apply_float32_overflow(step.kind, arrays[0], exact(arrays)) if half.overflows else exact(arrays)
+    )
 
 
 def _log_softmax(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
     result = exact(arrays)
-    # The kernel rounds twice, so float16's last two steps may become zero as well.
-    chances = np.where(result < math.log(2.0**-23), np.float32(0), half(np.exp(result)))
-    return half(np.log(chances) if half.underflows else result)
+    # The kernel rounds twice, so the two smallest subnormals may become zero as well.
+    probabilities = np.where(result < math.log(2.0**-23), np.float32(0), half(np.exp(result)))
+    return half(np.log(probabilities) if half.underflows else result)
 
 
 def _divide(_step: Step, arrays: Arrays, half: Half, _exact: Exact) -> np.ndarray:
@@ -119,8 +121,10 @@ def _cumulative_sum(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.
     order = np.flip if attributes["reverse"] else lambda x, _: x
     if not (half.overflows and half.underflows) and peak_of(result := exact(arrays)) > FLOAT16_MAX:
         return half(result)
-    total = order(order(arrays[0], axis).cumsum(axis, np.float16), axis)
-    return half(total - arrays[0] * attributes["exclusive"])
+    total = order(arrays[0], axis).cumsum(axis, np.float16)
+    if attributes["exclusive"]:
+        total = np.delete(np.insert(total, 0, 0, axis), -1, axis)
+    return half(order(total, axis).astype(np.float32))
 
 
 def _product(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
@@ -134,7 +138,10 @@ def _product(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray
         elif all(tensor.partial_shape.is_static for tensor in step.node.input_values()):
             return half(exact(arrays))  # the kernel for fixed shapes adds in float32
     else:
-        axis, terms = 1, math.prod(second.shape[2 if step.kind == "GroupConvolution" else 1 :])
+        shape = second.shape[2 if step.kind == "GroupConvolution" else 1 :]
+        if step.kind == "ConvolutionBackpropData":  # input channels come first, and a stride skips weights
+            shape = (len(second), *np.ceil(np.divide(shape[1:], step.node.get_attributes()["strides"])))
+        axis, terms = 1, int(math.prod(shape))
         additions = terms
     result = exact(arrays)
     may_overflow = 4 * math.sqrt(terms) * peak_of(first) * peak_of(second) > half.largest
@@ -144,10 +151,10 @@ def _product(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray
     squares = exact([np.square(first), np.square(second), *rest])
     head = first.copy()
     np.moveaxis(head, axis, 0)[first.shape[axis] // 2 :] = 0
-    on_the_way = np.maximum(np.sqrt(squares), np.abs(exact([head, second, *rest])))
+    partial_sum = np.maximum(np.sqrt(squares), np.abs(exact([head, second, *rest])))
     limit = _STALLS_AFTER * terms / additions * squares / np.abs(result)
     result = np.where(np.abs(result) > limit, np.copysign(limit, result), result)
-    return half(np.where(on_the_way > half.largest, np.copysign(np.inf, result), result), additions)
+    return half(np.where(partial_sum > half.largest, np.copysign(np.inf, result), result), additions)
 
 
 def _rms(values: np.ndarray) -> float:

@@ -42,7 +42,7 @@ def find_roles(model: ov.Model, samples: list[Sample], peaks: Mapping[Key, float
     mask_inputs = {
         key(port)
         for port in model.inputs
-        if is_float(port) and any(_fills_a_mask(sample[port_name(port)]) for sample in samples)
+        if is_float(port) and any(_has_mask_values(sample[port_name(port)]) for sample in samples)
     }
     unrounded = planned.float32 - planned.cast_back
     protected = {
@@ -58,7 +58,7 @@ def find_roles(model: ov.Model, samples: list[Sample], peaks: Mapping[Key, float
     return Roles(constant_keys(model), _find_masks(nodes, mask_inputs, peaks), protected)
 
 
-def _fills_a_mask(values: np.ndarray | None) -> bool:
+def _has_mask_values(values: np.ndarray | None) -> bool:
     return values is not None and values.min(initial=0) <= MASK_FILL and values.max(initial=0) < -MASK_FILL
 
 
@@ -70,6 +70,8 @@ def leading_to_softmax(nodes: list[ov.Node]) -> set[Key]:
         user = use.get_node()
         if kind(user) == "ScaledDotProductAttention":
             return use.get_index() == 3
+        if kind(user) in ("Subtract", "Divide") and use.get_index() == 1:
+            return False
         if kind(user) in _CARRY_A_MASK:
             return all(key(tensor) in harmless or not is_float(tensor) for tensor in user.outputs())
         return kind(user) in _END_A_MASK
@@ -81,16 +83,19 @@ def leading_to_softmax(nodes: list[ov.Node]) -> set[Key]:
 
 
 def _find_masks(nodes: list[ov.Node], mask_inputs: set[Key], peaks: Mapping[Key, float]) -> set[Key]:
-    """What holds a very negative fill and leads only to a softmax."""
+    """The tensors that hold very negative mask values and lead only to a softmax."""
     harmless = leading_to_softmax(nodes)
     masks = mask_inputs & harmless
     for node in nodes:
         outputs = harmless.intersection(map(key, node.outputs()))
         if outputs and kind(node) in _CARRY_A_MASK:
             inputs = node.input_values()
-            filled = [key(t) in masks or _fills_a_mask(plain_constant(t)) for t in inputs]
+            filled = [key(t) in masks or _has_mask_values(plain_constant(t)) for t in inputs]
             others = [peaks.get(key(t), 0) for t, is_fill in zip(inputs, filled, strict=True) if not is_fill]
-            # A fill is switched on by zeros and ones. Times anything larger, it is a gain.
-            if any(filled) and not (kind(node) in ("Multiply", "Divide") and max(others, default=0) > 1):
+            # A mask value is multiplied by 0 or 1. With a larger factor, it is not a mask.
+            scales = kind(node) == "Multiply" or (
+                kind(node) == "Divide" and plain_constant(inputs[1]) is None
+            )
+            if any(filled) and not (scales and max(others, default=0) > 1):
                 masks |= outputs
     return masks

@@ -76,6 +76,16 @@ def test_a_mask_may_be_an_input():
     assert not find_overflow(model, X | {"mask": np.float32([[0] * 4 + [-3e38] * 4])}).hot
 
 
+@pytest.mark.parametrize(
+    ("apply", "is_harmless"),
+    [(lambda x, mask: ops.divide(ops.add(x, mask), np.float32(8)), True), (ops.subtract, False)],
+)
+def test_a_mask_may_be_scaled_down_but_not_subtracted(apply, is_harmless):
+    x, mask = (ops.parameter([1, 8], np.float32, name=name) for name in ("x", "mask"))
+    model = ov.Model([ops.softmax(apply(x, mask), 1)], [x, mask])
+    assert (not find_overflow(model, X | {"mask": np.float32([[0] * 4 + [-1e9] * 4])}).hot) == is_harmless
+
+
 def test_a_very_negative_constant_is_not_always_a_mask():
     report = find_overflow(graph(lambda x: ops.tanh(times(x, -1e5))), X)
     assert [tensor.operation for tensor in report.hot] == ["Constant", "Multiply"]
@@ -92,7 +102,7 @@ def test_what_only_looks_like_a_mask_or_a_fused_norm(name, operation):
 def test_a_clean_scan_says_that_it_is_no_verdict():
     text = str(find_overflow(*converted("std_pool")))
     assert text.startswith("No overflow")
-    assert "not a verdict" in text
+    assert "for a verdict, call check_float16" in text
     assert "check_float16" in text
 
 

@@ -1,4 +1,4 @@
-"""Moves the caller's model to a device temporarily, and restores its state afterwards.
+"""Moves a model's tensors in place, and registers callbacks that restore its whole state.
 
 A plain deep copy would double the weights' memory, and would fail on modules that hold a lock or a
 closure. So each module keeps its identity, and so does each weight, dict or list in it, because an

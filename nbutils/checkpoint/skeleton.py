@@ -1,4 +1,4 @@
-"""Finds the linear layers of any architecture, by building the model without weights on the meta device."""
+"""Decides which tensors of a transformers model can be quantized, using a copy without weights."""
 
 import json
 import re
@@ -54,7 +54,7 @@ def build(config: Any) -> Any:
 
 
 def configs(config: Any, at: ConfigPath = ()) -> Iterator[tuple[ConfigPath, Any]]:
-    """The config itself, and then those of its towers."""
+    """The config itself, and then its nested sub-configs."""
     yield at, config
     for key, part in vars(config).items():
         if isinstance(part, transformers.PreTrainedConfig):
@@ -83,7 +83,7 @@ def _token_tables(model: Any) -> set[Any]:
     return {module.weight for module in found}
 
 
-def _why_not(module: Any, name: str, is_head: bool, is_shared: bool) -> str | None:
+def _skip_reason(module: Any, name: str, is_head: bool, is_shared: bool) -> str | None:
     if isinstance(module, torch.nn.Embedding):
         return EMBEDDING
     if isinstance(module, Conv1D):
@@ -142,10 +142,10 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
         else:
             owner = name.rpartition(".")[0]
             module = modules[owner]
-            reason = _why_not(module, name, module in heads, name in tied or uses[id(state[name])] > 1)
+            reason = _skip_reason(module, name, module in heads, name in tied or uses[id(state[name])] > 1)
             misses = any(rename(f"{stored}_{part}") != f"{name}_{part}" for part in PARTS)
             if not reason and (misses or "weight" in owner):  # newer releases look for that word anywhere
-                reason = "transformers renames it by a rule that would miss its scale"
+                reason = "transformers would rename the weight but not its scale"
             if reason and state[name] in tokens:
                 tables[tensor.name] = owner.removeprefix(f"{prefix}.")
             elif not reason:

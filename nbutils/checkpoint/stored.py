@@ -38,7 +38,7 @@ def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> Stored
 
 
 def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, StoredLayer | Tensor]:
-    """Under the names that the original had."""
+    """Layers and tensors, by their original names."""
     tensors, source = {tensor.name: tensor for tensor in checkpoint.tensors}, checkpoint.folder.name
     layers: dict[str, StoredLayer] = {}
     for tensor in checkpoint.tensors:

@@ -58,7 +58,7 @@ def _open(model: Any, runtime: str) -> tuple[Any, bool]:
 
 
 def open_backend(model: Any, inputs: Any, options: Options) -> Backend:
-    """`"auto"` takes a model as what it is stored as, unless it is a pipeline or the device is OpenVINO's."""
+    """`"auto"` follows the model's format. A pipeline, or one of OpenVINO's devices, means OpenVINO."""
     is_openvino_device = options.device and not _TORCH_DEVICE.fullmatch(options.device)
     source, is_pytorch = _open(
         model, "openvino" if options.runtime == "auto" and is_openvino_device else options.runtime

@@ -1,4 +1,4 @@
-"""Checks that a PyTorch model can be called with the given arguments, and finds the tensors among them."""
+"""Helps to call a PyTorch model: explains wrong arguments, and casts or flattens nested values."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ def describe_arguments(model: Any) -> str:
 
 
 def call_with_keywords(model: Any, keywords: Mapping[str, Any]) -> Any:
-    """Names the model's arguments if it fails and was given a name that it lacks, or too few."""
+    """Calls the model. If a keyword is unknown or missing, the error lists the valid ones."""
     try:
         return model(**keywords)
     except (TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Sorts a model's files by their names: its weights, its graphs, and other copies of the weights."""
+"""Finds a model's safetensors weights and its graph files, and checks that no shard is missing."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -38,7 +38,7 @@ def describe_left_out(left_out: Sequence[LeftOut]) -> list[str]:
 
 
 def _indexed_shards(index: Path) -> list[str]:
-    """Shards follow no one pattern of names. An index that lists a pickle gives none."""
+    """Shards follow no one pattern of names. Empty if any shard is not safetensors."""
     weight_map = read_json(index).get("weight_map") if index.is_file() else None
     shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
     return shards if all(shard.endswith(".safetensors") for shard in shards) else []
@@ -62,7 +62,7 @@ def part_weights(
 
 def _unindexed_weights(name: str, files: Collection[str]) -> list[str]:
     own = [file for file in files if "/" not in file and not file.startswith((".", "adapter"))]
-    found = [file for file in own if file.endswith(".safetensors")]
+    found = sorted(file for file in own if file.endswith(".safetensors"))
     if not found and (pickles := [file for file in own if file.endswith(PICKLES)]):
         raise InputError(
             f"{name} has only pickled weights ({pickles[0]}), which can run code and are never read; if you "
@@ -70,9 +70,9 @@ def _unindexed_weights(name: str, files: Collection[str]) -> list[str]:
         )
     if not found:
         raise InputError(f"{name} has no safetensors weights")
-    if numbered := re.fullmatch(r"(.+)-\d{5}-of-(\d{5})\.safetensors", found[0]):
-        stem, count = numbered.groups()
-        return [f"{stem}-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)]
+    if numbered := re.fullmatch(r"(.+)-(\d{5})-of-(\d{5})\.safetensors", found[0]):
+        stem, first, last = numbered.groups()  # gpt-oss counts from zero
+        return [f"{stem}-{n:05}-of-{last}.safetensors" for n in range(min(int(first), 1), int(last) + 1)]
     if len(found) > 1:
         raise InputError(f"{name} has {', '.join(found)}, and no index to say which make up the model")
     return found

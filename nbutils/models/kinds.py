@@ -22,18 +22,18 @@ class Kind(Enum):
     OPENVINO = "an OpenVINO model"
     ONNX = "an ONNX model"
     TIMM = "a timm model"
-    QUANTIZED = "already quantized, says its config.json"
-    QUANTIZED_OTHERWISE = "already quantized by another tool, says its config.json"
-    OTHER_LIBRARY = "neither a transformers nor a diffusers model, says its config.json"
+    QUANTIZED = "already quantized (see its config.json)"
+    QUANTIZED_OTHER_FORMAT = "already quantized by another tool (see its config.json)"
+    OTHER_LIBRARY = "neither a transformers nor a diffusers model (see its config.json)"
     NO_MODEL = "a folder with no config.json, and no .xml or .onnx model"
 
 
 TRANSFORMERS = (Kind.TRANSFORMERS, Kind.SENTENCE_TRANSFORMERS)
-QUANTIZED = (Kind.QUANTIZED, Kind.QUANTIZED_OTHERWISE)
+QUANTIZED = (Kind.QUANTIZED, Kind.QUANTIZED_OTHER_FORMAT)
 GRAPHS = (Kind.OPENVINO, Kind.ONNX)
 EXPORTABLE = (*TRANSFORMERS, *QUANTIZED, Kind.DIFFUSERS_PIPELINE)
 
-_CHECK_AS = 'check_float16 and `nbutils check` take it, with runtime="{}"'
+_CHECK_AS = 'use check_float16 or `nbutils check`, with runtime="{}"'
 _GIVE_MODULE = "load it with {}, and give the module to check_float16 or to an audit"
 _ADVICE = {
     **dict.fromkeys(TRANSFORMERS, "`nbutils check` and `nbutils int8` take it"),
@@ -43,7 +43,7 @@ _ADVICE = {
     **dict.fromkeys(GRAPHS, _CHECK_AS.format("openvino")),
     Kind.TIMM: _GIVE_MODULE.format("timm.create_model"),
     Kind.QUANTIZED: "load it with nbutils.load_quantized, or give the original",
-    Kind.QUANTIZED_OTHERWISE: "load it with transformers, or give the original",
+    Kind.QUANTIZED_OTHER_FORMAT: "load it with transformers, or give the original",
     Kind.OTHER_LIBRARY: _GIVE_MODULE.format("its own library"),
     Kind.NO_MODEL: "give a folder from save_pretrained",
 }
@@ -75,7 +75,7 @@ def _pytorch_kind(files: Collection[str], config: Mapping[str, Any]) -> Kind:
     if is_quantized_config(config):
         settings = config.get("quantization_config")
         is_ours = isinstance(settings, dict) and settings.get("quant_method") == "compressed-tensors"
-        return Kind.QUANTIZED if is_ours else Kind.QUANTIZED_OTHERWISE
+        return Kind.QUANTIZED if is_ours else Kind.QUANTIZED_OTHER_FORMAT
     if "_class_name" in config:
         return Kind.DIFFUSERS_MODEL
     if "model_type" in config or "architectures" in config:

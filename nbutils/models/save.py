@@ -1,4 +1,4 @@
-"""Saves a tool's result with every other file of its source, and loads it again before it gets its name."""
+"""Saves a model atomically, copies its source's supporting files, and checks that it loads."""
 
 import math
 import shutil
@@ -21,7 +21,7 @@ Step = Callable[[Path], object]
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
-    """The new weights have the usual name, so the key for another one goes."""
+    """The new weights have the usual name, so `transformers_weights` is dropped."""
     write_json(folder / "config.json", {key: config[key] for key in config if key != names.WEIGHTS_KEY})
 
 
@@ -56,7 +56,7 @@ def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> L
 
 
 def files_to_copy(source: ModelFolder, replaced: Collection[str]) -> tuple[list[str], list[LeftOut]]:
-    """Downloads them too. Also returns what is left out, apart from the `replaced` files."""
+    """Downloads the files to copy. Also returns what is left out, apart from the `replaced` files."""
     source.download(weights := source.weights)
     files = source.files if source.listing else list_files(source.path)
     reasons = {f: _why_left_out(source, f, weights) for f in files if f not in replaced and f != MANIFEST}

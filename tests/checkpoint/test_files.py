@@ -86,6 +86,15 @@ def test_a_stray_single_file_beside_shards(sharded, llama, tmp_path, refuses, mo
     refuses(sharded, conflict)
 
 
+def test_shards_without_an_index_may_count_from_zero(sharded, tmp_path):
+    expected = nbutils.convert_checkpoint(sharded, tmp_path / "indexed").errors
+    (sharded / INDEX).unlink()
+    shards = sorted(sharded.glob("*.safetensors"))
+    for number, shard in enumerate(shards):
+        shard.rename(sharded / f"model-{number:05}-of-{len(shards) - 1:05}.safetensors")
+    assert nbutils.convert_checkpoint(sharded, tmp_path / "from zero").errors == expected
+
+
 def test_an_index_and_a_single_file_that_do_not_conflict(sharded, llama, tmp_path):
     expected = nbutils.convert_checkpoint(llama, tmp_path / "plain").errors
     shutil.copy(sharded / INDEX, llama)  # left over, without its shards
@@ -116,7 +125,7 @@ def test_bad_config(llama, refuses):
 
 def test_already_quantized(llama, tmp_path, refuses):
     once = nbutils.convert_checkpoint(llama, tmp_path / "once").target
-    refuses(once, "already quantized, says its config.json")
+    refuses(once, "is already quantized")
     shutil.copy(llama / "config.json", once)
     refuses(once, r"already quantized \(model.layers")
     edit_tensors(llama, lambda tensors: tensors.update({LAYER: tensors[LAYER].to(torch.float8_e4m3fn)}))

@@ -114,7 +114,7 @@ def test_whisper(tokenizer, tmp_path):
         repair_float16(folder)
     with pytest.raises(ValueError, match="parts encoder, decoder: give inputs by part"):
         check_float16(folder, {"input_features": np.zeros((1, 80, 3000))})
-    with pytest.raises(ValueError, match="new folder outside it"):
+    with pytest.raises(ValueError, match="is inside the source"):
         repair_float16(folder, save_to=folder / "inside")
 
 

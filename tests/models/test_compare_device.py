@@ -36,7 +36,7 @@ def test_the_cpu_in_float32_equals_itself(inputs):
 
 
 def test_the_worst_output_decides_and_names_stay_text():
-    report = Comparison("GPU", ["GPU.0"], {"fine": 0.01, "<b>": math.inf}, tolerance=math.inf)
+    report = Comparison({"fine": 0.01, "<b>": math.inf}, math.inf, "GPU", ["GPU.0"])
     assert not report.ok
     assert "DIFFERS" in str(report)
     assert "&lt;b&gt;" in report._repr_html_()

@@ -26,4 +26,4 @@ def test_sana_fails_in_the_emulation_and_mistakes_are_explained(tmp_path):
         assert "No model was found" in reader.run("convert").refusal
         reader.pick("other_model", f' "{tmp_path}" ')
         answer = reader.run("picks")
-        assert "other_model replaces the model" in answer.text and "is not a Sana" in answer.refusal
+        assert "other_model replaces the model" in answer.text and "ends in _diffusers" in answer.refusal

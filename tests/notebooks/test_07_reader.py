@@ -6,6 +6,7 @@ import nbformat
 import transformers
 from PIL import Image
 
+from tests.checkpoint.models import saved
 from tests.notebooks.reader import Reader
 from tests.results.samples import peft_checkout
 from tools.commands import find_notebooks
@@ -66,7 +67,7 @@ def bring_a_model_and_pictures(reader, folder):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
     transformers.ViTModel(config).half().save_pretrained(folder / "tiny vit")
-    transformers.LlamaConfig().save_pretrained(folder / "llama")
+    saved("llama", folder / "llama")
     for colour, count in (("red", 10), ("blue", 9)):
         (folder / "photos" / colour).mkdir(parents=True)
         for number in range(count):

@@ -1,4 +1,4 @@
-"""Moves the tensors that `run` captures to the stand-in device, along with the model.
+"""Treats the `device` variables and the tensors that `run` captures as being on the stand-in device.
 
 Without an accelerator, a script's `device` variable is the CPU, and its tensors are on the CPU. Outside the
 model, the audit treats both as if they were on the accelerator, and reports each line where it did so.
@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
+from itertools import accumulate
 from types import CodeType
 from typing import Any
 
@@ -27,11 +28,12 @@ _GET_DEVICE = torch.Tensor.device.__get__
 
 
 @cache
-def _has_cpu_literal(code: CodeType, line: int, offset: int) -> bool:
-    """Whether the call that starts on that line has the text "cpu" in it. It may have no source file."""
-    start = min(begin for begin, _, number in code.co_lines() if number == line)
-    loads = (step for step in dis.get_instructions(code) if start <= step.offset <= offset)
-    return any(step.opname == "LOAD_CONST" and step.argval == "cpu" for step in loads)
+def _has_cpu_literal(code: CodeType, offset: int) -> bool:
+    """Whether the arguments of the call at `offset` have the text "cpu". It may have no source file."""
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset][::-1]
+    depths = accumulate(dis.stack_effect(step.opcode, step.arg, jump=False) for step in steps)
+    count = next((index for index, depth in enumerate(depths) if depth >= 0), 0)  # back to the first argument
+    return any(step.opname == "LOAD_CONST" and step.argval == "cpu" for step in steps[: count + 1])
 
 
 class CapturedTensors(TorchFunctionMode):
@@ -45,7 +47,7 @@ class CapturedTensors(TorchFunctionMode):
         caller = next((frame for frame in frames() if frame.f_code.co_filename != _MODULE_TO), None)
         if not caller or caller.f_code.co_filename.startswith(TORCH):
             return value
-        if _has_cpu_literal(caller.f_code, caller.f_lineno, caller.f_lasti) or self._is_in_the_model():
+        if _has_cpu_literal(caller.f_code, caller.f_lasti) or self._is_in_the_model():
             return value
         self.recorder.note_unseen("whether a variable that holds the CPU means the device, as assumed here")
         return DEVICE

@@ -48,7 +48,7 @@ def combined(*terms: tuple[Exponent, float]) -> Exponent:
 
 @dataclass(frozen=True)
 class Size:
-    """A tensor at the operation that makes or uses it. `typical` is infinite where digits do not count."""
+    """A tensor at the operation that makes or uses it. `typical` is infinite if precision is irrelevant."""
 
     exponent: Exponent
     location: Location | None
@@ -60,10 +60,10 @@ class Exponents(Observer):
     """`weights` holds, for each weight, the tensors that share its storage."""
 
     def __init__(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
-        self.zero: set[Exponent] = set()  # these must come to 0, or the function changes
+        self.must_be_zero: set[Exponent] = set()  # or the function changes
         self.epsilons: dict[Exponent, tuple[float, str]] = {}  # the most that it may be, and the module
         self.sizes: list[Size] = []
-        self.seen_by: defaultdict[str | None, set[Exponent]] = defaultdict(set)  # a module's own code
+        self.seen_by: defaultdict[str | None, set[Exponent]] = defaultdict(set)  # by module
         self.reached: set[int] = set()
         # Views share their storage, and so their exponent. None is for zeros, which suit any.
         self._exponents: WeakKeyDictionary[torch.UntypedStorage, Exponent | None] = WeakKeyDictionary()
@@ -85,7 +85,7 @@ class Exponents(Observer):
 
     def _equal(self, exponents: Iterable[Exponent | None]) -> Exponent | None:
         known = sorted((exponent for exponent in exponents if exponent is not None), key=len)
-        self.zero.update(combined((known[0], 1), (other, -1)) for other in known[1:])
+        self.must_be_zero.update(combined((known[0], 1), (other, -1)) for other in known[1:])
         return known[0] if known else None
 
     def _epsilon(self, step: Step, exponent: Exponent, epsilon: float, sums: torch.Tensor) -> None:
@@ -142,14 +142,14 @@ class Exponents(Observer):
         if name == "_weight_norm_interface":
             return self._of(given["g"])
         if name.startswith("_scaled_dot_product"):
-            self.zero.update([combined((self._of(values[0]), 1), (self._of(values[1]), 1))])
-            self.zero.update(self._known(values[3:]))
+            self.must_be_zero.update([combined((self._of(values[0]), 1), (self._of(values[1]), 1))])
+            self.must_be_zero.update(self._known(values[3:]))
             return self._of(values[2])
         if any(f"{kind}_norm" in name for kind in ("group", "layer", "batch", "rms")):
             return self._norm(step)
         if name in _LINEAR or any(family in name for family in _LINEAR_FAMILIES):
             return self._linear(step)
-        self.zero.update(self._known(step.operands))
+        self.must_be_zero.update(self._known(step.operands))
         return UNSCALED
 
     def _note_sizes(self, step: Step, tensors: Iterable[torch.Tensor], *, is_factor: bool) -> None:
@@ -162,7 +162,7 @@ class Exponents(Observer):
         name = step.operation
         self.reached.update(self._weights.get(t.untyped_storage(), -1) for t in step.operands)
         self.seen_by[step.module].update(self._known(step.operands))
-        # A small addend loses no more than its sum does. A small factor passes its lost digits on.
+        # Underflow in an addend barely affects the sum. In a factor, it carries into the product.
         is_product = name in _PRODUCTS or "norm" in name or "dot" in name
         factors = step.operands[name.startswith(("add", "badd")) :][:2] if is_product else []
         self._note_sizes(step, step.operands, is_factor=False)

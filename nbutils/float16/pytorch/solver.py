@@ -92,7 +92,7 @@ def solve(
             soft.append((exponent, -1, short if lift else min(short, 0), cost))
     if all(least <= 0 for _, _, least, _ in soft):
         return [0] * count
-    hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted({*found.zero, *fixed})]
+    hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted({*found.must_be_zero, *fixed})]
     # An epsilon that already matters would also change the result if its tensor grew.
     hard += [(e, 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
     return _with_margin(_solve_milp(count, range(count), soft, hard) or [0] * count, found, ranges, hard)

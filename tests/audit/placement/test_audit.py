@@ -215,7 +215,7 @@ def test_everything_is_left_as_it_was(fails):
     ("step", "error", "message"),
     [
         (lambda m, x: x + m.plain, RuntimeError, r"host tensor of shape \(3,\)"),
-        (lambda m, x: m.plain[x.argmax(1)], RuntimeError, "indexed by one on the device"),
+        (lambda m, x: m.plain[x.argmax(1)], RuntimeError, "indexed by a device tensor"),
         (lambda m, x: x.numpy(), TypeError, r"call \.cpu\(\) first"),
     ],
 )

@@ -252,6 +252,16 @@ def test_a_variable_that_holds_the_cpu_means_the_device_and_the_word_means_the_h
     assert report.output[2] != "cpu"
 
 
+def test_the_word_cpu_counts_only_for_the_call_that_it_is_in():
+    def step(model, batch):
+        pair = batch["x"].to("cpu"), batch["x"].to(DEVICE)
+        return [
+            x.device.type == "cpu" for x in (*pair, pair[1].to("cpu").to(DEVICE), torch.ones(1, device="cpu"))
+        ]
+
+    assert audit(network(), step).output == [True, False, False, True]
+
+
 def test_what_run_closes_over_is_taken_along_and_given_back():
     model, critic, loss = network(), network(), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))
     optimizer, seen = torch.optim.AdamW(critic.parameters()), torch.zeros(3)

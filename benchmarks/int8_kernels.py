@@ -1,4 +1,4 @@
-"""Per-channel int8 of a 4096 × 11008 weight, against memory's floor and against other quantizers, in turns.
+"""Times per-channel int8 against a lower bound and other quantizers, on several shapes.
 
 Usage: python benchmarks/int8_kernels.py [THREADS]. The peers are not requirements of the project:
 pip install torchao optimum-quanto bitsandbytes. One that is missing is skipped; torch.compile needs g++.
@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import nbutils
@@ -17,7 +18,9 @@ import torch
 from nbutils.report import text_table
 from timing import Run, in_turns, ratio, restart_with_huge_pages
 
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SHAPE = (4096, 11008)
+OTHER_SHAPES = ((1536, 576), (3072, 768), (2048, 2048), (4096, 4096), (14336, 4096))
 
 
 @numba.njit(nogil=True)
@@ -105,7 +108,7 @@ def contestants(weight: torch.Tensor) -> tuple[dict[str, Run], dict[str, Run]]:
 
 
 def main() -> None:
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+    for dtype in DTYPES:
         ours, peers = contestants(torch.randn(SHAPE).to(dtype))
         times = in_turns(ours | peers)
         rows = [(f"{dtype}, {torch.get_num_threads()} threads", "ms", "× floor (quartiles)", "× quantize")]
@@ -115,6 +118,19 @@ def main() -> None:
         print(text_table(rows), end="\n\n", flush=True)
 
 
+def other_shapes() -> None:
+    rows = [("torch.compile, × quantize", *map(str, DTYPES))]
+    for shape in OTHER_SHAPES:
+        ratios = []
+        for dtype in DTYPES:
+            torch.compiler.reset()  # or Dynamo reaches its limit on recompilations
+            weight = torch.randn(shape).to(dtype)
+            times = in_turns({"ours": partial(nbutils.quantize, weight), "theirs": torch_compile(weight)})
+            ratios.append(ratio(times["theirs"], times["ours"]))
+        rows.append((f"{shape[0]} × {shape[1]}", *ratios))
+    print(text_table(rows))
+
+
 if __name__ == "__main__":
     restart_with_huge_pages()
     if len(sys.argv) > 1:
@@ -122,3 +138,4 @@ if __name__ == "__main__":
         if hasattr(os, "sched_setaffinity"):  # OpenVINO, under NNCF, counts the cores that it may use
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
     main()
+    other_shapes()

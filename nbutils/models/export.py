@@ -59,6 +59,7 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     """
     if weight_format not in ("fp32", "fp16", "int8"):
         raise InputError(f"weight_format must be 'fp32', 'fp16' or 'int8', not {weight_format!r}")
+    check_versions("Exporting a model", "sana")  # before the hub is asked
     return _export(open_model(hub_id, "export_model", (*EXPORTABLE, Kind.TIMM)), task, weight_format)
 
 

@@ -184,9 +184,10 @@ def test_an_adapter_beside_the_weights(source, tmp_path):
         assert relative_error(outputs(loaded), expected) < 0.02
     with pytest.raises(ValueError, match="merge that"):
         nbutils.repair_float16(source, {"input_ids": IDS}, save_to=tmp_path / "repaired")
-    (target / "adapter_model.safetensors").unlink()  # as earlier releases left it
+    # As earlier releases left it. Windows cannot delete a file that a model has mapped, so this is a copy.
+    old = shutil.copytree(target, tmp_path / "old", ignore=shutil.ignore_patterns("adapter_model.*"))
     with pytest.raises(ValueError, match=r"no adapter_model\.safetensors; copy that from the original"):
-        nbutils.load_quantized(target)
+        nbutils.load_quantized(old)
 
 
 def test_a_class_that_reads_another_file_gets_its_folder(source, tmp_path, monkeypatch):

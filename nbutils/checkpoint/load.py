@@ -18,6 +18,7 @@ from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind
+from nbutils.models.pytorch_model import load_adapter
 from nbutils.models.save import files_to_copy
 from nbutils.models.transformers_internals import is_model_class, resolve_auto_class
 from nbutils.pytorch.devices import torch_device
@@ -99,12 +100,6 @@ def _from_pretrained(model_class: Any, folder: ModelFolder, stored: Mapping[str,
     return combined.from_pretrained(str(folder.path))
 
 
-def _load_adapter(model: Any, folder: ModelFolder) -> None:
-    info = model.load_adapter(str(folder.path))
-    if lost := sorted({*getattr(info, "missing_keys", ()), *getattr(info, "unexpected_keys", ())}):
-        raise InputError(f"the adapter in {folder.name} does not fit a {type(model).__name__}: see {lost[0]}")
-
-
 def load_quantized(
     source: str | Path,
     model_class: Any = None,
@@ -138,5 +133,5 @@ def load_quantized(
     with _quietly(), torch.inference_mode(False):
         model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
         if has_adapter:
-            _load_adapter(model, folder)
+            load_adapter(model, folder)
     return model.to(place)

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,22 @@ def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
     return [one for file in files if file.endswith(".safetensors") for one in read_header(folder / file)]
 
 
+def _without_adapter(source: ModelFolder) -> dict[str, Any]:
+    """Given the folder, transformers would load its adapter too, and report only that one's missing keys."""
+    from safetensors.torch import load_file
+    from transformers import AutoConfig
+
+    shards = [load_file(source.path / file) for file in source.weights if file.endswith(".safetensors")]
+    config = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+    return {"state_dict": dict(ChainMap(*shards)), "config": config}
+
+
+def load_adapter(model: Any, source: ModelFolder) -> None:
+    info = model.load_adapter(str(source.path))
+    if lost := sorted({*getattr(info, "missing_keys", ()), *getattr(info, "unexpected_keys", ())}):
+        raise InputError(f"the adapter in {source.name} does not fit a {type(model).__name__}: see {lost[0]}")
+
+
 def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> Any:
     """By default, a transformers model gets the dtype of its files, which may be wider than its config's."""
     path, is_diffusers = source.download_for_loading(), source.kind is Kind.DIFFUSERS_MODEL
@@ -44,7 +60,7 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> An
     model_class: Any = getattr(importlib.import_module(library), str(name), None)
     if not (name == "AutoModel" or torch.nn.Module in getattr(model_class, "__mro__", ())):
         raise InputError(f"{library} has no model {name}, and remote code is not run: load it yourself")
-    source.has_adapter()
+    has_adapter = source.has_adapter() and not is_diffusers
     sizes: Counter[str] = Counter()
     for tensor in _stored_tensors(path, source.weights):
         sizes[FLOATS.get(tensor.dtype, "float32")] += tensor.nbytes
@@ -54,11 +70,14 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> An
         **({} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}),
     }
     try:
-        model, info = model_class.from_pretrained(path, output_loading_info=True, **options)
+        folder, stored = (None, _without_adapter(source)) if has_adapter else (path, {})
+        model, info = model_class.from_pretrained(folder, output_loading_info=True, **options, **stored)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"{source.name} lacks weights of {name}, such as {missing[0]}")
+    if has_adapter:
+        load_adapter(model, source)
     return model
 
 

@@ -173,12 +173,28 @@ def test_a_failed_write_gets_one_line_and_status_2(source, tmp_path, capsys):
     assert {path.name for path in tmp_path.iterdir()} == {"source", "ids.npz"}
 
 
-def test_an_adapter_beside_the_weights(source, tmp_path):
-    base = outputs(model := tf.LlamaForCausalLM.from_pretrained(source))
+def add_adapter(folder):
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    peft.get_peft_model(model, lora).save_pretrained(source, save_embedding_layers=False)
+    model = tf.LlamaForCausalLM(tf.AutoConfig.from_pretrained(folder))
+    peft.get_peft_model(model, lora).save_pretrained(folder, save_embedding_layers=False)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "adapter_model.safetensors"])
+def test_a_weight_that_a_model_with_an_adapter_lacks_is_not_made_up(source, file):
+    add_adapter(source)
+    tensors = safetensors.torch.load((source / file).read_bytes())
+    del tensors[min(name for name in tensors if "1.self_attn.q_proj" in name)]
+    safetensors.torch.save_file(tensors, source / file, {"format": "pt"})
+    with pytest.raises(ValueError, match=r"(lacks weights|does not fit).*1\.self_attn\.q_proj"):
+        nbutils.check_float16(source, {"input_ids": IDS}, runtime="pytorch")
+
+
+def test_an_adapter_beside_the_weights(source, tmp_path):
+    base = outputs(tf.LlamaForCausalLM.from_pretrained(source))
+    add_adapter(source)
     expected = outputs(tf.LlamaForCausalLM.from_pretrained(source))
     assert relative_error(base, expected) > 0.1
+    assert relative_error(outputs(nbutils.load_model(source).model), expected) < 1e-6
     target = nbutils.convert_checkpoint(source, tmp_path / "out").target
     for loaded in (nbutils.load_quantized(target, device="cpu"), tf.LlamaForCausalLM.from_pretrained(target)):
         assert relative_error(outputs(loaded), expected) < 0.02

@@ -8,8 +8,8 @@ from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.store.tensor_files import FLOATS, Tensor, as_floats, read_blocks
 
-_OTHERS = {"F64": "float64", "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
-DTYPES = FLOATS | _OTHERS | {"BOOL": "bool"}
+_INTEGERS = {f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
+DTYPES = FLOATS | _INTEGERS | {"F64": "float64", "C64": "complex64", "BOOL": "bool"}  # others are quantized
 _SUFFIXES = ("", "_packed", "_scale", "_shape")
 
 

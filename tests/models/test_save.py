@@ -220,3 +220,12 @@ def test_a_class_that_reads_another_file_gets_its_folder(source, tmp_path, monke
         for name in (target, "some/int8"):
             model = nbutils.load_quantized(name, WithSpeakers)
             assert (type(model), model.speakers) == (WithSpeakers, "spk_dict.pt")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.complex64], ids=str)
+def test_a_tensor_of_a_rare_dtype_is_not_called_quantized(source, tmp_path, dtype):
+    edit_tensors(source, lambda tensors: tensors | {"table": (torch.arange(5) * 300).to(dtype)})
+    target = nbutils.convert_checkpoint(source, tmp_path / "out").target
+    assert safetensors.torch.load_file(target / "model.safetensors")["table"].tolist()[-1] == 1200
+    with pytest.warns(UserWarning, match="does not use table"):
+        nbutils.load_quantized(target, device="cpu")

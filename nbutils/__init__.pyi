@@ -23,6 +23,7 @@ from .kernels.int8.quantized import quantize as quantize
 from .models.compare_device import compare_to_cpu as compare_to_cpu
 from .models.export import export_model as export_model
 from .models.folder import fetch_model as fetch_model
+from .models.pytorch_inputs import output_errors as output_errors
 from .models.pytorch_model import load_model as load_model
 from .openvino.config import FLOAT32 as FLOAT32, device_config as device_config
 from .openvino.devices import Device as Device, resolve_device as resolve_device

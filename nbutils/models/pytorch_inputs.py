@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from nbutils.errors import InputError, InputTypeError
 from nbutils.models.arguments import argument_names, describe_arguments, flatten
+from nbutils.models.compare import compare_outputs
 from nbutils.models.input_source import InputSource, generated_from
 from nbutils.models.inputs import TEXT, InputGenerator, as_pixels, photograph
 from nbutils.pytorch.tracing import nested_tensors
@@ -73,6 +74,14 @@ def outputs_of(returned: Any) -> tuple[dict[str, np.ndarray], set[str]]:
         elif isinstance(leaf, np.ndarray) or next(nested_tensors(leaf), None) is not None:
             opaque.add(type(leaf).__name__)
     return arrays, opaque
+
+
+def output_errors(actual: Any, expected: Any) -> dict[str, float]:
+    """The relative error of each tensor that a module returned. NaN or another shape gives infinity."""
+    ours, theirs = outputs_of(actual)[0], outputs_of(expected)[0]
+    if not any(array.size for array in theirs.values()):
+        raise InputError(f"this {type(expected).__name__} has no tensor to compare; return tensors instead")
+    return compare_outputs([ours], [theirs])
 
 
 def _encode(vae: Any, images: torch.Tensor) -> torch.Tensor:

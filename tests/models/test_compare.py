@@ -1,7 +1,9 @@
 import math
 
+import nbutils
 import numpy as np
 import pytest
+import torch
 from nbutils.models.compare import compare_outputs
 
 LOWEST = np.finfo(np.float32).min
@@ -32,3 +34,16 @@ def test_the_worst_sample_and_a_missing_output_count():
         "a": 1,
         "b": math.inf,
     }
+
+
+def test_a_large_output_of_a_module_does_not_hide_a_small_one():
+    expected = {"image": torch.full((1000,), 1e4), "scores": (torch.ones(2), None)}
+    actual = {"image": expected["image"].bfloat16(), "scores": (torch.zeros(2), None)}
+    errors = nbutils.output_errors(actual, expected)
+    assert errors == {"output.image": pytest.approx(0.0016), "output.scores.0": 1}
+
+
+def test_outputs_without_values_are_refused():
+    for nothing in ("text", torch.ones(0)):
+        with pytest.raises(ValueError, match="no tensor to compare"):
+            nbutils.output_errors(nothing, nothing)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from nbutils.errors import InputError, last_line
+from nbutils.errors import InputError, MissingExtraError, last_line
 from nbutils.models.arguments import cast_floats, describe_arguments
 from nbutils.models.files import USUAL_WEIGHTS, LeftOut
 from nbutils.models.folder import ModelFolder, open_model
@@ -36,19 +36,22 @@ def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
     return [one for file in files if file.endswith(".safetensors") for one in read_header(folder / file)]
 
 
-def _without_adapter(source: ModelFolder) -> dict[str, Any]:
+def _load_without_adapter(model_class: Any, source: ModelFolder, options: dict[str, Any]) -> Any:
     """Given the folder, transformers would load its adapter too, and report only that one's missing keys."""
+    from nbutils.models.transformers_internals import resolve_auto_class
     from safetensors.torch import load_file
     from transformers import AutoConfig
 
     shards = [load_file(source.path / file) for file in source.weights if file.endswith(".safetensors")]
     config = AutoConfig.from_pretrained(source.path, trust_remote_code=False)
-    return {"state_dict": dict(ChainMap(*shards)), "config": config}
+    model_class = resolve_auto_class(model_class, config) or model_class
+    return model_class.from_pretrained(None, config=config, state_dict=dict(ChainMap(*shards)), **options)
 
 
 def load_adapter(model: Any, source: ModelFolder) -> None:
-    info = model.load_adapter(str(source.path))
-    if lost := sorted({*getattr(info, "missing_keys", ()), *getattr(info, "unexpected_keys", ())}):
+    if (info := model.load_adapter(str(source.path))) is None:  # 5.5 also skips some adapters, such as BERT's
+        raise MissingExtraError(f"the adapter in {source.name} needs transformers 5.15 or later; upgrade it")
+    if lost := sorted({*info.missing_keys, *info.unexpected_keys}):
         raise InputError(f"the adapter in {source.name} does not fit a {type(model).__name__}: see {lost[0]}")
 
 
@@ -65,13 +68,13 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> An
     for tensor in _stored_tensors(path, source.weights):
         sizes[FLOATS.get(tensor.dtype, "float32")] += tensor.nbytes
     dtype = dtype or getattr(torch, max(sizes, key=sizes.__getitem__, default="float32"))
-    options = {
-        "use_safetensors": True,
-        **({} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}),
-    }
+    options: dict[str, Any] = {} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}
+    options |= {"use_safetensors": True, "output_loading_info": True}
     try:
-        folder, stored = (None, _without_adapter(source)) if has_adapter else (path, {})
-        model, info = model_class.from_pretrained(folder, output_loading_info=True, **options, **stored)
+        if has_adapter:
+            model, info = _load_without_adapter(model_class, source, options)
+        else:
+            model, info = model_class.from_pretrained(path, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
     if missing := sorted(info["missing_keys"]):

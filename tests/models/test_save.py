@@ -189,6 +189,24 @@ def test_a_weight_that_a_model_with_an_adapter_lacks_is_not_made_up(source, file
         nbutils.check_float16(source, {"input_ids": IDS}, runtime="pytorch")
 
 
+def test_an_adapter_is_refused_where_transformers_does_not_say_that_it_loaded(source, tmp_path, monkeypatch):
+    add_adapter(source)
+    target = nbutils.convert_checkpoint(source, tmp_path / "out").target
+    monkeypatch.setattr(tf.PreTrainedModel, "load_adapter", lambda *_: None)  # as 5.5 does
+    for load, folder in ((nbutils.load_model, source), (nbutils.load_quantized, target)):
+        with pytest.raises(ImportError, match=r"needs transformers 5\.15 or later"):
+            load(folder)
+
+
+def test_an_adapter_in_a_folder_that_names_no_class(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (model := tf.BertModel(tf.BertConfig(**sizes))).save_pretrained(tmp_path, max_shard_size="100KB")
+    lora = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
+    peft.get_peft_model(model, lora).eval().save_pretrained(tmp_path, save_embedding_layers=False)
+    edit_json(tmp_path / "config.json", architectures=None)
+    assert max(nbutils.output_errors(nbutils.load_model(tmp_path).model(IDS), model(IDS)).values()) < 1e-6
+
+
 def test_an_adapter_beside_the_weights(source, tmp_path):
     base = outputs(tf.LlamaForCausalLM.from_pretrained(source))
     add_adapter(source)

@@ -1,7 +1,6 @@
 """`load_quantized`: transformers loads the model as usual, from weights that stay integers."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,7 +17,7 @@ from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind
-from nbutils.models.pytorch_model import load_adapter
+from nbutils.models.pytorch_model import load_adapter, quiet_loading
 from nbutils.models.save import files_to_copy
 from nbutils.models.transformers_internals import is_model_class, resolve_auto_class
 from nbutils.pytorch.devices import torch_device
@@ -41,17 +40,6 @@ def _choose(source: ModelFolder, config: Any, model_class: Any) -> tuple[Any, An
         f"{model_class.__name__} cannot load {source.name}, which is a {config.model_type} model; "
         "leave model_class out to get the class that it was saved from"
     )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """transformers prints a table of the keys that `check_keys` reports in one line."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
 
 
 def _refuse_saving(*_arguments: Any, **_options: Any) -> NoReturn:
@@ -130,7 +118,7 @@ def load_quantized(
     stored_dtype = next((FLOATS[t.dtype] for t in checkpoint.tensors if t.dtype in FLOATS), "float32")
     model_dtype = getattr(torch, named, config.dtype or getattr(torch, stored_dtype))
     model_class, config = _choose(folder, config, model_class)
-    with _quietly(), torch.inference_mode(False):
+    with quiet_loading(), torch.inference_mode(False):
         model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
         if has_adapter:
             load_adapter(model, folder)

@@ -5,7 +5,7 @@ from pathlib import Path
 from nbutils.errors import InputError
 from nbutils.extras import check_versions, versions
 from nbutils.models.folder import ModelFolder, open_model
-from nbutils.models.kinds import EXPORTABLE, GRAPHS, Kind
+from nbutils.models.kinds import EXPORTABLE, GRAPHS, TRANSFORMERS, Kind
 from nbutils.openvino.frequencies import restore_frequencies_in
 from nbutils.store.cache import cached
 from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
@@ -63,6 +63,17 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     return _export(open_model(hub_id, "export_model", (*EXPORTABLE, Kind.TIMM)), task, weight_format)
 
 
+def _check_complete(source: ModelFolder, class_name: str) -> None:
+    """optimum would export random numbers for missing weights. It does not export a base model's pooler."""
+    check_versions("Exporting a model", "sana")
+    import transformers
+    from nbutils.models.pytorch_model import load_pretrained, quiet_loading
+
+    if source.kind in TRANSFORMERS and hasattr(transformers, class_name):
+        with quiet_loading():
+            load_pretrained(source, unused=("pooler.",))
+
+
 def as_openvino(source: ModelFolder) -> ModelFolder:
     """The folder itself if it holds graphs. Otherwise it is exported, once."""
     if source.kind in GRAPHS:
@@ -71,6 +82,7 @@ def as_openvino(source: ModelFolder) -> ModelFolder:
     if source.kind is Kind.DIFFUSERS_PIPELINE:
         path = _export(source, "text-to-image", "fp16")
     elif classes := source.config.get("architectures"):
+        _check_complete(source, classes[0])
         path = _export(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)), "fp32")
     else:
         raise InputError(f"the config.json of {source.name} names no architectures; give export_model a task")

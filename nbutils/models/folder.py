@@ -9,12 +9,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nbutils.errors import InputError, MissingExtraError, UnavailableError
+from nbutils.extras import versions
 from nbutils.models import files as names
 from nbutils.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from nbutils.models.kinds import GRAPHS, QUANTIZED, TRANSFORMERS, Kind, check_counts, classify, refusal
 from nbutils.store import hub
 from nbutils.store.folders import list_files, read_json
 from nbutils.store.names import Name, locate
+from packaging.version import Version
 
 # Libraries read these without naming the file in their errors.
 _SETTINGS = re.compile(r"(generation|tokenizer|preprocessor|processor|adapter)_config\.json")
@@ -67,6 +69,9 @@ class ModelFolder:
             )
         if not importlib.util.find_spec("peft"):
             raise MissingExtraError(f"{self.name} holds an adapter, which needs peft: run pip install peft")
+        # 5.5 does not say whether an adapter loaded, and skips some, such as BERT's.
+        if Version(versions("transformers")["transformers"] or "0").release < (5, 15):
+            raise MissingExtraError(f"the adapter in {self.name} needs transformers 5.15 or later")
         return True
 
     def download(self, files: Collection[str]) -> None:

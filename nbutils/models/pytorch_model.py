@@ -3,14 +3,15 @@
 import importlib
 import os
 from collections import ChainMap, Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from nbutils.errors import InputError, MissingExtraError, last_line
+from nbutils.errors import InputError, last_line
 from nbutils.models.arguments import cast_floats, describe_arguments
 from nbutils.models.files import USUAL_WEIGHTS, LeftOut
 from nbutils.models.folder import ModelFolder, open_model
@@ -36,6 +37,22 @@ def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
     return [one for file in files if file.endswith(".safetensors") for one in read_header(folder / file)]
 
 
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Clears transformers' progress bar, and hides its table of keys, which our errors give in one line."""
+    from transformers import logging
+
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        undo.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_temporary_bar))
+        logging.set_verbosity_error()
+        yield
+
+
+def _temporary_bar(factory: Any, arguments: Any, options: Any) -> Any:
+    return factory(*arguments, **options | {"leave": False})
+
+
 def _load_without_adapter(model_class: Any, source: ModelFolder, options: dict[str, Any]) -> Any:
     """Given the folder, transformers would load its adapter too, and report only that one's missing keys."""
     from nbutils.models.transformers_internals import resolve_auto_class
@@ -49,14 +66,13 @@ def _load_without_adapter(model_class: Any, source: ModelFolder, options: dict[s
 
 
 def load_adapter(model: Any, source: ModelFolder) -> None:
-    if (info := model.load_adapter(str(source.path))) is None:  # 5.5 also skips some adapters, such as BERT's
-        raise MissingExtraError(f"the adapter in {source.name} needs transformers 5.15 or later; upgrade it")
+    info = model.load_adapter(str(source.path))
     if lost := sorted({*info.missing_keys, *info.unexpected_keys}):
         raise InputError(f"the adapter in {source.name} does not fit a {type(model).__name__}: see {lost[0]}")
 
 
-def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> Any:
-    """By default, a transformers model gets the dtype of its files, which may be wider than its config's."""
+def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, unused: tuple = ()) -> Any:
+    """By default, in the dtype of its files. Only weights whose names start with `unused` may be missing."""
     path, is_diffusers = source.download_for_loading(), source.kind is Kind.DIFFUSERS_MODEL
     library = "diffusers" if is_diffusers else "transformers"
     [name, *_] = source.config.get("architectures") or [source.config.get("_class_name", "AutoModel")]
@@ -77,7 +93,7 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None) -> An
             model, info = model_class.from_pretrained(path, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
-    if missing := sorted(info["missing_keys"]):
+    if missing := sorted(key for key in info["missing_keys"] if not key.startswith(unused)):
         raise InputError(f"{source.name} lacks weights of {name}, such as {missing[0]}")
     if has_adapter:
         load_adapter(model, source)

@@ -192,7 +192,7 @@ def test_a_weight_that_a_model_with_an_adapter_lacks_is_not_made_up(source, file
 def test_an_adapter_is_refused_where_transformers_does_not_say_that_it_loaded(source, tmp_path, monkeypatch):
     add_adapter(source)
     target = nbutils.convert_checkpoint(source, tmp_path / "out").target
-    monkeypatch.setattr(tf.PreTrainedModel, "load_adapter", lambda *_: None)  # as 5.5 does
+    monkeypatch.setattr("nbutils.models.folder.versions", lambda name: {name: "5.5.4"})
     for load, folder in ((nbutils.load_model, source), (nbutils.load_quantized, target)):
         with pytest.raises(ImportError, match=r"needs transformers 5\.15 or later"):
             load(folder)

@@ -24,7 +24,8 @@ def subjects(arguments: list[str]) -> Iterator[tuple[Any, ...]]:
     if arguments == ["cases"]:
         yield from ((name, *converted(name), False) for name in CASES)
     elif arguments[0].isdigit():
-        yield from ((seed, *random_graph(seed), False) for seed in range(*map(int, arguments)))
+        seeds = range(int(arguments[0]), int(arguments[-1]) + 1)
+        yield from ((seed, *random_graph(seed), False) for seed in seeds)
     else:
         for name in arguments:
             backend = open_backend(name, None, Options(TOLERANCE, "openvino"))

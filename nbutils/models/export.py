@@ -30,9 +30,8 @@ _TASKS = {  # by how the name of the model's class ends
 
 
 def _export(source: ModelFolder, task: str, weight_format: str) -> Path:
-    check_versions("Exporting a model", "sana")
     path = source.download_for_loading()
-    source.has_adapter()
+    source.has_adapter()  # refuses an adapter that the export would skip
 
     def build(target: Path) -> None:
         # Without a weight format, optimum quantizes a model of a billion parameters to int8.
@@ -65,13 +64,12 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
 
 def _check_complete(source: ModelFolder, class_name: str) -> None:
     """optimum would export random numbers for missing weights. It does not export a base model's pooler."""
-    check_versions("Exporting a model", "sana")
     import transformers
     from nbutils.models.pytorch_model import load_pretrained, quiet_loading
 
     if source.kind in TRANSFORMERS and hasattr(transformers, class_name):
         with quiet_loading():
-            load_pretrained(source, unused=("pooler.",))
+            load_pretrained(source, may_lack=("pooler.",))
 
 
 def as_openvino(source: ModelFolder) -> ModelFolder:
@@ -79,11 +77,13 @@ def as_openvino(source: ModelFolder) -> ModelFolder:
     if source.kind in GRAPHS:
         source.download_for_loading()
         return source
-    if source.kind is Kind.DIFFUSERS_PIPELINE:
-        path = _export(source, "text-to-image", "fp16")
-    elif classes := source.config.get("architectures"):
-        _check_complete(source, classes[0])
-        path = _export(source, next(task for end, task in _TASKS.items() if classes[0].endswith(end)), "fp32")
-    else:
+    is_pipeline = source.kind is Kind.DIFFUSERS_PIPELINE
+    if not (is_pipeline or source.config.get("architectures")):
         raise InputError(f"the config.json of {source.name} names no architectures; give export_model a task")
+    check_versions("Exporting a model", "sana")
+    if is_pipeline:
+        path = _export(source, "text-to-image", "fp16")
+    else:
+        _check_complete(source, class_name := source.config["architectures"][0])
+        path = _export(source, next(task for end, task in _TASKS.items() if class_name.endswith(end)), "fp32")
     return open_model(path, "OpenVINO", GRAPHS)

@@ -71,8 +71,8 @@ def load_adapter(model: Any, source: ModelFolder) -> None:
         raise InputError(f"the adapter in {source.name} does not fit a {type(model).__name__}: see {lost[0]}")
 
 
-def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, unused: tuple = ()) -> Any:
-    """By default, in the dtype of its files. Only weights whose names start with `unused` may be missing."""
+def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, may_lack: tuple = ()) -> Any:
+    """By default, in the dtype of its files. `may_lack` has the prefixes of weights that may be missing."""
     path, is_diffusers = source.download_for_loading(), source.kind is Kind.DIFFUSERS_MODEL
     library = "diffusers" if is_diffusers else "transformers"
     [name, *_] = source.config.get("architectures") or [source.config.get("_class_name", "AutoModel")]
@@ -93,7 +93,7 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, unuse
             model, info = model_class.from_pretrained(path, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
-    if missing := sorted(key for key in info["missing_keys"] if not key.startswith(unused)):
+    if missing := sorted(key for key in info["missing_keys"] if not key.startswith(may_lack)):
         raise InputError(f"{source.name} lacks weights of {name}, such as {missing[0]}")
     if has_adapter:
         load_adapter(model, source)
@@ -137,10 +137,8 @@ def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, chang
         if not USUAL_WEIGHTS.fullmatch(path.name):
             path.unlink()
     write_config(folder, {**source.config, **changes})
-    prefix, written = (
-        f"{getattr(model, 'base_model_prefix', '')}.",
-        _stored_tensors(folder, os.listdir(folder)),
-    )
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."
+    written = _stored_tensors(folder, os.listdir(folder))
     kept = {key.removeprefix(prefix) for key in (*(tensor.name for tensor in written), *model.state_dict())}
     stored = [tensor.name for tensor in _stored_tensors(source.path, source.weights)]
     reason = f"tensors that {type(model).__name__} does not load under that name"

@@ -99,7 +99,7 @@ def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list
     return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
-def _failing_once_sorted(group: Mapping[str, Any]) -> dict[str, Any]:
+def _groups_that_fail_after_saving(group: Mapping[str, Any]) -> dict[str, Any]:
     """A tower's groups, which make loading fail after transformers has saved the model again.
 
     Up to 5.15 it saves floats, keeps each tower's description, and would then load random weights. Saving
@@ -125,7 +125,7 @@ def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath
             "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
             # Otherwise weights are dequantized in the first forward(), which generate() can bypass.
             "run_compressed": False,
-            "config_groups": _failing_once_sorted(group) if place else {"group_0": group},
+            "config_groups": _groups_that_fail_after_saving(group) if place else {"group_0": group},
             "ignore": ignore,
         }
     return settings

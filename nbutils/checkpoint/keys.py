@@ -12,7 +12,7 @@ from nbutils.models.folder import ModelFolder
 from nbutils.report import listed
 
 
-def _belongs_to_model(model: Any, key: str, *, layers_too: bool) -> bool:
+def _missing_from_config(model: Any, key: str, *, layers_too: bool) -> bool:
     """Whether it is the bias of a layer that has none, or is past the end of a list of layers."""
     modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
     for name in (key, key.removeprefix(prefix), prefix + key):
@@ -31,7 +31,7 @@ def _check_extra(source: ModelFolder, model: Any, keys: Collection[str], quantiz
     loaded = [name for name, weight in model.named_parameters() if isinstance(weight, QuantizedWeight)]
     # An original may have layers that its class never loads, and the converter leaves those as floats.
     is_complete = 0 < len([*filter(numbered, quantized)]) == len([*filter(numbered, loaded)])
-    if lost := [key for key in keys if _belongs_to_model(model, key, layers_too=not is_complete)]:
+    if lost := [key for key in keys if _missing_from_config(model, key, layers_too=not is_complete)]:
         raise InputError(
             f"{source.name} has {lost[0]}, which the {kind} of its config.json lacks ({len(lost)} in all); "
             "restore the config.json that it was converted with"

@@ -112,7 +112,7 @@ def load_quantized(
     stored = read_stored_tensors(checkpoint, scheme)
     if not scheme and find_layers(plain, checkpoint.tensors).linear:  # without any, converting only copies
         raise InputError(f"{folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
-    if folder.listing:  # the class may read any other file
+    if folder.listing:  # downloads the other files, since the class may read any of them
         files_to_copy(folder, ())
     has_adapter, config = folder.has_adapter(), parse_config(plain)
     stored_dtype = next((FLOATS[t.dtype] for t in checkpoint.tensors if t.dtype in FLOATS), "float32")

@@ -29,13 +29,13 @@ class Checkpoint:
 
 def read_checkpoint(folder: ModelFolder) -> Checkpoint:
     path, name, files = folder.download_for_loading(), folder.name, folder.weights
-    checkpoint = Checkpoint(
-        folder, [read_header(path / file) for file in files if not file.endswith(".json")]
-    )
+    shards = [read_header(path / file) for file in files if not file.endswith(".json")]
+    checkpoint = Checkpoint(folder, shards)
     counts = Counter(tensor.name for tensor in checkpoint.tensors)
     if not counts:
         raise InputError(f"{name} holds no tensors")
-    for key, shard in read_json(path / files[0])["weight_map"].items() if files[0].endswith(".json") else ():
+    index = read_json(path / files[0])["weight_map"] if files[0].endswith(".json") else {}
+    for key, shard in index.items():
         if key not in counts:
             raise InputError(f"the index of {name} puts {key} in {shard}, but it is missing from every shard")
     if twice := [key for key, count in counts.items() if count > 1]:

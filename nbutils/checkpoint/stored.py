@@ -54,9 +54,8 @@ def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[s
                 f"{source} is damaged: the integers and the scale of {module} are incomplete, or "
                 "do not fit each other and config.json; convert the original again"
             )
-        if not all(
-            np.isfinite(as_floats(part, layer.scale.dtype)).all() for part in read_blocks(layer.scale)
-        ):
+        scales = (as_floats(block, layer.scale.dtype) for block in read_blocks(layer.scale))
+        if not all(np.isfinite(block).all() for block in scales):
             raise InputError(
                 f"{source} is damaged: {layer.scale.name} holds NaN or infinity; convert the original again"
             )

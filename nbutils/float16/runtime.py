@@ -36,13 +36,10 @@ def _open(model: Any, runtime: str) -> tuple[Any, bool]:
     """The model, its file or its folder, and whether it is checked as PyTorch."""
     tool, accepted = _TOOLS[runtime]
     if not isinstance(model, str | os.PathLike):
-        is_module = "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
-        if (
-            runtime == "openvino"
-            or is_module
-            or (runtime == "auto" and type(model).__module__.startswith("openvino"))
-        ):
-            return model, is_module and runtime != "openvino"
+        if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+            return model, runtime != "openvino"
+        if runtime == "openvino" or (runtime == "auto" and type(model).__module__.startswith("openvino")):
+            return model, False
         others = ", an ov.Model, a file" if runtime == "auto" else ""
         raise InputTypeError(
             f"model must be a torch.nn.Module{others}, a folder or a hub id, not {type(model).__name__}"

@@ -23,7 +23,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1.0))
 
 
-def output_error(actual: np.ndarray, expected: np.ndarray) -> float:
+def _error_by_dtype(actual: np.ndarray, expected: np.ndarray) -> float:
     """For tokens, indices and flags, it is the share that differ. Bytes count as the pixels of an image."""
     if expected.dtype.kind == "f" or expected.dtype == np.uint8 or actual.shape != expected.shape:
         return relative_error(actual, expected)
@@ -35,7 +35,7 @@ def compare_outputs(actual: Iterable[Outputs], expected: Iterable[Outputs]) -> d
     errors: dict[str, float] = {}
     for ours, theirs in zip(actual, expected, strict=True):
         for name, reference in theirs.items():
-            error = output_error(ours[name], reference) if name in ours else math.inf
+            error = _error_by_dtype(ours[name], reference) if name in ours else math.inf
             errors[name] = max(error, errors.get(name, 0.0))
     return errors
 

@@ -61,9 +61,8 @@ class Emulator:
             return values
         if not tensor.is_constant:
             return half(values)
-        if tensor.rounded or (
-            step.kind == "Gather" and values.size >= _MIN_WEIGHT_SIZE
-        ):  # its rows are rounded after
+        # The rows of a large table are rounded after they are gathered.
+        if tensor.rounded or (step.kind == "Gather" and values.size >= _MIN_WEIGHT_SIZE):
             return values
         half = half if step.kind == "Add" else _HALF  # a bias is scaled with its layer
         return half(values if peak_of(values) <= FLOAT16_MAX else values.clip(-FLOAT16_MAX, FLOAT16_MAX))
@@ -124,6 +123,6 @@ class EmulatedModel:
 
 def emulate_float16(model: ModelSource) -> EmulatedModel:
     """A stand-in for the model compiled for a GPU. It prints that it is one."""
-    tensor = EmulatedModel(read_model(model))
-    print(tensor)
-    return tensor
+    emulated = EmulatedModel(read_model(model))
+    print(emulated)
+    return emulated

@@ -31,9 +31,8 @@ def apply_float32_overflow(operation: str, x: np.ndarray, result: np.ndarray) ->
 
 
 def _soft_plus(step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:
-    return half(
-        apply_float32_overflow(step.kind, arrays[0], exact(arrays)) if half.overflows else exact(arrays)
-    )
+    result = exact(arrays)
+    return half(apply_float32_overflow(step.kind, arrays[0], result) if half.overflows else result)
 
 
 def _log_softmax(_step: Step, arrays: Arrays, half: Half, exact: Exact) -> np.ndarray:

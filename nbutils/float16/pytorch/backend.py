@@ -89,10 +89,8 @@ class PyTorchBackend:
     def float32_change(self, part: str, repair: Repair, saved: Path | None) -> float:
         if not saved:
             return self.attempt.change
-        loaded, weights = (
-            load_saved(repair.model, saved).to(device_of(repair.model)),
-            repair.model.state_dict(),
-        )
+        loaded = load_saved(repair.model, saved).to(device_of(repair.model))
+        weights = repair.model.state_dict()
         for name, weight in loaded.state_dict().items():  # also those that no sample reaches
             if name not in weights or not torch.equal(weight.float(), weights[name].float()):
                 raise RepairError(f"{name} has another value once from_pretrained has loaded it again")

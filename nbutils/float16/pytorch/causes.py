@@ -37,9 +37,8 @@ def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
         gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
         parts = slice(-2), slice(-2, None)
         return math.sqrt(max(gap[part].sum() / (size[part].sum() or 1.0) for part in parts))
-    is_mask = (
-        (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)
-    )  # the softmax after it shows any harm
+    # A mask is ignored, because the softmax after it shows any harm.
+    is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)
     ignored = is_mask | ~np.isfinite(theirs)
     ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)
     return max(relative_error(ours[:-2], theirs[:-2]), relative_error(ours[-2:], theirs[-2:]))

@@ -1,6 +1,7 @@
 """`load_quantized`: transformers loads the model as usual, from weights that stay integers."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind
-from nbutils.models.pytorch_model import load_adapter, quiet_loading
+from nbutils.models.pytorch_model import load_adapter
 from nbutils.models.save import files_to_copy
 from nbutils.models.transformers_internals import is_model_class, resolve_auto_class
 from nbutils.pytorch.devices import torch_device
@@ -118,7 +119,9 @@ def load_quantized(
     stored_dtype = next((FLOATS[t.dtype] for t in checkpoint.tensors if t.dtype in FLOATS), "float32")
     model_dtype = getattr(torch, named, config.dtype or getattr(torch, stored_dtype))
     model_class, config = _choose(folder, config, model_class)
-    with quiet_loading(), torch.inference_mode(False):
+    with ExitStack() as undo, torch.inference_mode(False):
+        undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()  # it prints a table of keys that `check_keys` reports
         model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
         if has_adapter:
             load_adapter(model, folder)

@@ -12,7 +12,7 @@ from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
 from nbutils.store.folders import file_sizes, revision
 from nbutils.store.names import Name
 
-_CLI = "optimum.commands.optimum_cli"
+_CLI = "nbutils.models.export_process"
 _TASKS = {  # by how the name of the model's class ends
     "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
     "ForConditionalGeneration": "text2text-generation-with-past",
@@ -30,10 +30,13 @@ _TASKS = {  # by how the name of the model's class ends
 
 
 def _export(source: ModelFolder, task: str, weight_format: str) -> Path:
-    path = source.download_for_loading()
-    source.has_adapter()  # refuses an adapter that the export would skip
+    path, has_adapter = source.download_for_loading(), source.has_adapter()
 
     def build(target: Path) -> None:
+        if has_adapter and source.kind in TRANSFORMERS:  # the exporter is not told what the base model lacks
+            from nbutils.models.pytorch_model import load_pretrained
+
+            load_pretrained(source, may_lack=("pooler.",))
         # Without a weight format, optimum quantizes a model of a billion parameters to int8.
         options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
         with ProgressBar(total=1, desc=f"Converting {source.name}"):
@@ -62,28 +65,16 @@ def export_model(hub_id: Name, task: str, *, weight_format: str = "fp32") -> Pat
     return _export(open_model(hub_id, "export_model", (*EXPORTABLE, Kind.TIMM)), task, weight_format)
 
 
-def _check_complete(source: ModelFolder, class_name: str) -> None:
-    """optimum would export random numbers for missing weights. It does not export a base model's pooler."""
-    import transformers
-    from nbutils.models.pytorch_model import load_pretrained, quiet_loading
-
-    if source.kind in TRANSFORMERS and hasattr(transformers, class_name):
-        with quiet_loading():
-            load_pretrained(source, may_lack=("pooler.",))
-
-
 def as_openvino(source: ModelFolder) -> ModelFolder:
     """The folder itself if it holds graphs. Otherwise it is exported, once."""
     if source.kind in GRAPHS:
         source.download_for_loading()
         return source
-    is_pipeline = source.kind is Kind.DIFFUSERS_PIPELINE
-    if not (is_pipeline or source.config.get("architectures")):
+    if source.kind is Kind.DIFFUSERS_PIPELINE:
+        task, weight_format = "text-to-image", "fp16"
+    elif classes := source.config.get("architectures"):
+        task, weight_format = next(task for end, task in _TASKS.items() if classes[0].endswith(end)), "fp32"
+    else:
         raise InputError(f"the config.json of {source.name} names no architectures; give export_model a task")
     check_versions("Exporting a model", "sana")
-    if is_pipeline:
-        path = _export(source, "text-to-image", "fp16")
-    else:
-        _check_complete(source, class_name := source.config["architectures"][0])
-        path = _export(source, next(task for end, task in _TASKS.items() if class_name.endswith(end)), "fp32")
-    return open_model(path, "OpenVINO", GRAPHS)
+    return open_model(_export(source, task, weight_format), "OpenVINO", GRAPHS)

@@ -3,8 +3,7 @@
 import importlib
 import os
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,22 +34,6 @@ class LoadedModel:
 
 def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
     return [one for file in files if file.endswith(".safetensors") for one in read_header(folder / file)]
-
-
-@contextmanager
-def quiet_loading() -> Iterator[None]:
-    """Clears transformers' progress bar, and hides its table of keys, which our errors give in one line."""
-    from transformers import logging
-
-    with ExitStack() as undo:
-        undo.callback(logging.set_verbosity, logging.get_verbosity())
-        undo.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(_temporary_bar))
-        logging.set_verbosity_error()
-        yield
-
-
-def _temporary_bar(factory: Any, arguments: Any, options: Any) -> Any:
-    return factory(*arguments, **options | {"leave": False})
 
 
 def _load_without_adapter(model_class: Any, source: ModelFolder, options: dict[str, Any]) -> Any:

@@ -101,11 +101,7 @@ def snapshots(name: str) -> list[Path]:
         repositories = _client().scan_cache_dir(_client().constants.HF_HUB_CACHE).repos
     except _client().errors.CacheNotFound:
         return []
-    found = [
-        one
-        for repo in repositories
-        if (repo.repo_type, repo.repo_id) == ("model", name)
-        for one in repo.revisions
-    ]
+    matching = [repo for repo in repositories if (repo.repo_type, repo.repo_id) == ("model", name)]
+    found = [one for repo in matching for one in repo.revisions]
     found.sort(key=lambda one: ("main" in one.refs, one.last_modified), reverse=True)
     return [one.snapshot_path for one in found]

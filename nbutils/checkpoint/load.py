@@ -121,7 +121,7 @@ def load_quantized(
     model_class, config = _choose(folder, config, model_class)
     with ExitStack() as undo, torch.inference_mode(False):
         undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()  # it prints a table of keys that `check_keys` reports
+        transformers.logging.set_verbosity_error()  # hides its table of keys; `check_keys` reports them
         model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
         if has_adapter:
             load_adapter(model, folder)

@@ -12,7 +12,7 @@ from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
 from nbutils.store.folders import file_sizes, revision
 from nbutils.store.names import Name
 
-_CLI = "nbutils.models.export_process"
+_EXPORTER = "nbutils.models.export_process"
 _TASKS = {  # by how the name of the model's class ends
     "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
     "ForConditionalGeneration": "text2text-generation-with-past",
@@ -33,14 +33,14 @@ def _export(source: ModelFolder, task: str, weight_format: str) -> Path:
     path, has_adapter = source.download_for_loading(), source.has_adapter()
 
     def build(target: Path) -> None:
-        if has_adapter and source.kind in TRANSFORMERS:  # the exporter is not told what the base model lacks
+        if has_adapter and source.kind in TRANSFORMERS:  # an adapter hides the base model's missing keys
             from nbutils.models.pytorch_model import load_pretrained
 
             load_pretrained(source, may_lack=("pooler.",))
         # Without a weight format, optimum quantizes a model of a billion parameters to int8.
         options = ["--task", task, "--weight-format", weight_format, "--disable-convert-tokenizer"]
         with ProgressBar(total=1, desc=f"Converting {source.name}"):
-            run_exporter(source.name, _CLI, "export", "openvino", "-m", path, *options, target)
+            run_exporter(source.name, _EXPORTER, "export", "openvino", "-m", path, *options, target)
         for xml in target.glob("*/openvino_model.xml"):  # the parts of a diffusion pipeline
             restore_frequencies_in(xml)
 

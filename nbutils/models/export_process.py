@@ -11,19 +11,19 @@ from nbutils.openvino.graph import is_float, kind
 from optimum.commands.optimum_cli import main
 from transformers import PreTrainedModel
 
-_LOADERS = {base: vars(base)["from_pretrained"].__func__ for base in (PreTrainedModel, ModelMixin)}
-_errors: list[str] = []
+_ORIGINALS = {base: vars(base)["from_pretrained"].__func__ for base in (PreTrainedModel, ModelMixin)}
+_missing: list[str] = []  # a message for each missing weight
 
 
 def _from_pretrained(cls: type, *arguments: Any, **options: Any) -> Any:
-    """Sets missing weights to NaN, to tell them from harmless ones that are not exported, such as poolers."""
-    load = next(load for base, load in _LOADERS.items() if issubclass(cls, base))
+    """Fills missing weights with NaN, so that the export shows whether it uses any of them."""
+    load = next(load for base, load in _ORIGINALS.items() if issubclass(cls, base))
     model, info = load(cls, *arguments, **options | {"output_loading_info": True})
     for key, tensor in model.state_dict().items():
         if key in info["missing_keys"] and tensor.is_floating_point():
-            _errors.append(f"it lacks weights of {cls.__name__}, such as {key}")
-            if tensor.is_meta:  # diffusers leaves it empty, and the export would fail without naming it
-                sys.exit(_errors[-1])
+            _missing.append(f"it lacks weights of {cls.__name__}, such as {key}")
+            if tensor.is_meta:  # diffusers allocates no memory for it, so the export cannot succeed
+                sys.exit(_missing[-1])
             tensor.fill_(np.nan)
     return (model, info) if options.get("output_loading_info") else model
 
@@ -35,8 +35,8 @@ def _has_nan(xml: Path) -> bool:
 
 
 if __name__ == "__main__":
-    for base in _LOADERS:
+    for base in _ORIGINALS:
         base.from_pretrained = classmethod(_from_pretrained)
     main()
-    if _errors and any(map(_has_nan, Path(sys.argv[-1]).rglob("*.xml"))):
-        sys.exit(_errors[0])
+    if _missing and any(map(_has_nan, Path(sys.argv[-1]).rglob("*.xml"))):
+        sys.exit(_missing[0])

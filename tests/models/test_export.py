@@ -21,6 +21,8 @@ def test_a_missing_weight_is_not_exported_as_random_numbers(tmp_path):
     lost = "encoder.layer.0.output.dense.weight"
     edit_tensors(tmp_path, lambda tensors: {name: tensors[name] for name in tensors.keys() - {lost}})
     with pytest.raises(RuntimeError, match=f"lacks weights of BertModel, such as {lost}"):
+        nbutils.check_float16(tmp_path, runtime="openvino")
+    with pytest.raises(RuntimeError, match=f"lacks weights of BertModel, such as {lost}"):
         nbutils.export_model(tmp_path, "feature-extraction", weight_format="int8")
 
 

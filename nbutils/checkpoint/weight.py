@@ -1,6 +1,5 @@
 """A tensor subclass that stores integers, and behaves as a float weight in any model's code."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -73,7 +72,7 @@ class QuantizedWeight(torch.Tensor):
     def _moved(self, device: torch.device, copy: bool) -> Packed:
         """The scale keeps its dtype, since rounding it would change every weight."""
         codes, scale = (part.to(device, copy=copy) for part in (self.packed.codes, self.packed.scale))
-        return replace(self.packed, codes=codes, scale=scale)
+        return Packed(codes, scale, self.packed.scheme, self.packed.inputs)
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

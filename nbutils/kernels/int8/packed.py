@@ -1,7 +1,5 @@
 """Stores a quantized weight in the format that the linear kernels read."""
 
-from dataclasses import dataclass, field
-
 import torch
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
@@ -18,33 +16,24 @@ def dequantize(
     return (values * steps).clamp_(-largest, largest).to(dtype)
 
 
-@dataclass(frozen=True, repr=False, eq=False)
 class Packed:
     """For int8, `codes` is the values. For int4 it is uint8: value + 8, two to a byte, the first one low."""
 
-    codes: torch.Tensor
-    scale: torch.Tensor
-    scheme: Scheme
-    inputs: int
-    outputs: int = field(init=False)
-    width: int = field(init=False)  # of a group
-
-    def __post_init__(self) -> None:
+    def __init__(self, codes: torch.Tensor, scale: torch.Tensor, scheme: Scheme, inputs: int) -> None:
         """Checks the sizes, because the kernels take raw pointers and cannot check them."""
-        codes, scale, bits = self.codes, self.scale, self.scheme.bits
-        check_tensor(codes, "the weight's values", (torch.int8 if bits == 8 else torch.uint8,))
+        check_tensor(codes, "the weight's values", (torch.int8 if scheme.bits == 8 else torch.uint8,))
         check_tensor(scale, "the weight's scale", FLOATS)
-        shapes = (len(codes), -(-self.inputs * bits // 8)), (len(codes), self.scheme.groups(self.inputs))
+        shapes = (len(codes), -(-inputs * scheme.bits // 8)), (len(codes), scheme.groups(inputs))
         if (codes.shape, scale.shape) != shapes or codes.device != scale.device:
             raise InputError(
-                f"a weight of {self.inputs} inputs needs values {list(shapes[0])} and a scale "
+                f"a weight of {inputs} inputs needs values {list(shapes[0])} and a scale "
                 f"{list(shapes[1])} on one device, not {list(codes.shape)} on {codes.device} and "
                 f"{list(scale.shape)} on {scale.device}"
             )
-        object.__setattr__(self, "outputs", len(codes))
-        object.__setattr__(self, "width", self.scheme.width(self.inputs))
-        object.__setattr__(self, "codes", codes.contiguous())
-        object.__setattr__(self, "scale", scale.detach().contiguous())
+        self.codes, self.scale = codes.contiguous(), scale.detach().contiguous()
+        self.outputs, self.inputs = len(codes), inputs
+        self.scheme = scheme
+        self.width = scheme.width(inputs)  # of a group
 
     @classmethod
     def of(cls, values: torch.Tensor, scale: torch.Tensor, scheme: Scheme) -> "Packed":

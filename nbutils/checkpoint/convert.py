@@ -9,8 +9,7 @@ from nbutils.checkpoint.layers import natural_order
 from nbutils.checkpoint.migrate import plan_upgrade
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
-from nbutils.checkpoint.source import Checkpoint, read_checkpoint, refuse_quantized_tensors
-from nbutils.checkpoint.stored import read_stored_tensors
+from nbutils.checkpoint.source import Checkpoint, read_checkpoint, read_stored_tensors
 from nbutils.checkpoint.stream import convert_shard
 from nbutils.errors import InputError, StorageError
 from nbutils.extras import explain_missing_extra
@@ -43,7 +42,7 @@ def _write_shards(source: Checkpoint, plan: Plan, folder: Path, size: int) -> di
 def _open(source: str | Path, scheme: Scheme, embeddings: bool) -> tuple[Checkpoint, Plan]:
     folder = open_model(source, "The converter", (*TRANSFORMERS, Kind.QUANTIZED))
     if folder.kind is not Kind.QUANTIZED:
-        refuse_quantized_tensors(checkpoint := read_checkpoint(folder))
+        checkpoint = read_checkpoint(folder)
         return checkpoint, make_plan(checkpoint, scheme, embeddings)
     if not (folder.listing or embeddings) and (plan := plan_upgrade(old := read_checkpoint(folder), scheme)):
         return old, plan

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from nbutils.checkpoint.stored import DTYPES, StoredLayer
+from nbutils.checkpoint.source import DTYPES, StoredLayer
 from nbutils.checkpoint.weight import QuantizedWeight
 from nbutils.kernels.int8.packed import Packed
-from nbutils.kernels.vectors import aligned_bytes
+from nbutils.kernels.vectors import aligned
 from nbutils.store.tensor_files import Tensor, read_blocks
 
 _BLOCK = 2**18  # bytes: each of transformers' threads holds one, and its allocator keeps it
@@ -26,7 +26,7 @@ def _read(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
 def _read_codes(tensor: Tensor, bits: int, inputs: int) -> torch.Tensor:
     """Without the padding of each row. Packed bytes hold value + 128, which differs in the top bit."""
     rows, width, done = tensor.shape[0], -(-inputs * bits // 8), 0
-    codes = aligned_bytes(rows * width).view(np.uint8).reshape(rows, width)
+    codes = aligned(rows * width, np.uint8).reshape(rows, width)
     flip = np.uint8(128 if (bits, tensor.dtype) == (8, "I32") else 0)
     for block in read_blocks(tensor, tensor.nbytes // rows, _BLOCK):
         lines = block.reshape(-1, tensor.nbytes // rows)[:, :width]

@@ -12,8 +12,7 @@ from nbutils.checkpoint.keys import check_keys
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.plan import find_layers
 from nbutils.checkpoint.skeleton import build, configs, parse_config
-from nbutils.checkpoint.source import read_checkpoint
-from nbutils.checkpoint.stored import StoredLayer, read_stored_tensors
+from nbutils.checkpoint.source import StoredLayer, read_checkpoint, read_stored_tensors
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model

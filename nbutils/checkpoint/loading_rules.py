@@ -69,11 +69,9 @@ class LoadingRules:
         keys += [rule.source_patterns[0] for rule in self._converters if rule.target_patterns[1:]]
         keys += [name for name, _ in self._model.named_buffers() if name in self._state]
         lost = [key for key in keys if key.endswith(".weight")]
-        return (
-            f"fails to load {lost[0]}; try transformers 5.15"
-            if lost and internals.DEQUANTIZES_BY_RULES
-            else None
-        )
+        if lost and internals.DEQUANTIZES_BY_RULES:
+            return f"fails to load {lost[0]}; try transformers 5.15"
+        return None
 
 
 def _concatenated(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbutils.checkpoint.format import describe
 from nbutils.checkpoint.layers import COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
-from nbutils.checkpoint.source import Checkpoint
+from nbutils.checkpoint.source import Checkpoint, refuse_quantized_tensors
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.store.tensor_files import FLOATS, Tensor, same_bytes
@@ -69,6 +69,7 @@ def _with_tables(model: LayerMap, tensors: Mapping[str, Tensor]) -> LayerMap:
 
 
 def make_plan(source: Checkpoint, asked: Scheme, embeddings: bool) -> Plan:
+    refuse_quantized_tensors(source)
     config = source.folder.config
     model = find_layers(config, source.tensors)
     if embeddings:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbutils.checkpoint.layers import CONVERTED
 from nbutils.models.files import LeftOut, describe_left_out
-from nbutils.report import Report, Rows, byte_size, html_table, text_table
+from nbutils.report import Report, Rows, byte_size, html_table, listed, text_table
 
 _HOW_TO_LOAD = {
     False: "nbutils.load_quantized keeps the integers in memory. transformers alone loads it too, as floats.",
@@ -70,9 +70,9 @@ class ConversionReport(Report):
         for tensor in sorted(self.left_alone, key=lambda tensor: -tensor.nbytes):
             by_reason.setdefault(tensor.reason, []).append(tensor)
         rows = [("Left alone", "Size", "Why")]
-        for reason, (first, *others) in by_reason.items():
-            names = f"{first.name} and {len(others)} more" if others else first.name
-            rows.append((names, byte_size(sum(tensor.nbytes for tensor in (first, *others))), reason))
+        for reason, tensors in by_reason.items():
+            names = listed([tensor.name for tensor in tensors], most=1)
+            rows.append((names, byte_size(sum(tensor.nbytes for tensor in tensors)), reason))
         return rows
 
     def __str__(self) -> str:

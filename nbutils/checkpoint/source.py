@@ -1,15 +1,20 @@
-"""Lists the tensors in a checkpoint's safetensors files, and checks that they are complete."""
+"""Lists a checkpoint's tensors, groups quantized ones into layers, and checks that all are complete."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from nbutils.errors import InputError
+from nbutils.kernels.int8.scheme import Scheme
 from nbutils.models.folder import ModelFolder
 from nbutils.store.folders import read_json
-from nbutils.store.tensor_files import Tensor, read_header
+from nbutils.store.tensor_files import FLOATS, Tensor, as_floats, read_blocks, read_header
 
+_INTEGERS = {f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
+DTYPES = FLOATS | _INTEGERS | {"F64": "float64", "C64": "complex64", "BOOL": "bool"}  # others are quantized
+_SUFFIXES = ("", "_packed", "_scale", "_shape")
 _QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
 
 
@@ -49,3 +54,53 @@ def refuse_quantized_tensors(checkpoint: Checkpoint) -> None:
         is_narrow = tensor.name.endswith(".weight") and tensor.dtype.startswith(("I8", "U8", "F8", "F4"))
         if is_narrow or _QUANTIZED_KEY.search(tensor.name):
             raise InputError(f"{checkpoint.folder.name} is already quantized ({tensor.name})")
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    values: Tensor
+    scale: Tensor
+    scheme: Scheme
+    inputs: int
+
+
+def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> StoredLayer | None:
+    """None unless its tensors are all there and fit each other."""
+    plain, packed, scale, shape = (tensors.pop(name + end, None) for end in _SUFFIXES)
+    if packed and not plain and shape and (shape.dtype, shape.shape) in (("I64", (2,)), ("I32", (2,))):
+        rows, inputs = next(read_blocks(shape)).view(DTYPES[shape.dtype]).tolist()
+        values, expected = packed, ("I32", (rows, -(-inputs * scheme.bits // 32)))
+    elif plain and not packed and len(plain.shape) == 2 and scheme.bits == 8:
+        (rows, inputs), values, expected = plain.shape, plain, ("I8", plain.shape)
+    else:
+        return None
+    if scale and scale.dtype in FLOATS and scale.shape == (rows, scheme.groups(inputs)) and values.nbytes:
+        fits = (values.dtype, values.shape) == expected
+        return StoredLayer(values, scale, scheme, inputs) if fits else None
+    return None
+
+
+def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, StoredLayer | Tensor]:
+    """Layers and tensors, by their original names."""
+    tensors, source = {tensor.name: tensor for tensor in checkpoint.tensors}, checkpoint.folder.name
+    layers: dict[str, StoredLayer] = {}
+    for tensor in checkpoint.tensors:
+        module, _, part = tensor.name.rpartition(".")
+        name = f"{module}.weight"
+        if tensor.dtype not in DTYPES or part in ("weight_zero_point", "weight_g_idx", "input_scale"):
+            raise InputError(f"{source} was quantized by another tool ({tensor.name}); convert the original")
+        is_quantized = part in ("weight_packed", "weight_scale") or (part, tensor.dtype) == ("weight", "I8")
+        if not is_quantized or name in layers:
+            continue
+        if not (scheme and (layer := _take_layer(name, tensors, scheme))):
+            raise InputError(
+                f"{source} is damaged: the integers and the scale of {module} are incomplete, or "
+                "do not fit each other and config.json; convert the original again"
+            )
+        scales = (as_floats(block, layer.scale.dtype) for block in read_blocks(layer.scale))
+        if not all(np.isfinite(block).all() for block in scales):
+            raise InputError(
+                f"{source} is damaged: {layer.scale.name} holds NaN or infinity; convert the original again"
+            )
+        layers[name] = layer
+    return {**layers, **tensors}

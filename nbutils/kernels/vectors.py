@@ -7,24 +7,18 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from nbutils.kernels.floats import BYTE, WORD, emit_narrow, emit_widen
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 INDEX = ir.IntType(64)
 
 
-def aligned_bytes(count: int) -> np.ndarray:
+@register_jitable(forceinline=True, error_model="numpy")
+def aligned(count: int, dtype: Any) -> np.ndarray:
     """Memory aligned to a cache line. NumPy asks Linux for huge pages, which torch does not by default."""
-    memory = np.empty(count + 63, np.int8)
-    return memory[-memory.ctypes.data % 64 :][:count]
-
-
-@njit(forceinline=True, error_model="numpy")
-def aligned(count: int, kind: Any, size: int) -> Any:
-    """`aligned_bytes` for a compiled loop. `size` is the size of an element in bytes."""
-    memory = np.empty(count + 64, kind)
-    skip = (64 - np.int64(memory.ctypes.data % 64)) // size
+    memory = np.empty(count + 64, dtype)
+    skip = (64 - np.int64(memory.ctypes.data % 64)) // memory.itemsize
     return memory[skip : skip + count]
 
 
@@ -65,6 +59,11 @@ class Array:
         self.data, self.shape = array.data, cgutils.unpack_tuple(builder, array.shape)
         self.bits: int = kind.dtype.bitwidth
         self.is_signed: bool = getattr(kind.dtype, "signed", True)
+
+    def index(self, row: Any, column: Any) -> Any:
+        """The flat index in a matrix. Each argument is a Python integer or an LLVM value."""
+        row, column = (INDEX(i) if isinstance(i, int) else i for i in (row, column))
+        return self._builder.add(self._builder.mul(row, self.shape[1]), column)
 
     def _place(self, index: Any, kind: Any) -> Any:
         return self._builder.bitcast(self._builder.gep(self.data, [index]), kind.as_pointer())

@@ -1,19 +1,49 @@
 """Splits a tensor into pieces for the numba GroupNorm, and runs it on as many threads as torch uses."""
 
 import math
+import weakref
 from array import array
+from collections import deque
+from contextlib import suppress
 
+import numpy as np
 import torch
 from nbutils.kernels.floats import CARRIERS
-from nbutils.kernels.group_norm import outputs
 from nbutils.kernels.group_norm.numba_intrinsics import DEPTH, LANES
 from nbutils.kernels.group_norm.numba_loops import JOB, SCALE, SUM, normalize
 from nbutils.kernels.group_norm.problem import Problem
 from nbutils.kernels.tensors import dtype_name
 from nbutils.kernels.threads import run_job, thread_count
+from nbutils.kernels.vectors import aligned
 
 _MIN_PER_THREAD = 2**15  # elements
 _PIECES_PER_THREAD = 8  # enough to balance the load
+_MIN_REUSED, _MAX_REUSED = 2**20, 256 * 2**20  # bytes
+_LARGER_THAN_CACHE = 32 * 2**20
+# The C library takes large blocks fresh from the system, which zeroes each page first. That costs as much as
+# the GroupNorm itself, so the last large result to be freed is kept for the next call of the same size.
+free_buffers: deque[np.ndarray] = deque(maxlen=1)
+
+
+def _take_free_buffer(nbytes: int) -> np.ndarray | None:
+    with suppress(IndexError):
+        memory = free_buffers.pop()
+        return memory if len(memory) == nbytes else None
+    return None
+
+
+def _empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """For a dense `x`. Also returns whether the memory is not in the CPU's cache; new pages are in it."""
+    if x.nbytes < _MIN_REUSED:
+        return torch.empty_like(x), False
+    reused = _take_free_buffer(x.nbytes)
+    memory = aligned(x.nbytes, np.int8) if reused is None else reused
+    view = memory[:]  # torch holds this array until the last view of the result is gone
+    if x.nbytes <= _MAX_REUSED:
+        weakref.finalize(view, free_buffers.append, memory)
+    storage = torch.from_numpy(view).untyped_storage()
+    uncached = reused is not None and x.nbytes >= _LARGER_THAN_CACHE
+    return x.new_empty(0).set_(storage, 0, x.shape, x.stride()), uncached
 
 
 def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
@@ -29,7 +59,7 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     piece = -(-size // (wanted * unit)) * unit
     pieces = -(-size // piece)
 
-    out, uncached = outputs.empty_like(x)
+    out, uncached = _empty_like(x)
     weight, bias = problem.affine()
     sums = array("d", bytes(16 * problem.batch * problem.groups * pieces))
     addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])

@@ -18,10 +18,6 @@ def fence(builder: Any) -> None:
     builder.fence("seq_cst")
 
 
-def _in_each_row(builder: Any, table: Array, column: Any) -> list[Any]:
-    return [builder.add(column, builder.mul(table.shape[1], INDEX(row))) for row in range(3)]
-
-
 @emitted()
 def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column: Any) -> None:
     """Adds a tile of `x` to `sums`, which is as wide as a row of `x`: pivots, totals and squares by column.
@@ -39,7 +35,7 @@ def add_tile(builder: Any, x: Array, start: Any, ahead: Any, sums: Array, column
         builder.store(builder.fadd(builder.load(total), distance), total)
         builder.store(fma(builder, distance, distance, builder.load(square)), square)
 
-    places = _in_each_row(builder, sums, column)
+    places = [sums.index(row, column) for row in range(3)]
     pivot, totals, squares = (sums.load(place, LANES) for place in places)
     own_total, own_square = (builder.fpext(builder.load(part), doubles) for part in (total, square))
     gap = builder.fsub(builder.fpext(own_pivot, doubles), pivot)
@@ -71,7 +67,7 @@ def _scaler(lanes: int, stream_align: int = 0) -> Any:
     def scale(builder: Any, x: Array, out: Array, at: Any, table: Array, column: Any, silu: Any) -> None:
         """`lanes` results from `at`. `table` is [3, width]: each column's centre, scale and shift."""
         x.prefetch(at, lanes, INDEX(AHEAD))
-        centre, factor, shift = (table.load(place, lanes) for place in _in_each_row(builder, table, column))
+        centre, factor, shift = (table.load(table.index(row, column), lanes) for row in range(3))
         y = cgutils.alloca_once(builder, centre.type)
         builder.store(fma(builder, builder.fsub(x.load_floats(at, lanes), centre), factor, shift), y)
         with builder.if_then(silu):

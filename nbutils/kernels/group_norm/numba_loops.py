@@ -33,13 +33,6 @@ f32 = np.float32
 
 
 @_inlined
-def _moments(pivot: float, total: float, squares: float, count: int, eps: float) -> tuple[float, float]:
-    """The mean, and the inverse of the standard deviation."""
-    offset = total / count
-    return pivot + offset, 1 / np.sqrt(np.maximum(squares / count - offset * offset, 0.0) + eps)
-
-
-@_inlined
 def _coefficients(mean: float, inverse: float, weight: Any, bias: Any) -> tuple[Any, Any, Any]:
     """y = (x - centre) * scale + shift. The shift compensates for rounding the mean to float32."""
     centre, scale = f32(mean), inverse * weight
@@ -99,11 +92,14 @@ def _sum_piece(job: Any, span: Any, piece: Any, columns: Any, sums: Any) -> None
 
 @_inlined
 def _group_moments(job: Any, pivot: Any, sums: Any, group: int) -> tuple[float, float]:
-    """`sums` is one span's: [pieces, groups in the span, 2]."""
+    """The mean, and the inverse of the standard deviation. `sums` is [pieces, groups in the span, 2]."""
     total = squares = 0.0
     for part in range(len(sums)):
         total, squares = total + sums[part, group, 0], squares + sums[part, group, 1]
-    return _moments(np.float64(widen(pivot)), total, squares, job.size // sums.shape[1], job.eps)
+    count = job.size // sums.shape[1]
+    offset = total / count
+    variance = np.maximum(squares / count - offset * offset, 0.0)
+    return np.float64(widen(pivot)) + offset, 1 / np.sqrt(variance + job.eps)
 
 
 @_loop
@@ -142,8 +138,8 @@ def normalize(argument: Any) -> None:
     bias = carray(pointer(job.bias), job.channels, f32)
     shape = (job.spans, job.pieces, job.groups if job.channels_last else 1, 2)
     sums = carray(pointer(job.sums), shape, np.float64)
-    columns = aligned(3 * job.width, np.float64, 8).reshape(3, job.width)
-    table = aligned(3 * job.width, f32, 4).reshape(3, job.width)
+    columns = aligned(3 * job.width, np.float64).reshape(3, job.width)
+    table = aligned(3 * job.width, f32).reshape(3, job.width)
     tasks, table_span = job.spans * job.pieces, -1
     for task in take_tasks(counters, tasks):
         # A second pass runs backwards, because the end of the first is still in the cache.

@@ -11,7 +11,7 @@ from nbutils.kernels.int8.reference import scale_dtype
 from nbutils.kernels.int8.scheme import TILE, Scheme
 from nbutils.kernels.tensors import as_integers, dtype_name
 from nbutils.kernels.threads import run_tasks, thread_count
-from nbutils.kernels.vectors import aligned_bytes
+from nbutils.kernels.vectors import aligned
 
 _MIN_PER_THREAD = 2**21  # elements
 _BLOCK = 2**21  # elements that are copied or packed at a time, while they are in the cache
@@ -61,7 +61,7 @@ def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme
     order = torch.arange(TILE, device="cpu")
     if not signed:
         order = arrange(order.expand(4, TILE), scheme.bits, "sm80")[:TILE]
-    values = aligned_bytes(weight.numel()).reshape(weight.shape) if scheme.layout == "sm70" else out
+    values = aligned(weight.numel(), np.int8).reshape(weight.shape) if scheme.layout == "sm70" else out
     words = _words(values, 8 if signed else scheme.bits)
 
     def work(start: int, stop: int) -> None:
@@ -76,7 +76,7 @@ def _by_columns(weight: torch.Tensor, out: np.ndarray, scale: np.ndarray, scheme
 
 def quantize(weight: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
     outputs, inputs = weight.shape
-    out = aligned_bytes(scheme.stored_rows(outputs) * inputs).reshape(-1, inputs)
+    out = aligned(scheme.stored_rows(outputs) * inputs, np.int8).reshape(-1, inputs)
     scale = weight.new_empty(outputs, scheme.groups(inputs), dtype=scale_dtype(weight, scheme))
     has_full_tiles = outputs % 16 == 0 and inputs % TILE == 0 and scheme.width(inputs) % TILE == 0
     run = _by_columns if has_full_tiles and weight.T.is_contiguous() else _by_rows

@@ -78,7 +78,7 @@ def store_transposed(builder: Any, words: Array, column: Any, out: Array, places
 
     These stores are scattered, so they are non-temporal: `out` must start on a cache line.
     """
-    rows = [words.load(builder.add(column, builder.mul(words.shape[1], INDEX(r))), 16) for r in range(16)]
+    rows = [words.load(words.index(r, column), 16) for r in range(16)]
     found = places.load(column, 16)
     for j, row in enumerate(transpose(builder, rows)):
         out.store(

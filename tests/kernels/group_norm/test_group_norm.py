@@ -4,7 +4,7 @@ import nbutils
 import pytest
 import torch
 from nbutils.kernels import threads
-from nbutils.kernels.group_norm import numba_backend, outputs
+from nbutils.kernels.group_norm import numba_backend
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
@@ -86,7 +86,7 @@ def test_graphs_and_transforms_get_torchs_operations():
 def test_a_large_result_is_the_only_large_allocation_and_is_reused_once_free(dtype, side, last):
     x, weight, bias = sample((1, 32, side, side), last, dtype=dtype)
     nbutils.group_norm(x[..., :2], 8)  # compiles, and lets go of any spare
-    outputs.free_buffers.clear()
+    numba_backend.free_buffers.clear()
     tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
         first = nbutils.group_norm(x, 8, weight, bias)

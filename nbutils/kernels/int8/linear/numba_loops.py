@@ -142,7 +142,7 @@ def multiply(argument: Any) -> None:
     row_bytes = pitch * (2 if _mode(job, codes) == tiles.IN_PAIRS else 4)
     blocks = -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
-    memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32, 4)
+    memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
     prepared_row = -1
     for task in take_tasks(counters, -(-job.rows // height) * pieces):
@@ -175,7 +175,7 @@ def _expand(job: Any, codes: Any, top: int, left: int, right: int, scales: Any, 
 
 @_loop
 def _zeros(rows: int, columns: int) -> Any:
-    memory = aligned(rows * columns, f32, 4)
+    memory = aligned(rows * columns, f32)
     for i in range(len(memory)):
         memory[i] = 0
     return memory.reshape((rows, columns))

@@ -37,11 +37,6 @@ _HALVES = ir.VectorType(SHORT, 2 * LANES)
 _INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # the shuffle order for two vectors
 
 
-def _index(builder: Any, array: Array, row: Any, column: Any) -> Any:
-    row, column = (INDEX(i) if isinstance(i, int) else i for i in (row, column))
-    return builder.add(builder.mul(row, array.shape[1]), column)
-
-
 def _step(codes: Array) -> tuple[int, int]:
     """How many inputs a step has, and how many of them share a code."""
     return (WIDE_STEP, 8) if codes.bits == 32 else (STEP, 1 if codes.is_signed else 2)
@@ -101,7 +96,7 @@ def _steps(
             yield loop.index, [None] * len(channels)
         return
     with cgutils.for_range(builder, scales.shape[1]) as group:
-        places = (builder.gep(scales.data, [_index(builder, scales, n, group.index)]) for n in channels)
+        places = (builder.gep(scales.data, [scales.index(n, group.index)]) for n in channels)
         factors = [broadcast(builder, builder.load(place), LANES) for place in places]
         first = builder.mul(group.index, per_group)
         stop = _minimum(builder, builder.add(first, per_group), steps)
@@ -114,7 +109,7 @@ def _multiply(
 ) -> list[Any]:
     count, per_code = _step(codes)
     span, add = (LANES, _fma_pairs) if in_pairs else (count, fma)  # of a step in x
-    size, starts = INDEX(count // per_code), [_index(builder, codes, n, 0) for n in channels]
+    size, starts = INDEX(count // per_code), [codes.index(n, 0) for n in channels]
     sums = [[cgutils.alloca_once_value(builder, _FLOATS(0)) for _ in starts] for _ in range(rows)]
     with steps as (step, scales):
         # A last step that would be short overlaps the one before, where x is zero.
@@ -127,7 +122,7 @@ def _multiply(
             for c, place in enumerate(places if in_pairs else ()):
                 w[c] = _paired(builder, w[c], _weights(builder, codes, place, LANES, None))
             column = builder.add(builder.mul(step, INDEX(span)), INDEX(k))
-            inputs = [x.load(_index(builder, x, r, column), LANES) for r in range(rows)]
+            inputs = [x.load(x.index(r, column), LANES) for r in range(rows)]
             for r, c in product(range(rows), range(len(channels))):
                 builder.store(add(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
     return [_totals(builder, list(map(builder.load, row))) for row in sums]
@@ -150,7 +145,7 @@ def multiply_tile(
             loop = _steps(builder, steps, channels, scales if known > 0 else None, mode)
             totals = _multiply(builder, rows, x, codes, channels, loop, known == IN_PAIRS)
             for r, (c, n) in product(range(rows), enumerate(channels)):
-                place = builder.gep(out.data, [_index(builder, out, r, n)])
+                place = builder.gep(out.data, [out.index(r, n)])
                 builder.store(builder.extract_element(totals[r], WORD(c)), place)
 
 
@@ -187,22 +182,22 @@ def expand_step(builder: Any, codes: Array, at: Any, scale: Any, out: Array, pla
 
 @emitted()
 def transpose_square(builder: Any, block: Array, n: Any, k: Any, panel: Array) -> None:
-    lines = [block.load(_index(builder, block, builder.add(n, INDEX(i)), k), LANES) for i in range(LANES)]
+    lines = [block.load(block.index(builder.add(n, INDEX(i)), k), LANES) for i in range(LANES)]
     for i, line in enumerate(transpose(builder, lines)):
-        panel.store(_index(builder, panel, builder.add(k, INDEX(i)), n), line)
+        panel.store(panel.index(builder.add(k, INDEX(i)), n), line)
 
 
 def _add_panel(builder: Any, x: Array, panel: Array, sums: Array, column: Any, add: Any) -> None:
     cells = list(product(range(PANEL_ROWS), range(0, PANEL, LANES)))
     held = {cell: cgutils.alloca_once_value(builder, _FLOATS(0)) for cell in cells}
     with cgutils.for_range(builder, panel.shape[0]) as (k, _):
-        w = {c: panel.load(_index(builder, panel, k, c), LANES) for c in range(0, PANEL, LANES)}
+        w = {c: panel.load(panel.index(k, c), LANES) for c in range(0, PANEL, LANES)}
         for r, c in cells:
             place = builder.gep(x.data, [builder.add(k, INDEX(r * PITCH))])
             value = broadcast(builder, builder.load(place), LANES)
             builder.store(add(builder, w[c], value, builder.load(held[r, c])), held[r, c])
     for r, c in cells:
-        at = _index(builder, sums, r, builder.add(column, INDEX(c)))
+        at = sums.index(r, builder.add(column, INDEX(c)))
         sums.store(at, builder.fadd(sums.load(at, LANES), builder.load(held[r, c])))
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from nbutils.errors import InputError, MissingExtraError
 
@@ -26,42 +27,37 @@ LIBRARIES = {
 }
 
 
+def _installed(name: str) -> Any:
+    """The distribution of this name, or None."""
+    from importlib import metadata  # too slow for `import nbutils`
+
+    return next(iter(metadata.distributions(name=name)), None)
+
+
 def versions(*names: str) -> dict[str, str | None]:
     """None for a library that is not installed."""
-    from importlib import metadata  # too slow for `import nbutils`
-
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
-    return {name: library.version if library else None for name, library in found.items()}
-
-
-def _origin() -> str | None:
-    """The wheel or git URL that the package came from. None for a folder, or if it is not installed."""
-    from importlib import metadata  # too slow for `import nbutils`
-
-    try:
-        origin = json.loads(metadata.distribution(_DISTRIBUTION).read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        return None
-    if "vcs_info" in origin:
-        return "{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])
-    return origin["url"] if "archive_info" in origin else None
+    return {name: library.version if (library := _installed(name)) else None for name in names}
 
 
 def _command(extras: Sequence[str]) -> str:
-    wanted, origin = ",".join(extras), _origin()
-    if origin:
-        return f'pip install "{_DISTRIBUTION}[{wanted}] @ {origin}"'
-    return f'pip install ".[{wanted}]" in the {_DISTRIBUTION} folder'
+    """Installs from the wheel or git URL that the package came from, or else from its folder."""
+    wanted, package = ",".join(extras), _installed(_DISTRIBUTION)
+    origin = json.loads(package.read_text("direct_url.json") or "{}") if package else {}
+    if "vcs_info" in origin:
+        url = "{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])
+    elif "archive_info" in origin:
+        url = origin["url"]
+    else:
+        return f'pip install ".[{wanted}]" in the {_DISTRIBUTION} folder'
+    return f'pip install "{_DISTRIBUTION}[{wanted}] @ {url}"'
 
 
 def _out_of_range(extra: str) -> Iterator[str]:
     """The ranges come from the installed package, so a bare checkout has none."""
-    from importlib import metadata  # too slow for `import nbutils`
-
-    from packaging.requirements import Requirement
+    from packaging.requirements import Requirement  # too slow for `import nbutils`
     from packaging.version import Version
 
-    listed = metadata.requires(_DISTRIBUTION) if versions(_DISTRIBUTION)[_DISTRIBUTION] else None
+    listed = package.requires if (package := _installed(_DISTRIBUTION)) else None
     for wanted in map(Requirement, listed or []):
         if not (wanted.marker and wanted.marker.evaluate({"extra": extra})):
             continue

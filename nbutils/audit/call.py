@@ -86,18 +86,16 @@ class Call:
         if self.run and not self.locator.calls:
             yield "the model: run called none of its modules"
 
-    def prepare(self, device: torch.device, move: Move, cleanup: ExitStack) -> UndoWrites:
-        """Moves the model until `cleanup` closes. Make each call inside the mode that this returns."""
+    def prepare(self, device: torch.device, move: Move, undo_writes: UndoWrites, cleanup: ExitStack) -> None:
+        """Moves the model until `cleanup` closes. Make each call inside the mode `undo_writes`."""
         cleanup.enter_context(same_random_state(device))
         cleanup.enter_context(torch.compiler.set_stance("force_eager"))
         cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames
-        undo_writes = UndoWrites()
         cleanup.callback(undo_writes.undo)
         if self.run:
             self.optimizers = Optimizers(self.module, move, cleanup)
             _let_trainers_step(cleanup)
         move_temporarily(self.module, move, cleanup)
-        return undo_writes
 
 
 def own_copy(inputs: Any, move: Move) -> Any:

@@ -8,11 +8,11 @@ import torch
 from nbutils.audit.call import Call, Run, own_copy, same_random_state
 from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
-from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies
-from nbutils.audit.placement.device_alias import show_as_accelerator
+from nbutils.audit.placement.device_alias import CapturedTensors, show_as_accelerator
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
+from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import InputError
 from nbutils.pytorch.devices import synchronize, torch_device
 from nbutils.torch_internals import function_modes_in_backward, is_compiled
@@ -48,15 +48,14 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
 
     warm_up, measured = own_copy(inputs, move), own_copy(inputs, move)
     recorder = Recorder(call.locator)
+    undo_writes = stand_in.Kernels() if on_stand_in else UndoWrites()
     with ExitStack() as cleanup, ExitStack() as modes:
         stand_in.mark_audit_running(cleanup)
-        undo_writes = call.prepare(device, move, cleanup)
+        call.prepare(device, move, undo_writes, cleanup)
         if call.run:
             call.locator.count_calls()
         # Each mode passes its operations on to those that were entered before it.
-        modes.enter_context(stand_in.Kernels(undo_writes) if on_stand_in else undo_writes)
-        if on_stand_in:
-            modes.enter_context(stand_in.DataAssignments())
+        modes.enter_context(undo_writes)
         modes.enter_context(recorder)
         modes.enter_context(ExplicitCopies(recorder))
         if on_stand_in and call.run:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from nbutils.audit.placement.recorder import Recorder, on_device
-from nbutils.audit.placement.stand_in import HOST
+from nbutils.audit.placement.stand_in import HOST, StandInTensor, assign_data
 from nbutils.torch_internals import default_device, dispatch_modes_enabled, pytree
 from torch.overrides import TorchFunctionMode
 
@@ -48,6 +48,8 @@ class ExplicitCopies(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FROM_DATA:
             return _from_data(func, args, kwargs)
+        if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
+            return assign_data(*args)
         if func is torch.Tensor.new and on_device(args[0]):
             made = func(torch.empty(0, dtype=args[0].dtype), *map(_downloaded, args[1:]))
             has_data = len(args) == 2 and not isinstance(args[1], int | torch.Size)
@@ -63,6 +65,8 @@ class ExplicitCopies(TorchFunctionMode):
                 lists = [_host_index(part) if isinstance(part, list) else part for part in parts]
                 args = (args[0], tuple(lists) if parts is args[1] else lists[0], *args[2:])
         if func is torch.nn.functional.one_hot and kwargs.get("num_classes", (*args, -1)[1]) > 0:
-            with self.recorder.muting():  # only the CPU's kernel reads the indices to check them
-                return func(*args, **kwargs)
+            recorded = len(self.recorder.events)
+            result = func(*args, **kwargs)
+            del self.recorder.events[recorded:]  # only the CPU's kernel reads the indices to check them
+            return result
         return func(*args, **kwargs)

@@ -1,7 +1,6 @@
 """Records the operations that are uploads or syncs, by the same rules on a real device and the stand-in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -78,7 +77,7 @@ def _may_be_traffic(op: Any) -> bool:
 class Recorder(Tracer):
     def __init__(self, locator: Locator) -> None:
         super().__init__()
-        self.locator, self.muted = locator, False
+        self.locator = locator
         self.unseen: dict[str, list[str]] = {}
         self.restart()
 
@@ -93,7 +92,7 @@ class Recorder(Tracer):
             self.note_unseen(f"the operations inside {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
             self.note_unseen("sparse tensors")
-        elif _may_be_traffic(op) and not self.muted:
+        elif _may_be_traffic(op):
             for kind, operation, nbytes in _traffic(op, args, kwargs, result):
                 if nbytes:
                     place = vars(self.locator.here())
@@ -104,11 +103,3 @@ class Recorder(Tracer):
         lines = self.unseen.setdefault(what, [])
         if len(lines) < _MAX_LINES and (line := self.locator.here().short_location) not in lines:
             lines.append(line)
-
-    @contextmanager
-    def muting(self) -> Iterator[None]:
-        self.muted = True
-        try:
-            yield
-        finally:
-            self.muted = False

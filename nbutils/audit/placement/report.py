@@ -1,13 +1,37 @@
-"""The report of `audit_placement`."""
+"""The report of `audit_placement`, with the usual fix for each kind of upload and sync."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbutils.audit.locations import Place
-from nbutils.audit.placement.advice import advice_for
 from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, byte_size, counted, without_empty_columns
+
+_FIXED_SHAPE = "Keep the shape fixed: multiply by the mask, or use torch.where"
+_FIXED_SIZE = "Use scatter_add_ into a tensor of a fixed size"
+
+_ANYWHERE = {
+    "copy": "Compute it on the device, or upload it once and keep it, as register_buffer does",
+    "index": "Use a slice, or keep the index on the device",
+    "assignment": "Assign a tensor that is on the device, or use fill_",
+    "linalg": "Use the function's _ex form, which does not check its result",
+    "repeat_interleave": "Pass output_size=",
+    **dict.fromkeys(("boolean indexing", "nonzero", "masked_select"), _FIXED_SHAPE),
+    **dict.fromkeys(("bincount", "unique", "unique_dim"), _FIXED_SIZE),
+    **dict.fromkeys(("unique_consecutive", "unique_dim_consecutive"), _FIXED_SIZE),
+}
+_DOWNLOADS = {
+    "forward": "Return the tensor, and call .cpu() once, outside the model",
+    "other": "Compute it on the device, and download it once, after the loop",
+}
+_READS = {
+    "forward": "Replace the if by torch.where, or check the input before it goes to the device",
+    "backward": "Keep what a hook or a checkpointed layer computes on the device",
+    "optimizer": "Use one that reads nothing back, such as AdamW; with a GradScaler, pass fused=True",
+    "other": "Keep tensor.detach() on the device, and read it after the loop, or every so many steps",
+}
+_LIBRARY_CHECK = "The library's own check: look for an option that skips it, or write that loop yourself"
 
 
 @dataclass(frozen=True)
@@ -21,13 +45,25 @@ class Event(Place):
 
     @property
     def cure(self) -> str:
-        return advice_for(self.operation, self.phase, is_own_line=self.location == self.user_location)
+        if self.operation in _ANYWHERE:
+            return _ANYWHERE[self.operation]
+        if self.operation == "download":
+            return _DOWNLOADS.get(self.phase, _DOWNLOADS["other"])
+        is_own_line = self.location == self.user_location
+        return _LIBRARY_CHECK if self.phase == "other" and not is_own_line else _READS[self.phase]
 
 
-def _merged(group: list[Event]) -> Event:
-    first, others = group[0], len({event.module for event in group}) - 1
-    module = first.module + (f" and {others} more" if others else "")
-    return replace(first, count=len(group), nbytes=sum(event.nbytes for event in group), module=module)
+def _merged(events: list[Event], key: Callable[[Event], Hashable]) -> list[Event]:
+    """One event for all that share a key, the most frequent first."""
+    groups: dict[Hashable, list[Event]] = {}
+    for event in events:
+        groups.setdefault(key(event), []).append(event)
+    merged = []
+    for group in groups.values():
+        first, others = group[0], len({event.module for event in group}) - 1
+        module = first.module + (f" and {others} more" if others else "")
+        merged.append(replace(first, count=len(group), nbytes=sum(e.nbytes for e in group), module=module))
+    return sorted(merged, key=lambda event: (-event.count, -event.nbytes))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,21 +91,10 @@ class PlacementReport(Report):
     def syncs(self) -> list[Event]:
         return [event for event in self.events if event.kind == "sync"]
 
-    def _grouped(self, key: Callable[[Event], Hashable]) -> list[list[Event]]:
-        groups: dict[Hashable, list[Event]] = {}
-        for event in self.events:
-            groups.setdefault(key(event), []).append(event)
-        return sorted(groups.values(), key=lambda group: (-len(group), -sum(e.nbytes for e in group)))
-
-    def by_line(self) -> list[list[Event]]:
-        """The events of each kind and source line, the most frequent first."""
-        return self._grouped(lambda event: (event.kind, event.location))
-
     @property
     def rows(self) -> list[Event]:
         """The table's rows: each merges all repeats of one event, and has their `count`."""
-        groups = self._grouped(lambda e: (e.kind, e.operation, e.phase, e.location, e.user_location))
-        return list(map(_merged, groups))
+        return _merged(self.events, lambda e: (e.kind, e.operation, e.phase, e.location, e.user_location))
 
     @property
     def finding(self) -> str:
@@ -89,20 +114,16 @@ class PlacementReport(Report):
         return [f"{self.finding}{size}, {self.where}{caveat if self.cpu_branches else ''}", *unseen]
 
     def _rows(self) -> Rows:
-        heading = ("event", "times", "bytes", "phase", "line", "reached from", "module", "usual fix")
-        rows = [
-            (
-                *(f"{row.kind} ({row.operation})", str(row.count), byte_size(row.nbytes), row.phase),
-                *row.described(),
-                *(row.module, row.cure),
-            )
-            for row in self.rows
-        ]
-        return without_empty_columns([heading, *rows])
+        rows = [("event", "times", "bytes", "phase", "line", "reached from", "module", "usual fix")]
+        for row in self.rows:
+            event = f"{row.kind} ({row.operation})", str(row.count), byte_size(row.nbytes)
+            rows.append((*event, row.phase, *row.described(), row.module, row.cure))
+        return without_empty_columns(rows)
 
     def plot(self) -> None:
         """Draws the events and the bytes of each line."""
         with explain_missing_extra("Drawing an audit"):
             from nbutils.ui.plots import plot_traffic
-        lines = [(g[0].short_location, g[0].kind, len(g), sum(e.nbytes for e in g)) for g in self.by_line()]
+        by_line = _merged(self.events, lambda event: (event.kind, event.location))
+        lines = [(event.short_location, event.kind, event.count, event.nbytes) for event in by_line]
         plot_traffic(lines, f"{self.finding},\n{self.where}")

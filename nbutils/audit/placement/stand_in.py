@@ -15,14 +15,12 @@ from nbutils.audit.undo_writes import UndoWrites, written_by
 from nbutils.errors import ExecutionError, InputTypeError
 from nbutils.pytorch.tracing import tensors_in
 from nbutils.torch_internals import (
-    EagerMode,
     copy_view_flags,
     make_wrapper_subclass,
     no_torch_function,
     pytree,
     without_torch_function,
 )
-from torch.overrides import TorchFunctionMode
 
 DEVICE = torch.device("cpu", 0)
 HOST = torch.device("cpu")
@@ -136,31 +134,25 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | N
     return _mapped(place, result)
 
 
-class Kernels(EagerMode):
-    """Also handles operations whose inputs are all on the host, which the tensor class never sees."""
+class Kernels(UndoWrites):
+    """Also handles operations whose inputs are all on the host, which the tensor class never sees.
 
-    def __init__(self, undo_writes: UndoWrites) -> None:
-        super().__init__()
-        # Called directly, because a separate mode would send each operation through the dispatcher again.
-        self.undo_writes = undo_writes
+    It undoes writes itself, because a separate mode would send each operation through the dispatcher again.
+    """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(op, args, kwargs or {}, self.undo_writes)
+        return _run(op, args, kwargs or {}, self)
 
 
-class DataAssignments(TorchFunctionMode):
+def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`Module.to` moves a weight by assigning its `data`, which no kernel sees."""
-
-    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
-            if all(isinstance(tensor, StandInTensor) for tensor in args):  # swapping would drop its gradient
-                args[0].values_on_host = args[1].values_on_host
-                return func(*args)
-            tensor, replacement = args[0], args[1].detach()
-            if isinstance(tensor, torch.nn.Parameter):
-                replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
-            return torch.utils.swap_tensors(tensor, replacement)
-        return func(*args, **kwargs or {})
+    if isinstance(tensor, StandInTensor) and isinstance(data, StandInTensor):
+        tensor.values_on_host = data.values_on_host
+        tensor.data = data  # swapping would drop its gradient
+    elif isinstance(tensor, torch.nn.Parameter):
+        torch.utils.swap_tensors(tensor, torch.nn.Parameter(data.detach(), tensor.requires_grad))
+    else:
+        torch.utils.swap_tensors(tensor, data.detach())
 
 
 def mark_audit_running(cleanup: ExitStack) -> None:

@@ -9,6 +9,7 @@ from nbutils.audit.call import Call, Run, own_copy
 from nbutils.audit.shapes.inputs import Layout, input_sources, layout_of
 from nbutils.audit.shapes.report import ShapeReport, Source
 from nbutils.audit.shapes.signatures import Signatures
+from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch.devices import synchronize
 
@@ -65,7 +66,8 @@ def audit_shapes(
     combinations: set[frozenset] = set()
     recompiling = []
     with ExitStack() as cleanup:
-        undo_writes = call.prepare(device, lambda tensor: tensor, cleanup)
+        undo_writes = UndoWrites()
+        call.prepare(device, lambda tensor: tensor, undo_writes, cleanup)
         call.locator.count_calls()
         for index, inputs in enumerate(batches):
             call.check(inputs, f"batch {index}")

@@ -8,19 +8,15 @@ from nbutils.extras import explain_missing_extra
 from nbutils.report import Report, Rows, counted, percent, without_empty_columns
 
 _MAX_SIZES = 5
-_KINDS = {
-    "values": (
-        "a shape that depends on values",
-        "Keep the shape fixed: multiply by the mask, use torch.where, or pad to an upper bound",
-    ),
-    "growth": (
-        "a tensor that grows",
-        'Make it at its full length and write into it; for generate, cache_implementation="static"',
-    ),
-    "branch": (
-        "code that earlier batches did not run",
-        "None is needed if it happens once, as in an optimizer's second step",
-    ),
+_CAUSES = {
+    "values": "a shape that depends on values",
+    "growth": "a tensor that grows",
+    "branch": "code that earlier batches did not run",
+}
+_CURES = {
+    "values": "Keep the shape fixed: multiply by the mask, use torch.where, or pad to an upper bound",
+    "growth": 'Make it at its full length and write into it; for generate, cache_implementation="static"',
+    "branch": "None is needed if it happens once, as in an optimizer's second step",
 }
 
 
@@ -49,14 +45,14 @@ class Source:
     @property
     def cause(self) -> str:
         if self.kind != "input":
-            return _KINDS[self.kind][0]
+            return _CAUSES[self.kind]
         what = "the batch size" if self.is_first_axis else "the size" if self.buckets else "the form"
         return f"{what} of an input: {_listed(self.sizes)}"
 
     @property
     def cure(self) -> str:
         if self.kind != "input":
-            return _KINDS[self.kind][1]
+            return _CURES[self.kind]
         if not self.buckets:
             return "Give every batch the same inputs, with the same ranks and dtypes"
         padded = f"Pad to {' or '.join(_listed([bucket]) for bucket in self.buckets)}"

@@ -118,7 +118,8 @@ def resolve_device(device: str, available: Available | None = None) -> list[str]
     parsed = parse_checked(device, devices)
     candidates: list[Device] = []
     for name in parsed.named:
-        found = _matching(name if parsed.expands else with_index(name), devices)
+        # Under AUTO and MULTI, GPU means every GPU. Elsewhere it is another name for GPU.0.
+        found = _matching(name if parsed.mode in ("AUTO", "MULTI") else with_index(name), devices)
         # AUTO's list is one of preferences, so it may name devices that only other machines have.
         if not found and parsed.mode != "AUTO":
             raise InputError(f"device {name!r} is not present; {_listing(devices)}")

@@ -59,9 +59,8 @@ class _Chain:
             if values is None:
                 _require(not needs_constant)
                 continue
-            _require(
-                node.get_attributes()["auto_broadcast"] in ("numpy", "none") and values.ndim <= len(shape)
-            )
+            _require(node.get_attributes()["auto_broadcast"] in ("numpy", "none"))
+            _require(values.ndim <= len(shape))
             values = values.reshape((1,) * (len(shape) - values.ndim) + values.shape)
             # With affine=False, the exporter writes a single 1 and a single 0.
             is_neutral = values.size == 1 and values.item() == neutral
@@ -141,9 +140,7 @@ def _fuse(mvn: ov.Node) -> None:
     constants = (ops.constant(values.astype(np.float32), x.element_type) for values in (scale, bias))
     fused, last = ops.group_normalization(x, *constants, groups, attributes["eps"]), chain[-1]
     fused.friendly_name = last.node.friendly_name
-    fused.output(0).set_names(last.names)
-    for use in last.get_target_inputs():
-        use.replace_source_output(fused.output(0))
+    last.replace(fused.output(0))  # this also passes on the tensor's names
 
 
 class _GroupNormFusion(MatcherPass):

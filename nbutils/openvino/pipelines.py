@@ -3,10 +3,11 @@
 import logging
 import platform
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import openvino as ov
@@ -107,25 +108,10 @@ def _recording(part: Any, samples: list[Sample]) -> Callable[..., Any]:
             samples.append({name: np.asarray(value).copy() for name, value in inputs.items()})
             return request(inputs, **options)
 
-        part.request = record_and_run
-        try:
+        with patch.object(part, "request", record_and_run):
             return forward(*args, **kwargs)
-        finally:
-            part.request = request
 
     return record_and_forward
-
-
-@contextmanager
-def _restoring(parts: Mapping[str, Any], *attributes: str) -> Iterator[None]:
-    before = [(vars(part), name, vars(part).get(name)) for part in parts.values() for name in attributes]
-    try:
-        yield
-    finally:
-        for own, name, value in before:
-            own.pop(name, None)
-            if value is not None:
-                own[name] = value
 
 
 @contextmanager
@@ -133,9 +119,9 @@ def record_inputs(pipeline: Any) -> Iterator[dict[str, list[Sample]]]:
     """Yields a dict that holds, after the block, the inputs of every call to each part that ran."""
     parts = _parts(pipeline)
     recorded: dict[str, list[Sample]] = {name: [] for name in parts}
-    with _restoring(parts, "forward"):
+    with ExitStack() as cleanup:
         for name, part in parts.items():
-            part.forward = _recording(part, recorded[name])
+            cleanup.enter_context(patch.object(part, "forward", _recording(part, recorded[name])))
         yield recorded
     for name in [name for name in recorded if not recorded[name]]:
         del recorded[name]
@@ -144,10 +130,10 @@ def record_inputs(pipeline: Any) -> Iterator[dict[str, list[Sample]]]:
 @contextmanager
 def on_cpu_in_float32(pipeline: Any) -> Iterator[None]:
     """Afterwards the pipeline has its own device and settings again."""
-    parts, device = _parts(pipeline), pipeline._device
-    with _restoring(parts, "compile", "ov_config"):
-        try:
-            configure_pipeline(pipeline, "CPU", {name: {"CPU": FLOAT32} for name in parts})
-            yield
-        finally:
-            pipeline.to(device)
+    parts = _parts(pipeline)
+    with ExitStack() as cleanup:
+        for part in parts.values():  # configure_pipeline replaces these two
+            cleanup.enter_context(patch.multiple(part, compile=part.compile, ov_config=part.ov_config))
+        cleanup.callback(pipeline.to, pipeline._device)
+        configure_pipeline(pipeline, "CPU", {name: {"CPU": FLOAT32} for name in parts})
+        yield

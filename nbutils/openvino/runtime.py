@@ -33,33 +33,24 @@ def compile_model(
         _check_setting_names(name, settings_for(name, merge_per_device(per_device)))
     parsed = parse_device(device)
     model = read_model(model)
-    try:
-        if parsed.mode == "AUTO":
-            compiled, failure = _compile_on_first_that_works(model, candidates, config)
+    failures = []
+    for attempt in _auto_attempts(candidates, config) if parsed.mode == "AUTO" else [parsed.text]:
+        try:
+            compiled = core().compile_model(model, attempt, config)
+        except RuntimeError as error:  # such as a setting's bad value, or an operation that the device lacks
+            failures.append(error)
         else:
-            compiled, failure = core().compile_model(model, parsed.text, config), ""
-    except RuntimeError as error:  # such as a setting's bad value, or an operation that the device lacks
-        raise ExecutionError(f"{parsed.text} cannot compile this model: {last_line(error)}") from error
-    _report_fallback(parsed, candidates[0], execution_devices(compiled), failure)
-    return compiled
+            _report_fallback(parsed, candidates[0], execution_devices(compiled), failures)
+            return compiled
+    cause = failures[-1]
+    raise ExecutionError(f"{parsed.text} cannot compile this model: {last_line(cause)}") from cause
 
 
-def _compile_on_first_that_works(
-    model: ov.Model, candidates: list[str], config: Settings
-) -> tuple[ov.CompiledModel, str]:
-    """Also returns why the first one failed.
-
-    AUTO gets one device at a time: given several, it hides the cause, and can switch in mid-run.
-    """
-    shared = str(config.get("PERFORMANCE_HINT")).endswith("CUMULATIVE_THROUGHPUT")  # asks for all at once
-    device = f"AUTO:{','.join(candidates if shared else candidates[:1])}"
-    try:
-        return core().compile_model(model, device, config), ""
-    except RuntimeError as error:
-        if len(candidates) == 1:
-            raise
-        failure = last_line(error)
-    return _compile_on_first_that_works(model, candidates[1:], config)[0], failure
+def _auto_attempts(candidates: list[str], config: Settings) -> list[str]:
+    """AUTO gets one device at a time: given several, it hides the cause, and can switch in mid-run."""
+    if str(config.get("PERFORMANCE_HINT")).endswith("CUMULATIVE_THROUGHPUT"):  # asks for all at once
+        return [f"AUTO:{','.join(candidates[start:])}" for start in range(len(candidates))]
+    return [f"AUTO:{name}" for name in candidates]
 
 
 def _check_setting_names(name: str, settings: Settings) -> None:
@@ -74,11 +65,11 @@ def _check_setting_names(name: str, settings: Settings) -> None:
             raise InputError(f"{name} has no setting {key!r}; {hint}")
 
 
-def _report_fallback(parsed: DeviceString, best: str, used: list[str], failure: str) -> None:
+def _report_fallback(parsed: DeviceString, best: str, used: list[str], failures: list[RuntimeError]) -> None:
     if parsed.named and not any(covers(parsed.named[0], name) for name in core().available_devices):
         reason = f"{parsed.named[0]} is not present"
     elif with_index(best) not in {with_index(name.strip("()")) for name in used}:
-        detail = f": {failure}" if failure else f"; compile for {best!r} to see why"
+        detail = f": {last_line(failures[0])}" if failures else f"; compile for {best!r} to see why"
         reason = f"{best} did not take it{detail}"
     else:
         return

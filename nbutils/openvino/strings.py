@@ -18,11 +18,6 @@ class DeviceString:
     named: tuple[str, ...]
     excluded: tuple[str, ...]
 
-    @property
-    def expands(self) -> bool:
-        """Whether GPU means every GPU. Elsewhere it is another name for GPU.0."""
-        return self.mode in ("AUTO", "MULTI")
-
 
 def normalize_device(device: str) -> str:
     """A device string as OpenVINO spells it: `" auto: gpu"` gives `"AUTO:GPU"`."""

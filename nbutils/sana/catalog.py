@@ -1,14 +1,17 @@
 """`find_sana`: resolves a name to a Sana model's files and its published scale factors."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from nbutils.errors import UnavailableError
-from nbutils.sana.files import select_files
+from nbutils.errors import InputError, UnavailableError
+from nbutils.models.files import graph_files, part_weights
+from nbutils.models.kinds import Kind, classify, refusal
 from nbutils.store import hub
 from nbutils.store.cache import list_entries
-from nbutils.store.folders import file_sizes, revision
+from nbutils.store.folders import file_sizes, read_json, revision
 from nbutils.store.names import as_text, locate
 
 # Transformer factors from openvino_notebooks pull request 3294, where they were found by trial.
@@ -31,6 +34,16 @@ _MINIS = {"mini": "sana", "mini-sprint": "sprint"}
 _MINI_FACTOR = 384  # as for the published plain Sanas
 
 SANA_MODELS = ("auto", *_PUBLISHED, *_MINIS)
+
+PARTS = ("text_encoder", "transformer", "vae")
+_REQUIRED = (
+    "model_index.json",
+    "scheduler/scheduler_config.json",
+    "tokenizer/tokenizer_config.json",
+    *(f"{part}/config.json" for part in PARTS),
+)
+# The unnamed variant is often float32, and twice the size.
+weights_of = partial(part_weights, variants=("fp16", "bf16", None))
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,8 +106,34 @@ def _mini(name: str, reason: str = "") -> SanaSource:
     raise UnavailableError(f"{missing} {reason}".strip())
 
 
+def _select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:
+    """The files that conversion needs. A repository holds several copies of them."""
+    config = read_json(folder / "config.json") if folder and "config.json" in sizes else {}
+    if Kind.DIFFUSERS_PIPELINE not in (kinds := classify(sizes, graph_files(folder, sizes), config)):
+        wrong_kind = refusal("Sana's converter", name, kinds[0], sizes)
+        raise InputError(f"{wrong_kind}. A Sana in diffusers' format has a name that ends in _diffusers")
+    for file in _REQUIRED:
+        if file not in sizes:
+            raise InputError(
+                f"{name} is not a Sana in diffusers' format: it has no {file}. A Sana's name on the hub ends "
+                "in _diffusers; for a model of another kind, use nbutils.check_float16 (notebook 03)"
+            )
+    chosen = [*_REQUIRED, *(file for file in sizes if re.fullmatch("tokenizer/[^/]+", file))]
+    if not {"tokenizer/tokenizer.json", "tokenizer/tokenizer.model"} & set(chosen):
+        raise InputError(f"{name} has no tokenizer/tokenizer.json")
+    for part in PARTS:
+        _, weights = weights_of(part, sizes, folder)
+        if not weights:
+            raise InputError(
+                f"{name} has no complete safetensors weights in {part}/: a shard may be missing, "
+                "and pickled .bin files are not read"
+            )
+        chosen += weights
+    return {file: sizes[file] for file in chosen}
+
+
 def _from_folder(name: str, folder: Path, factors: Mapping[str, int], note: str) -> SanaSource:
-    files = select_files(name, file_sizes(folder), folder)
+    files = _select_files(name, file_sizes(folder), folder)
     return SanaSource(name, revision(folder, files), files, folder, factors, note)
 
 
@@ -108,7 +147,7 @@ def _from_hub(name: str) -> SanaSource:
         raise listing.unavailable()
     indexes = [file for file in listing.sizes if ".safetensors.index." in file or file == "config.json"]
     with_indexes = hub.download(name, indexes, listing.revision) if indexes else None
-    files = select_files(name, listing.sizes, with_indexes)
+    files = _select_files(name, listing.sizes, with_indexes)
     downloaded = [folder for folder in hub.snapshots(name) if folder.name == listing.revision]
     folder = next((folder for folder in downloaded if files.items() <= file_sizes(folder).items()), None)
     return SanaSource(name, listing.revision, files, folder, factors, note)
@@ -117,7 +156,7 @@ def _from_hub(name: str) -> SanaSource:
 def _in_local_caches(name: str) -> tuple[str, Mapping[str, int], Path | None] | None:
     for folder in hub.snapshots(name):
         try:
-            return folder.name, select_files(name, file_sizes(folder), folder), folder
+            return folder.name, _select_files(name, file_sizes(folder), folder), folder
         except ValueError:
             continue
     # The download may have been deleted once it was converted.

@@ -9,8 +9,7 @@ from nbutils.errors import InputError, UnavailableError
 from nbutils.extras import check_versions, versions
 from nbutils.report import byte_size
 from nbutils.sana import resources
-from nbutils.sana.catalog import SanaSource, find_sana
-from nbutils.sana.files import PARTS
+from nbutils.sana.catalog import PARTS, SanaSource, find_sana
 from nbutils.store import hub
 from nbutils.store.cache import cache_dir, cached
 from nbutils.store.exporting import LIBRARIES, ProgressBar, run_exporter
@@ -61,7 +60,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
         )
     # The small files come first: they tell a Sana from a similar pipeline, and give the picture's size.
     small = [file for file in source.files if file.endswith(".json")]
-    folder = source.folder or _download(source, small)
+    folder = source.folder or hub.download(source.name, small, source.revision)
     configs = {file: read_json(folder / file) for file in small}
     if (kind := configs["model_index.json"].get("_class_name")) not in _PIPELINES:
         raise InputError(f"{source.name} is a {kind}, not a {' or a '.join(_PIPELINES)}")
@@ -71,7 +70,7 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
     if total > _LARGE:
         action = "Converting" if source.folder else "Downloading and converting"
         print(f"{action} {byte_size(total)}. This takes several minutes, and only happens once.", flush=True)
-    folder = source.folder or _download(source, list(source.files))
+    folder = source.folder or hub.download(source.name, source.files, source.revision)
     for file in source.files:
         if file.endswith(".safetensors"):
             read_header(folder / file)
@@ -83,7 +82,3 @@ def _convert(source: SanaSource, compression: str, check_room: bool, target: Pat
         for parts in steps:
             steps.set_description(f"Converting {parts}")
             run_exporter(parts, "nbutils.sana.export", folder, parts, target, compression, str(os.getpid()))
-
-
-def _download(source: SanaSource, files: list[str]) -> Path:
-    return hub.download(source.name, files, source.revision)

@@ -21,7 +21,7 @@ from diffusers import AutoencoderDC, SanaTransformer2DModel
 from nbutils.errors import InputError
 from nbutils.openvino.frequencies import restore_frequencies
 from nbutils.openvino.graph import kind, scalar
-from nbutils.sana.files import weights_of
+from nbutils.sana.catalog import weights_of
 from nbutils.store.folders import file_sizes
 from optimum.exporters.openvino import export
 from optimum.exporters.tasks import TasksManager

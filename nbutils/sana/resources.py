@@ -12,8 +12,7 @@ from nbutils.errors import InputError, OutOfMemoryError, StorageError
 from nbutils.openvino.devices import core, present_devices, resolve_device
 from nbutils.openvino.strings import family
 from nbutils.report import byte_size, say
-from nbutils.sana.catalog import SanaSource
-from nbutils.sana.files import PARTS, weights_of
+from nbutils.sana.catalog import PARTS, SanaSource, weights_of
 from nbutils.store.folders import file_sizes, read_json
 
 _LIBRARIES = 1e9

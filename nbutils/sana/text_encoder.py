@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import openvino as ov
@@ -31,11 +32,7 @@ def temporary_model(part: Any) -> Iterator[None]:
 
     The pipeline's own model is a memory-mapped file, which uses no memory until it is read.
     """
-    original = part.model
-    part.model = saved_model(part)
-    try:
+    with patch.object(part, "model", saved_model(part)):
         if resolve_device(part._device)[0] == "CPU":
             _keep_weights_in_float16(part.model)
         yield
-    finally:
-        part.model = original

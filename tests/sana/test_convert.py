@@ -9,7 +9,7 @@ import nbutils
 import psutil
 import pytest
 from nbutils import convert_sana, find_sana
-from nbutils.sana.files import weights_of
+from nbutils.sana.catalog import weights_of
 from nbutils.store import cache
 from safetensors.numpy import load_file, save_file
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,7 +57,7 @@ def _field(record: dict[str, Any], path: str, kind: type, *, required: bool = Fa
 
 
 def _finite(number: float) -> float | None:
-    return number if abs(number) < 1e300 and math.isfinite(number) else None
+    return number if abs(number) < 1e300 else None  # also for NaN
 
 
 def unwrapped(value: Any) -> Any:

@@ -79,20 +79,14 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _try_lock(path: Path) -> Iterator[bool]:
-    """Whether this sweep may do the run. The operating system frees the lock when its holder dies."""
-    lock = FileLock(path.with_name(f".{path.stem}.lock"))
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        with suppress(OSError):  # Windows cannot delete an open file
-            os.unlink(lock.lock_file)
-        lock.release()
+def _lock(path: Path) -> Iterator[None]:
+    """Raises `Timeout` if another sweep does this run. The operating system frees a dead holder's lock."""
+    with FileLock(lock_file := path.with_name(f".{path.stem}.lock"), timeout=0):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot delete an open file
+                lock_file.unlink()
 
 
 def _run(
@@ -170,9 +164,7 @@ def run_sweep(
         folder.mkdir(parents=True, exist_ok=True)
     while waiting:
         for path in list(waiting):
-            with _try_lock(path) as is_locked:
-                if not is_locked:
-                    continue
+            with suppress(Timeout), _lock(path):
                 waiting.remove(path)
                 (experiment, run_info), row = runs[path], _stored(path)
                 say(f"Run {total - len(waiting)} of {total}, {experiment.name}: ", end="", flush=True)

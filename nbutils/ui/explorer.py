@@ -1,7 +1,9 @@
 """The explorer of comparison results: axes, filters, the Pareto front, a table and CSV export."""
 
 import base64
+import csv
 import io
+import re
 import warnings
 from html import escape
 from pathlib import Path
@@ -13,7 +15,6 @@ import pandas as pd
 from nbutils.errors import InputError, InputTypeError
 from nbutils.report import Rows, counted, html_table, text_table
 from nbutils.results import ranking
-from nbutils.results.export import to_csv
 from nbutils.results.schema import MEMORY
 from nbutils.store.names import as_path
 from nbutils.store.writing import write_numbered
@@ -23,6 +24,8 @@ from nbutils.ui.widgets import Dropdown
 _FILTERS = {"model": "model_id", "dataset": "dataset", "accelerator": "accelerator"}
 _DIRECTIONS = [("which way is better?", None), ("lower is better", "lower"), ("higher is better", "higher")]
 _TABLE_ROWS, _PANELS = 200, 4
+# Quotes do not stop a spreadsheet from reading a formula, or "1e-4" and "007" as numbers.
+_NOT_TAKEN_AS_TEXT = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]|\s*\.?\d[\d.,:/eE+\-% ]*$")
 
 
 def _listing(runs: pd.DataFrame, column: str) -> list[str]:
@@ -64,7 +67,7 @@ def _why_not_plotted(run: dict[str, Any], metrics: list[str]) -> str:
     return "lacks " + " and ".join(name for name in metrics if pd.isna(run[name]) or np.isinf(run[name]))
 
 
-def _rows(points: pd.DataFrame, left_out: pd.DataFrame, notes: pd.Series, x: Axis, y: Axis) -> Rows:
+def _rows(points: pd.DataFrame, left_out: pd.DataFrame, notes: dict[int, str], x: Axis, y: Axis) -> Rows:
     points = points.sort_values(["front", "y"], ascending=[False, y.better == "lower"], kind="stable")
     rows = [("experiment", "runs", x.metric, y.metric, "")]
     for p in points.head(_TABLE_ROWS).itertuples():
@@ -75,6 +78,16 @@ def _rows(points: pd.DataFrame, left_out: pd.DataFrame, notes: pd.Series, x: Axi
     if hidden := len(points) + len(left_out) + 1 - len(rows):
         rows.append((f"{hidden:,} more, in the CSV", "", "", "", ""))
     return rows
+
+
+def _as_text(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _NOT_TAKEN_AS_TEXT.match(value) else value
+
+
+def _to_csv(frame: pd.DataFrame) -> bytes:
+    """The byte order mark tells Excel that it is UTF-8."""
+    safe = frame.astype(object).map(_as_text).rename(columns=_as_text)
+    return safe.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig", "backslashreplace")
 
 
 class Explorer(widgets.VBox):
@@ -134,9 +147,7 @@ class Explorer(widgets.VBox):
         plotted = done[~np.isnan(ranking.numbers(done, metrics)).any(axis=1)]
         points, point_of_run = ranking.over_seeds(plotted, x.metric, y.metric)
         self.points, left_out = _rank(points, x, y), self.runs.drop(plotted.index)
-        why = pd.Series(
-            {i: _why_not_plotted(run, metrics) for i, run in left_out.to_dict("index").items()}, dtype=object
-        )
+        why = {index: _why_not_plotted(run, metrics) for index, run in left_out.to_dict("index").items()}
         self._prepare_export(self.points.iloc[point_of_run].set_index(plotted.index), why, x, y)
 
         groups, unplotted, notes = _groups(self.points), _groups(left_out), _warnings_for(plotted, metrics)
@@ -158,18 +169,16 @@ class Explorer(widgets.VBox):
                 draw_fronts(dict(list(groups.items())[:_PANELS]), x, y).savefig(png, format="png")
         self.picture.value, self.picture.layout.display = png.getvalue(), None if groups else "none"
 
-        tables = {
-            heading: _rows(
-                groups.get(heading, self.points[:0]), unplotted.get(heading, left_out[:0]), why, x, y
-            )
-            for heading in groups | unplotted
-        }
+        tables = {}
+        for heading in groups | unplotted:
+            shown, missing = groups.get(heading, self.points[:0]), unplotted.get(heading, left_out[:0])
+            tables[heading] = _rows(shown, missing, why, x, y)
         html = "".join(f"<p><b>{escape(title)}</b></p>{html_table(rows)}" for title, rows in tables.items())
         self.table.value = f'<div class="jp-RenderedHTMLCommon">{html}</div>'
         self.message.value, self.export_button.disabled = "<br>".join(map(escape, notes)), self.runs.empty
         self._text = "\n\n".join(notes + [f"{title}\n{text_table(rows)}" for title, rows in tables.items()])
 
-    def _prepare_export(self, points: pd.DataFrame, why: pd.Series, x: Axis, y: Axis) -> None:
+    def _prepare_export(self, points: pd.DataFrame, why: dict[int, str], x: Axis, y: Axis) -> None:
         """Builds the table for the CSV: each run, followed by the plotted values of its point."""
         columns = {"label": points.label, "runs": points.runs.astype("Int64")}
         for name, axis in (("x", x), ("y", y)):
@@ -177,7 +186,7 @@ class Explorer(widgets.VBox):
         if x.better and y.better:
             columns |= {"on_front": points.front.astype("Int64"), "best": points.best.astype("Int64")}
         self._view = self.runs.copy()
-        for name, values in (columns | {"not_plotted": why}).items():
+        for name, values in (columns | {"not_plotted": pd.Series(why, dtype=object)}).items():
             while name in self._view:
                 name = f"plot_{name}"
             self._view[name] = values
@@ -186,7 +195,7 @@ class Explorer(widgets.VBox):
         if self.export_button.disabled:  # a click can arrive just after the button was disabled
             return
         try:
-            path = write_numbered(self._folder, "results", ".csv", to_csv(self._view))
+            path = write_numbered(self._folder, "results", ".csv", _to_csv(self._view))
         except OSError as error:
             self.saved.value = f"<b>Not saved:</b> {escape(str(error))}"
         else:

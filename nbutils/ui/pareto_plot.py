@@ -4,6 +4,7 @@ import itertools
 import math
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -64,28 +65,20 @@ def _label(axes: Axes, points: pd.DataFrame) -> None:
     for number, point in enumerate(points.head(_MAX_LABELS).itertuples()):
         text = _shorten(point.label) + (" (best)" if point.best else "")
         colour = ORANGE if point.best else BLUE if point.front else _GREY
-        style: dict[str, Any] = {
-            "size": 8,
-            "color": colour,
-            "va": "center",
-            "parse_math": False,
-            "textcoords": "offset points",
-        }
+        annotate = partial(axes.annotate, xy=(point.x, point.y), textcoords="offset points")
+        write = partial(annotate, text, size=8, color=colour, va="center", parse_math=False)
         places = [*itertools.product((-12, 12, -23, 23, -34, 34, -45, 45), (1, -1), [False])]
         if point.best and not number:
             inwards = 1 if spots[number, 0] < inside.intervalx.mean() else -1
             places.append((12, inwards, True))
         for height, side, forced in places:
-            label = axes.annotate(
-                text, (point.x, point.y), (side * 12, height), ha="left" if side > 0 else "right", **style
-            )
+            label = write(xytext=(side * 12, height), ha="left" if side > 0 else "right")
             box = label.get_window_extent()
-            if forced or (
-                all(inside.contains(*xy) for xy in (box.min, box.max)) and not box.count_overlaps(taken)
-            ):
+            is_inside = inside.contains(*box.min) and inside.contains(*box.max)
+            if forced or (is_inside and not box.count_overlaps(taken)):
                 taken.append(box)
                 line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkA": 0}
-                axes.annotate("", (point.x, point.y), (side * 11, height), arrowprops=line, **style)
+                annotate("", xytext=(side * 11, height), arrowprops=line)
                 break
             label.remove()
 
@@ -129,9 +122,8 @@ def draw_fronts(groups: dict[str, pd.DataFrame], x: Axis, y: Axis) -> Figure:
     figure = Figure(figsize=(9, 0.4 + 4.4 * len(groups)), layout="constrained")
     FigureCanvasAgg(figure)
     panels, legend = {}, dict[str, Any]()
-    for axes, (heading, points) in zip(
-        figure.subplots(len(groups), squeeze=False)[:, 0], groups.items(), strict=True
-    ):
+    for number, (heading, points) in enumerate(groups.items(), 1):
+        axes = figure.add_subplot(len(groups), 1, number)
         panels[axes] = points = points.sort_values(["best", "front"], ascending=False, kind="stable")
         _draw_panel(axes, points, x, y)
         axes.set_title(_panel_title(points, y), size=11, pad=18, parse_math=False)

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import ipywidgets
@@ -33,28 +34,23 @@ class Dropdown(ipywidgets.Dropdown):
             super()._propagate_value(change)
 
 
-def _from_environment(name: str, parse: Callable[[str], Any]) -> Any:
-    """The parsed variable, or None when it is not set or is blank."""
+def _from_environment(name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
+    """The parsed variable, or `default` when it is not set or is blank."""
     variable = "NBUTILS_" + re.sub(r"\W", "_", name).upper()
     text = os.environ.get(variable, "").strip()
     try:
-        return parse(text) if text else None
+        return parse(text) if text else default
     except ValueError as error:
         raise InputError(f"{variable}='{text}': {error}") from None
 
 
 def _parse(text: str, kind: type) -> Any:
-    if kind is bool:
-        if text.lower() not in _BOOLS:
-            raise InputError(f"expected one of {', '.join(_BOOLS)}")
-        return _BOOLS[text.lower()]
-    try:
-        value = kind(text)
+    with suppress(KeyError, ValueError):
+        value = _BOOLS[text.lower()] if kind is bool else kind(text)
         if kind is not float or math.isfinite(value):
             return value
-    except ValueError:
-        pass
-    raise InputError("expected an integer" if kind is int else "expected a number")
+    expected = {bool: f"one of {', '.join(_BOOLS)}", int: "an integer", float: "a number"}
+    raise InputError(f"expected {expected[kind]}")
 
 
 def option(
@@ -69,9 +65,8 @@ def option(
     kind = type(default)
     if kind not in _WIDGETS:
         raise InputTypeError(f"the default of {name!r} must be a bool, int, float or str, not {default!r}")
-    value = _from_environment(name, lambda text: _parse(text, kind))
-    if value is None:
-        value = pick if type(pick := last_pick(name, default)) is kind else default
+    pick = last_pick(name, default)
+    value = _from_environment(name, lambda text: _parse(text, kind), pick if type(pick) is kind else default)
     return save_picks_of(_WIDGETS[kind](value=value, description=name, **_STYLE))
 
 
@@ -80,15 +75,14 @@ def _dropdown(name: str, default: Any, choices: list[Any], allow_other: bool) ->
     if default not in choices:
         raise InputError(f"the default of {name!r}, {default!r}, is not among its choices: {listing}")
 
-    def choose(text: str) -> list[Any]:  # a list, because None can be a choice
+    def choose(text: str) -> Any:
         exact = [choice for choice in choices if str(choice) == text]
         found = exact or [choice for choice in choices if str(choice).lower() == text.lower()]
         if not found and not allow_other:
             raise InputError(f"expected one of {listing}")
-        return found or [text]
+        return found[0] if found else text
 
-    pick = last_pick(name, default, choices)
-    value, *_ = _from_environment(name, choose) or [pick]
+    value = _from_environment(name, choose, last_pick(name, default, choices))
     values = choices if value in choices else [*choices, value]
     options = [(str(choice), choice) for choice in values]
     return save_picks_of(Dropdown(options=options, index=values.index(value), description=name, **_STYLE))

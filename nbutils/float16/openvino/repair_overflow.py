@@ -3,8 +3,7 @@
 import openvino as ov
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
-from nbutils.float16.openvino.overflow import report_of
-from nbutils.float16.openvino.peaks import scan
+from nbutils.float16.openvino.overflow import report_of, scan
 from nbutils.float16.openvino.rescale import CannotRescaleError, rescale
 from nbutils.float16.openvino.runtime_info import remove_scale_factor
 from nbutils.models.compare import compare_outputs
@@ -35,8 +34,8 @@ def rescaled(model: ov.Model, samples: list[Sample], keep_state: bool) -> ov.Mod
     if culprit := report_of(repaired).culprit:
         cause = f"{culprit.operation} {culprit.name!r} reaches {culprit.peak:,.0f}, and cannot be scaled"
         raise _refusal(cause)
-    outputs = ([named_outputs(model, arrays) for arrays in run.outputs] for run in (repaired, original))
-    for name, change in compare_outputs(*outputs).items():
+    new, old = ([named_outputs(model, arrays) for arrays in run.outputs] for run in (repaired, original))
+    for name, change in compare_outputs(new, old).items():
         if change > SAME_FUNCTION:
             raise _refusal(f"rescaling changes output {name!r} by {change:.2%}")
     remove_scale_factor(repaired.model)

@@ -12,7 +12,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK
 from nbutils.float16.openvino.fused_ops import PRODUCTS
-from nbutils.float16.openvino.peaks import Scan
+from nbutils.float16.openvino.overflow import Scan
 from nbutils.float16.openvino.runtime_info import keep_in_float32
 from nbutils.float16.openvino.tensor_roles import COMPARING
 from nbutils.openvino import graph
@@ -124,23 +124,18 @@ class _Rescaler:
 
     def apply_rule(self, node: ov.Node) -> tuple[Sequence[int], int]:
         """Returns the inputs that may stay scaled, and the output's exponent."""
-        operation = kind(node)
-        if key(node.output(0)) in self.roles.masks or (
-            operation == "Convert" and not is_float(node.output(0))
-        ):
+        operation, gives_floats = kind(node), is_float(node.output(0))
+        if key(node.output(0)) in self.roles.masks or (operation == "Convert" and not gives_floats):
             return (), 0
         if operation in _NORMS:
             return (0,), self.norm(node)
-        if (
-            operation in (*_PRODUCTS, "Divide")
-            and is_float(node.output(0))
-            and (operation != "Einsum" or node.get_input_size() == 2)
-        ):
+        has_two_operands = operation != "Einsum" or node.get_input_size() == 2
+        if operation in (*_PRODUCTS, "Divide") and gives_floats and has_two_operands:
             for port in (0, 1):
                 self.rescale_operand(node, port)
             return (0, 1), self.quotient(node) if operation == "Divide" else self.product(node)
         power = 0.5 if operation == "Sqrt" else scalar(node.input_value(1)) if operation == "Power" else None
-        if power and (2 * power).is_integer() and is_float(node.output(0)):
+        if power and (2 * power).is_integer() and gives_floats:
             return (0,), self.power(node, power)
         ports = _scaled_ports(node)
         return ports, self.align(node, ports) if ports else 0
@@ -160,13 +155,8 @@ class _Rescaler:
         return max(0, _exponent_for(peak, _TARGET_PEAK)) if is_tiny else exponent
 
     def align(self, node: ov.Node, ports: Sequence[int]) -> int:
-        names = [key(node.input_value(port)) for port in ports]
-        exponents = [
-            self.exponent(node, port)
-            for port, name in zip(ports, names, strict=True)
-            if name not in self.roles.constants
-        ]
-        exponent = max(exponents, default=0)
+        varying = [port for port in ports if key(node.input_value(port)) not in self.roles.constants]
+        exponent = max((self.exponent(node, port) for port in varying), default=0)
         if kind(node) in _JOINING:
             exponent = self.lifted(key(node.output(0)), exponent)
         if exponent < 0 and len(ports) > 1 and key(node.output(0)) not in self.roles.protected:

@@ -5,9 +5,13 @@ python benchmarks/float16_weights.py targets | time | large | sensitivity | arch
 It needs the `notebooks` extra, and downloads the models. `large` takes about ten minutes and 10 GB.
 """
 
+import contextlib
 import copy
+import io
 import math
+import shutil
 import sys
+import tempfile
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +23,7 @@ import transformers
 from nbutils.models.folder import open_model
 from nbutils.models.inputs import photograph
 from nbutils.models.kinds import Kind
-from nbutils.models.pytorch_inputs import transformers_inputs
+from nbutils.models.pytorch_inputs import as_samples
 from nbutils.models.pytorch_model import load_pretrained
 from nbutils.report import percent, text_table
 from PIL import Image
@@ -199,7 +203,7 @@ def with_spike(model: Any, name: str, sample: Any) -> Any:
     hook = layer.register_forward_hook(
         lambda _, __, out: peaks.append((out[:, 0] if out.ndim == 4 else out[..., 0]).abs().max().item())
     )
-    spiked(**{k: torch.as_tensor(v) if isinstance(v, np.ndarray) else v for k, v in sample.items()})
+    spiked(**sample)
     hook.remove()
     channel = layer.weight[:, 0] if hasattr(layer, "nf") else layer.weight[0]  # GPT-2 stores its transpose
     for tensor in (channel, *([] if layer.bias is None else [layer.bias[:1]])):
@@ -212,30 +216,45 @@ def other_inputs(name: str, seen: dict[str, Any]) -> dict[str, Any]:
         processor = transformers.AutoImageProcessor.from_pretrained(nbutils.fetch_model(name))
         return dict(processor(UNSEEN["china"], return_tensors="pt"))
     if "input_features" in seen:  # the same voice, backwards
-        return seen | {"input_features": seen["input_features"][..., ::-1]}
+        return seen | {"input_features": seen["input_features"].flip(-1)}
     return text_inputs(name, SENTENCES[1])
+
+
+def against_bfloat16(original: Any, repaired: Any, inputs: dict[str, Any]) -> str:
+    def run(model: Any) -> torch.Tensor:
+        with nbutils.gpu_arithmetic():
+            return as_samples(inputs)[0](model, model.dtype)[0]
+
+    ours, rival = (run(cast(*pair)) for pair in ((repaired, torch.float16), (original, torch.bfloat16)))
+    truth = run(original)
+    return f"{percent(error_of(ours, truth))} on another input (bfloat16: {percent(error_of(rival, truth))})"
 
 
 def architectures() -> None:
     """A spike goes into each of six neighbouring layers in turn, from the middle of each model."""
     for name in sys.argv[2:] or SPIKED:
-        model = model_of(name)
-        samples = transformers_inputs(model, nbutils.fetch_model(name))[0]
+        model, source = model_of(name), nbutils.fetch_model(name)
+        sample = nbutils.load_model(name, dtype=torch.float32).inputs
         layers = [
             layer
             for layer, module in model.named_modules()
             if getattr(getattr(module, "weight", None), "ndim", 0) > 1 and hasattr(module, "bias")
         ]
         for layer in layers[len(layers) // 2 :][:6]:
-            spiked = with_spike(model, layer, samples[0])
-            before = percent(nbutils.check_float16(spiked, samples).relative_error)
-            try:
-                repaired = nbutils.repair_float16(spiked, samples, quiet=True)
-                proof = nbutils.check_float16(repaired, other_inputs(name, samples[0]))
-                outcome = f"repaired; {percent(proof.relative_error)} on another input"
-            except nbutils.RepairError as error:
-                outcome = f"refused: {' '.join(str(error).splitlines()[:2]).partition('. ')[2]}"
-            print(f"{name}, {layer}: {before}; {outcome}", flush=True)
+            spiked = with_spike(model, layer, sample)
+            with tempfile.TemporaryDirectory() as folder:  # from a folder, the repair generates its inputs
+                shutil.copytree(
+                    source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+                )
+                spiked.save_pretrained(folder)
+                try:
+                    with contextlib.redirect_stdout(io.StringIO()) as summary:
+                        repaired = nbutils.repair_float16(folder)
+                    proof = against_bfloat16(spiked, repaired, other_inputs(name, sample))
+                    outcome = f"repaired; {proof}. {summary.getvalue()}"
+                except nbutils.RepairError as error:
+                    outcome = f"refused: {' '.join(str(error).splitlines()[:2]).partition('. ')[2]}"
+            print(f"{name}, {layer}: {' '.join(outcome.split())}", flush=True)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def _check(arguments: argparse.Namespace) -> int:
     options = Options(arguments.tolerance, arguments.runtime, device=arguments.device, needs_inputs=True)
     report = run_command(arguments.model, arguments.inputs, options, arguments.repair)
     say(json.dumps(report.as_json(), indent=2, allow_nan=False) if arguments.json else report)
-    return 0 if report.ok else 1
+    return {"right": 0, "wrong": 1, "inconclusive": 3}[report.status]
 
 
 def _int8(arguments: argparse.Namespace) -> int:
@@ -67,7 +67,7 @@ def _parser() -> _Parser:
     check = commands.add_parser(
         "check",
         help="say whether a model is right in float16, and repair it; needs no GPU",
-        epilog="Exit status: 0 MODEL is right, 1 it is wrong in float16 or on the device, 2 a mistake.",
+        epilog="Exit status: 0 right, 1 wrong in float16 or on the device, 2 a mistake, 3 inconclusive.",
     )
     check.add_argument("model", metavar="MODEL", help="a folder, a hub id, or an .xml or .onnx file")
     check.add_argument(

@@ -11,6 +11,7 @@ from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.options import Options
 from nbutils.float16.report import CommandReport, Float16Report, Repair
 from nbutils.float16.runtime import Backend, is_model_file, open_backend
+from nbutils.models.compare import Metric
 from nbutils.models.files import LeftOut, describe_left_out
 from nbutils.report import TOLERANCE, percent, prefixed, say
 from nbutils.store.exporting import ProgressBar
@@ -32,21 +33,25 @@ def _compare(backend: Backend, name: str, repair: Repair, saved: Path | None) ->
     change = backend.float32_change(name, repair, saved)
     if change > SAME_FUNCTION:
         raise RepairError(prefixed(name, f"the repair would change the float32 outputs by {percent(change)}"))
-    result = f"is {percent(repair.verdict.relative_error)} off in float16, {backend.where}"
+    verdict, inputs = repair.verdict, backend.inputs.get(name)
+    result = f"is {percent(verdict.relative_error)} off in float16, {backend.where}"
     if changes := ", and ".join(repair.changes):
         subject = "Loaded again, it" if saved else "It"
         likeness = f"is within {change:.0e} of the original" if change else "equals the original"
         summary = f"The repair {changes}. {subject} {likeness} in float32, and {result}."
     else:
         summary = f"Needs no repair: it {result}."
-    inputs = backend.inputs.get(name)
-    warning = [str(inputs)] if inputs and inputs.origin == "guessed" else []
-    return "\n".join([prefixed(name, summary), *warning, *repair.notes])
+    if doubts := verdict.doubts + ([str(inputs)] if inputs and inputs.guessed else []):
+        summary = summary if changes else f"Nothing was changed: it {result}."
+        summary += f"\nThat is INCONCLUSIVE. {' '.join(doubts)}"
+    return "\n".join([prefixed(name, summary), *repair.notes])
 
 
-def _repair(backend: Backend, target: Path | None) -> tuple[dict[str, Repair], str, list[LeftOut]]:
-    """Nothing is written unless every part is right, also once it is loaded again."""
-    repairs, left_out = backend.repair(), []
+def _verify_and_save(
+    backend: Backend, repairs: dict[str, Repair], target: Path | None
+) -> tuple[str, list[LeftOut]]:
+    """Nothing is written unless every part has the original's function, also once it is loaded again."""
+    left_out = []
     lines: list[str] = []
 
     def verify(saved: Path | None) -> None:
@@ -56,7 +61,7 @@ def _repair(backend: Backend, target: Path | None) -> tuple[dict[str, Repair], s
         left_out = backend.save(repairs, target, verify)
     else:
         verify(None)
-    return repairs, "\n".join(lines + describe_left_out(left_out)), left_out
+    return "\n".join(lines + describe_left_out(left_out)), left_out
 
 
 def check_float16(
@@ -67,14 +72,17 @@ def check_float16(
     runtime: str = "auto",
     keep_state: bool = False,
     keep_float32: Collection[str] = (),
+    metric: Metric | None = None,
 ) -> Float16Report:
     """Says whether a model will be right on a GPU in float16, and if not, why. Needs no GPU.
 
     `model` is a `torch.nn.Module`, an `ov.Model`, a file, a folder or a hub id. All but the first get
     generated `inputs` if none are given. `keep_state` makes an OpenVINO model's samples one sequence, and
-    `keep_float32` names the modules that a PyTorch model keeps in float32.
+    `keep_float32` names the modules that a PyTorch model keeps in float32. `metric(actual, expected)`
+    replaces the relative error of each floating-point output.
     """
-    return _check(open_backend(model, inputs, Options(tolerance, runtime, keep_state, keep_float32)))
+    options = Options(tolerance, runtime, keep_state, keep_float32, metric=metric)
+    return _check(open_backend(model, inputs, options))
 
 
 def repair_float16(
@@ -86,6 +94,7 @@ def repair_float16(
     keep_state: bool = False,
     keep_float32: Collection[str] = (),
     unused: Collection[str] = (),
+    metric: Metric | None = None,
     save_to: Name | None = None,
     save_in: Name | None = None,
     quiet: bool = False,
@@ -94,25 +103,31 @@ def repair_float16(
 
     A PyTorch model has only its weights changed; `unused` names those that you never run.
     With `save_to`, it writes an .xml file or a folder, and returns that path. `save_in` does the same
-    under a free name in that folder.
+    under a free name in that folder, but returns the path of a stored model that needs no repair.
     """
     if save_to is not None and save_in is not None:
         raise InputError("give save_to or save_in, not both")
     target = None if save_to is None else as_path(save_to).absolute()
     if target:
         check_new(target)
-    backend = open_backend(model, inputs, Options(tolerance, runtime, keep_state, keep_float32, unused))
+    backend = open_backend(
+        model, inputs, Options(tolerance, runtime, keep_state, keep_float32, unused, metric)
+    )
     if save_in is not None:
         folder, name = as_path(save_in).absolute(), type(model).__name__
         if isinstance(model, str | os.PathLike):
             name = as_path(model).stem if is_model_file(model) else as_path(model).absolute().name
         check_new(target := free_name(folder, name, backend.saved_suffix))
+    backend.check_target(target, makes_folder=save_in is not None)
+    repairs, stored = backend.repair(), None
+    if save_in is not None and backend.path and not any(repair.changes for repair in repairs.values()):
+        target, stored = None, backend.path
+    elif save_in is not None:
         folder.mkdir(parents=True, exist_ok=True)
-    backend.check_target(target)
-    repairs, summary, _ = _repair(backend, target)
+    summary, _ = _verify_and_save(backend, repairs, target)
     if not quiet:
         say(f"{summary}\nSaved as {target}" if target else summary)
-    return target or next(iter(repairs.values())).model
+    return target or stored or next(iter(repairs.values())).model
 
 
 def run_command(model: str, inputs: Sequence[Path], options: Options, target: Path | None) -> CommandReport:
@@ -126,7 +141,7 @@ def run_command(model: str, inputs: Sequence[Path], options: Options, target: Pa
     if not target:
         return report
     try:
-        repairs, summary, left_out = _repair(backend, target)
+        summary, left_out = _verify_and_save(backend, repairs := backend.repair(), target)
     except RepairError as error:
         return replace(report, repair=f"Wrote nothing: {error}")
     return replace(

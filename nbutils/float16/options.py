@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from nbutils.errors import InputError
+from nbutils.errors import InputError, InputTypeError
+from nbutils.models.compare import Metric
 from nbutils.report import check_tolerance
 
 RUNTIMES = ("auto", "pytorch", "openvino")
@@ -16,11 +17,14 @@ class Options:
     keep_state: bool = False
     keep_float32: Collection[str] = ()
     unused: Collection[str] = ()
+    metric: Metric | None = None
     device: str | None = None
     needs_inputs: bool = False  # whether a single file is refused without the user's inputs
 
     def __post_init__(self) -> None:
         check_tolerance(self.tolerance)
+        if not (self.metric is None or callable(self.metric)):
+            raise InputTypeError(f"metric must be a function of two arrays, not {self.metric!r}")
         if self.runtime not in RUNTIMES:
             raise InputError(f"runtime must be 'auto', 'pytorch' or 'openvino', not {self.runtime!r}")
 

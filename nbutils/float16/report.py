@@ -12,6 +12,7 @@ from nbutils.models.input_source import InputSource
 from nbutils.report import ErrorReport, Report, Rows, percent, prefixed
 
 _ROWS_SHOWN = 6
+_HEADINGS = {"right": "Right", "inconclusive": "INCONCLUSIVE", "wrong": "WRONG"}  # from best to worst
 _CHECKED_AS = {
     "pytorch": "Checked as a PyTorch model. To check its OpenVINO export, add --runtime openvino.",
     "openvino": "Checked as an OpenVINO export, not as a PyTorch model.",
@@ -42,21 +43,48 @@ class Cause:
 
 @dataclass(frozen=True, repr=False)
 class Verdict(ErrorReport):
-    """The result for one model or part. `trace` holds each tensor's error, in graph order."""
+    """The result for one model or part. `trace` holds each tensor's error, in graph order.
+
+    `doubts` say why it is not known to be right, and with `may_be_right` it is not known to be wrong.
+    """
 
     causes: list[Cause]
     unseen: list[str]
     trace: dict[str, float]
     notes: list[str] = field(default_factory=list)
+    changed_shapes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    may_be_right: bool = False
     inputs: InputSource = field(default_factory=InputSource)
-    _json = ("ok", "relative_error", "errors", "causes", "unseen", "notes", "inputs")
+    _json = ("ok", "status", "relative_error", "errors", "causes", "doubts", "unseen", "notes", "inputs")
+
+    @property
+    def is_within(self) -> bool:
+        """Whether this run was within the tolerance, whatever the doubts."""
+        return super().ok
+
+    @property
+    def status(self) -> str:
+        if not (self.is_within or self.may_be_right):
+            return "wrong"
+        return "inconclusive" if self.doubts or self.inputs.guessed else "right"
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "right"
+
+    @property
+    def result(self) -> str:
+        if math.isfinite(self.relative_error):
+            return f"{percent(self.relative_error)} off float32"
+        return self.changed_shapes[0] if self.changed_shapes else "NaN or infinite"
 
     def _findings(self) -> list[str]:
-        error = self.relative_error
-        result = f"{percent(error)} off float32" if math.isfinite(error) else "NaN or infinite"
-        lines = [f"{'Right' if self.ok else 'WRONG'} in float16: {result}."]
-        if self.ok and error > self.tolerance / 3:
-            lines.append("That is too close to the tolerance to be sure: confirm it on your GPU.")
+        lines = [f"{_HEADINGS[self.status]} in float16: {self.result}.", *self.doubts]
+        if self.changed_shapes:
+            lines.append(
+                "If outputs of another length can be as good, as in speech, compare them by metric=."
+            )
         if self.inputs.origin != "user":
             lines.append(str(self.inputs))
         return lines + self.notes + ([f"Not seen: {'; '.join(self.unseen)}."] if self.unseen else [])
@@ -69,11 +97,16 @@ class Float16Report(Report):
     parts: dict[str, Verdict]
     runtime: str
     method: str
-    _json = ("ok", "runtime", "relative_error", "causes", "unseen", "parts")
+    _json = ("ok", "status", "runtime", "relative_error", "causes", "unseen", "parts")
+
+    @property
+    def status(self) -> str:
+        """That of the worst part: "right", "inconclusive" or "wrong"."""
+        return max((part.status for part in self.parts.values()), key=list(_HEADINGS).index)
 
     @property
     def ok(self) -> bool:
-        return all(part.ok for part in self.parts.values())
+        return self.status == "right"
 
     @property
     def relative_error(self) -> float:
@@ -93,7 +126,7 @@ class Float16Report(Report):
         with explain_missing_extra("The plot"):
             from nbutils.ui.plots import plot_errors
         for name, part in self.parts.items():
-            title, first = f"The outputs are {'within' if part.ok else 'past'} the tolerance", None
+            title, first = f"The outputs are {'within' if part.is_within else 'past'} the tolerance", None
             if part.causes:
                 cause = part.causes[0]
                 title = f"{cause.kind.capitalize()} starts in {(cause.module or cause.name)[-60:]}"
@@ -144,17 +177,21 @@ class CommandReport(Report):
     left_out: list[LeftOut] = field(default_factory=list)
     repaired_on_device: Any = None
     _json = (
-        *("ok", "verdict", "scan", "device", "device_in_float32", "diagnosis"),
+        *("ok", "status", "verdict", "scan", "device", "device_in_float32", "diagnosis"),
         *("repair", "repaired_file", "left_out", "repaired_on_device"),
     )
 
     @property
+    def status(self) -> str:
+        """Of the model that was checked, also when a repair was written."""
+        return self.verdict.status if self.device is None or self.device.ok else "wrong"
+
+    @property
     def ok(self) -> bool:
-        """About the model that was checked, also when a repair was written."""
-        return self.verdict.ok and (self.device is None or self.device.ok)
+        return self.status == "right"
 
     def _findings(self) -> list[str]:
-        scan = self.scan if self.scan and not self.scan.ok and not self.verdict.ok else None
+        scan = self.scan if self.scan and not self.scan.ok and self.verdict.status == "wrong" else None
         in_float32 = self.device_in_float32 and f"In float32: {self.device_in_float32}"
         repaired = self.repaired_on_device and f"Repaired: {self.repaired_on_device}"
         parts = (self.verdict, scan, self.device, in_float32, self.diagnosis, self.repair, repaired)

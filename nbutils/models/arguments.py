@@ -1,7 +1,7 @@
 """Helps to call a PyTorch model: explains wrong arguments, and casts or flattens nested values."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -58,15 +58,19 @@ def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)
 
 
-def flatten(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(
+    value: Any, name: str = "", is_leaf: Callable[[Any], bool] = lambda _: False
+) -> Iterator[tuple[str, Any]]:
     """The leaves of nested containers, with names such as `output.hidden_states[0]`."""
     # torch has no names for the items of other containers, such as diffusers' outputs.
-    pairs, _ = pytree.tree_flatten_with_path(value, is_leaf=lambda x: type(x) not in (dict, list, tuple))
+    pairs, _ = pytree.tree_flatten_with_path(
+        value, lambda x: type(x) not in (dict, list, tuple) or is_leaf(x)
+    )
     for keys, leaf in pairs:
         path = name + "".join(f".{key.key}" if hasattr(key, "key") else str(key) for key in keys)
-        if isinstance(leaf, Mapping | list | tuple):
-            yield from flatten(dict(leaf) if isinstance(leaf, Mapping) else list(leaf), path)
+        if isinstance(leaf, Mapping | list | tuple) and not is_leaf(leaf):
+            yield from flatten(dict(leaf) if isinstance(leaf, Mapping) else list(leaf), path, is_leaf)
         elif is_dataclass(leaf) and hasattr(leaf, "__dict__") and not isinstance(leaf, type):
-            yield from flatten(vars(leaf), path)
+            yield from flatten(vars(leaf), path, is_leaf)
         else:
             yield path.removeprefix("."), leaf

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
-from nbutils.models.compare import compare_outputs, require_finite, require_values
+from nbutils.models.compare import compare_outputs, require_finite, require_values, without_padding
 from nbutils.openvino import models
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import resolve_device
@@ -34,8 +34,8 @@ def _run(
 ) -> tuple[list[dict[str, np.ndarray]], list[str]]:
     """Frees the compiled model on return, so that only one is ever in memory."""
     compiled = compile_model(model, device, per_device)
-    results = models.run_samples(compiled, samples, keep_state)
-    return [models.named_outputs(model, arrays) for arrays in results], execution_devices(compiled)
+    results = (models.named_outputs(model, one) for one in models.run_samples(compiled, samples, keep_state))
+    return list(map(without_padding, results, samples)), execution_devices(compiled)
 
 
 def compare_to_cpu(

@@ -7,11 +7,15 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class InputSource:
-    """Where a check's inputs came from. `guessed` names those that are only random numbers."""
+    """Where a check's inputs came from. `guessed` names those that are only random numbers.
+
+    A repair is made without the last `held_back` samples, and then verified on them.
+    """
 
     origin: Literal["user", "generated", "guessed"] = "user"
     generated: tuple[str, ...] = ()
     guessed: tuple[str, ...] = ()
+    held_back: int = 0
 
     def __str__(self) -> str:
         guesses = f"GUESSED at random for {', '.join(self.guessed)}, so give real ones to be sure"
@@ -19,6 +23,6 @@ class InputSource:
         return f"Inputs: {'; '.join(parts) or 'yours'}."
 
 
-def generated_from(*descriptions: str, guessed: Collection[str] = ()) -> InputSource:
+def generated_from(*descriptions: str, guessed: Collection[str] = (), held_back: int = 0) -> InputSource:
     origin: Any = "guessed" if guessed else "generated"
-    return InputSource(origin, tuple(filter(None, descriptions)), tuple(sorted(guessed)))
+    return InputSource(origin, tuple(filter(None, descriptions)), tuple(sorted(guessed)), held_back)

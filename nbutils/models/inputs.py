@@ -15,9 +15,14 @@ _TEXTS = (
     "Translate to German: Water boils at 100 degrees, but on a high mountain it boils sooner, so the "
     "climbers' rice (which they had carried for three days) stayed hard!",
 )
+_HELD_BACK_TEXTS = (
+    "Where can I buy stamps on a Sunday?",
+    "def area(r):\n    return 3.14159 * r ** 2  # TODO: units\n\nInvoice no. 2048-B, due 01/03: "
+    "EUR 1,250.00. Merci beaucoup, et à bientôt ! Re: re: FWD: lunch??",
+)
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions")
-TEXT = "sample text, through its tokenizer"
+_LONG_TEXT, _MOST_LOGITS = (512, 4096), 2**24  # a small vocabulary leaves memory for more tokens
 
 
 def photograph() -> Any:
@@ -27,15 +32,22 @@ def photograph() -> Any:
     return Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
 
 
+def other_picture() -> Any:
+    """For verifying a repair: a part of the photograph, turned and in other colours."""
+    from PIL import ImageOps
+
+    return ImageOps.invert(photograph().crop((60, 40, 400, 380))).rotate(90)
+
+
 def as_pixels(image: Any) -> np.ndarray:
     """A batch of one, from -1 to 1, as a VAE takes it."""
     return np.ascontiguousarray(np.asarray(image, np.float32).transpose(2, 0, 1)[None]) / 127.5 - 1
 
 
-def _voice(rate: int) -> np.ndarray:
+def _voice(rate: int, pitch: int) -> np.ndarray:
     """Three seconds of hummed syllables, with a varying pitch, pauses and a little noise."""
     time = np.arange(3 * rate) / rate
-    phase = 2 * np.pi * np.cumsum(130 + 30 * np.sin(3 * time)) / rate
+    phase = 2 * np.pi * np.cumsum(pitch + 30 * np.sin(3 * time)) / rate
     hum = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 25)) * np.sin(11 * time).clip(0)
     return (0.1 * hum + np.random.default_rng(0).normal(0, 0.002, time.size)).astype(np.float32)
 
@@ -65,24 +77,42 @@ class InputGenerator:
 
     @cached_property
     def tokens(self) -> list[list[int]]:
+        """Two paragraphs, a long text, and two texts that a repair is verified on."""
         if self.tokenizer is None:
             return []
         config = self.config.get("text_config") or self.config
-        limits = [self.tokenizer.model_max_length, *(config.get(key) for key in _LENGTH_KEYS), 512]
+        limits = [self.tokenizer.model_max_length, *(config.get(key) for key in _LENGTH_KEYS)]
+        limits.append(np.clip(_MOST_LOGITS // (config.get("vocab_size") or _MOST_LOGITS), *_LONG_TEXT))
         longest = int(min(limit for limit in limits if limit and limit > 2)) - 2  # room for a start token
-        return self.tokenizer(list(_TEXTS), truncation=True, max_length=longest)["input_ids"]
+        texts = [*_TEXTS, " ".join(_TEXTS * (longest // 50 + 1)), *_HELD_BACK_TEXTS]
+        return self.tokenizer(texts, truncation=True, max_length=longest)["input_ids"]
 
-    def media(self, names: Set[str]) -> tuple[dict[str, np.ndarray], str]:
+    def picture_in_text(self, *, held_back: bool = False) -> dict[str, np.ndarray]:
+        """For a vision-language model, whose prompt must hold a token for each part of the picture."""
+        processor, question = self._load("AutoProcessor"), "What is in this picture?"
+        if getattr(processor, "chat_template", None):
+            content = [{"type": "image"}, {"type": "text", "text": question}]
+            chat = [{"role": "user", "content": content}]
+            prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
+        else:
+            token = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "")
+            prompt = f"{token} {question}"
+        picture = other_picture() if held_back else photograph()
+        return dict(processor(images=[picture], text=[prompt], return_tensors="pt"))
+
+    def media(self, names: Set[str], *, held_back: bool = False) -> tuple[dict[str, np.ndarray], str]:
         if not (self.has("preprocessor_config.json") or self.has("processor_config.json")):
             return {}, ""
         if "pixel_values" in names:
-            generated = self._load("AutoImageProcessor")(photograph(), return_tensors="np")
+            picture = other_picture() if held_back else photograph()
+            generated = self._load("AutoImageProcessor")(picture, return_tensors="np")
             return dict(generated), "a photograph, through its processor"
         if not names & {"input_features", "input_values"}:
             return {}, ""
         extractor = self._load("AutoFeatureExtractor")
         rate = extractor.sampling_rate
-        audio = extractor(_voice(rate), sampling_rate=rate, return_tensors="np", return_attention_mask=True)
+        voice = _voice(rate, 230 if held_back else 130)
+        audio = extractor(voice, sampling_rate=rate, return_tensors="np", return_attention_mask=True)
         return dict(audio), "a synthetic voice, not real speech, through its processor"
 
     def text(self, rows: list[list[int]], start: int = 0, *, side: str = "") -> dict[str, np.ndarray]:

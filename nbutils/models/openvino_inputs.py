@@ -8,7 +8,7 @@ import numpy as np
 import openvino as ov
 from nbutils.errors import InputError
 from nbutils.models.input_source import InputSource, generated_from
-from nbutils.models.inputs import TEXT, InputGenerator, as_pixels, photograph
+from nbutils.models.inputs import InputGenerator, as_pixels, photograph
 from nbutils.openvino.interpreter import in_float32
 from nbutils.openvino.models import Sample, port_name, read_inputs
 from nbutils.openvino.pipelines import load_pipeline, on_cpu_in_float32, record_inputs
@@ -17,6 +17,7 @@ _PROMPT = "a red sailing boat on a calm lake at sunrise"
 _CACHED_STEPS = 2
 _FREE_SIZE = 32  # for an axis of which nothing is known
 _PAST = "past_key_values"
+_DECODERS = ("ForCausalLM", "LMHeadModel")
 
 
 def _fitted(array: np.ndarray, port: ov.Output) -> np.ndarray:
@@ -70,22 +71,37 @@ class OpenVINOInputs(InputGenerator):
             pipeline(_PROMPT, **{name: value for name, value in options.items() if name in known})
         return {"vae_encoder": [{"sample": as_pixels(image)}]} | recorded
 
-    def _texts(self, model: ov.Model, names: set[str]) -> list[Sample]:
+    def _texts(self, model: ov.Model, names: set[str]) -> tuple[list[Sample], str]:
         if "input_ids" not in names or not self.tokens:
-            return []
-        rows, start = self.tokens, self.config.get("decoder_start_token_id")
-        if "encoder_hidden_states" in self.earlier and start is not None:
-            rows = [row if row[0] == start else [start, *row] for row in rows]
-        row, prompt = rows[0], len(rows[0]) - _CACHED_STEPS
+            return [], ""
+        first, second, long, _, held_back = self.tokens
         takes_past = any(name.startswith(_PAST) for name in names)
+        origin = f"sample texts of up to {len(long)} tokens"
+        if "encoder_hidden_states" in names:
+            start = self.config.get("decoder_start_token_id")
+            rows, origin = [first if start in (None, first[0]) else [start, *first]], "sample text"
+        elif not (takes_past or model.get_sinks()):
+            is_decoder = any(name.endswith(_DECODERS) for name in self.config.get("architectures") or ())
+            left = [self.text([first, second], side="left")] if is_decoder else []
+            batches = ([first], [first, second], [long], [held_back])
+            return [*left, *map(self.text, batches)], f"{origin}, alone and padded"
+        elif "attention_mask" in names and model.input("attention_mask").partial_shape[0].is_dynamic:
+            rows, origin = [long, second], f"{origin}, padded on the left"
+        else:
+            rows = [long]
+        # Each step takes one more token of every row.
+        ends = range(-min(_CACHED_STEPS, len(rows[-1]) - 1), 1)
+        prompt, *steps = (
+            self.text(
+                [row[: len(row) + end] for row in rows], len(rows[0]) + end - 1 if step else 0, side="left"
+            )
+            for step, end in enumerate(ends)
+        )
         if takes_past and any(name.startswith(_PAST) for name in self.earlier):
-            return [self.text([row[: prompt + 1]], prompt)]
+            return steps[:1], f"{origin}, and a step through the cache"
         if model.get_sinks():
-            steps = (self.text([row[: end + 1]], end) for end in range(prompt, len(row)))
-            return [self.text([row[:prompt]]), *steps]
-        if takes_past or "encoder_hidden_states" in names:
-            return [self.text([row[:prompt]])]
-        return [self.text([row]), self.text(rows)]  # the second has padding
+            return [prompt, *steps], f"{origin}, and steps through the cache"
+        return [prompt], origin
 
     def _keep_outputs(self, model: ov.Model, sample: Sample) -> None:
         [outputs] = in_float32(model, [sample])
@@ -98,30 +114,36 @@ class OpenVINOInputs(InputGenerator):
     def samples(self, part: str, model: ov.Model) -> tuple[list[Sample], InputSource]:
         if self.has("model_index.json") and self.has(f"{part}/openvino_model.xml") and part in self._recorded:
             origin = "a photograph" if part == "vae_encoder" else "a few steps of the pipeline, on the CPU"
-            return read_inputs(model, self._recorded[part]), generated_from(origin)
+            samples = read_inputs(model, self._recorded[part])
+            return samples, generated_from(origin, held_back=min(1, len(samples) - 1))
         ports = {port_name(port): port for port in model.inputs}
         media, origin = self.media({*ports})
         guessed: set[str] = set()
 
-        def complete(text: Sample) -> Sample:
-            known, sample = {"beam_idx": np.zeros(1, np.int32)} | self.earlier | media | text, {}
+        def complete(given: Sample) -> Sample:
+            batch = len(given.get("input_ids", [0]))
+            known, sample = {"beam_idx": np.arange(batch)} | self.earlier | media | given, {}
             for name, port in ports.items():
                 if name in known and port.partial_shape.rank == known[name].ndim:
                     sample[name] = _fitted(known[name], port)
-                elif name.startswith(_PAST) and text:  # an empty cache
-                    sample[name] = np.zeros([1, *list(port.partial_shape.get_min_shape())[1:]])
+                elif name.startswith(_PAST) and texts:  # an empty cache
+                    sample[name] = np.zeros([batch, *list(port.partial_shape.get_min_shape())[1:]])
                 else:
                     sample[name] = _guess(port)
                     guessed.add(name)
             return read_inputs(model, sample)[0]
 
-        samples = list(map(complete, (texts := self._texts(model, {*ports})) or [{}]))
+        texts, text_origin = self._texts(model, {*ports})
+        pictures_or_sounds = [media, self.media({*ports}, held_back=True)[0]] if media else [{}]
+        samples = list(map(complete, texts or pictures_or_sounds))
         has_past = any("present" in name for port in model.outputs for name in port.names)
         if part.rpartition("/")[2] == "encoder" or (
             has_past and not any(name.startswith(_PAST) for name in self.earlier)
         ):
             self._keep_outputs(model, samples[0])
             if texts and any(name.startswith(_PAST) for name in ports):
-                samples += map(complete, self._texts(model, {*ports}))
+                steps, text_origin = self._texts(model, {*ports})
+                samples += map(complete, steps)
         encoded = "the encoder's output" if "encoder_hidden_states" in {*ports} - guessed else ""
-        return samples, generated_from(origin, TEXT if texts else "", encoded, guessed=guessed)
+        held_back = min(1, len(samples) - 1)
+        return samples, generated_from(origin, text_origin, encoded, guessed=guessed, held_back=held_back)

@@ -1,22 +1,26 @@
 """Loads a transformers or diffusers model from its folder, and writes its weights back."""
 
+import copy
 import importlib
 import os
+import sys
 from collections import ChainMap, Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from nbutils.errors import InputError, last_line
+from nbutils.models.adapters import base_model
 from nbutils.models.arguments import cast_floats, describe_arguments
 from nbutils.models.files import USUAL_WEIGHTS, LeftOut
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.input_source import InputSource
 from nbutils.models.kinds import TRANSFORMERS, Kind
-from nbutils.models.pytorch_inputs import transformers_inputs
+from nbutils.models.pytorch_samples import first_sample
 from nbutils.models.save import write_config
 from nbutils.store.folders import read_json
 from nbutils.store.names import Name
@@ -30,6 +34,20 @@ class LoadedModel:
     model: torch.nn.Module
     inputs: dict[str, Any]
     input_source: InputSource
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Their notices and progress bars would bury a verdict. What matters among them is raised as an error."""
+    with ExitStack() as undo:
+        for library in filter(None, map(sys.modules.get, ("transformers", "diffusers"))):
+            logging = importlib.import_module(f"{library.__name__}.utils.logging")
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+            if logging.is_progress_bar_enabled():
+                undo.callback(logging.enable_progress_bar)
+                logging.disable_progress_bar()
+        yield
 
 
 def _stored_tensors(folder: Path, files: Iterable[str]) -> list[Tensor]:
@@ -70,30 +88,39 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, may_l
     options: dict[str, Any] = {} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}
     options |= {"use_safetensors": True, "output_loading_info": True}
     try:
-        if has_adapter:
-            model, info = _load_without_adapter(model_class, source, options)
-        else:
-            model, info = model_class.from_pretrained(path, **options)
+        with quiet_libraries():
+            if has_adapter:
+                model, info = _load_without_adapter(model_class, source, options)
+            else:
+                model, info = model_class.from_pretrained(path, **options)
     except Exception as error:  # a damaged file raises whatever its parser does
         raise InputError(f"{name} cannot load {source.name}: {last_line(error)}") from None
     if missing := sorted(key for key in info["missing_keys"] if not key.startswith(may_lack)):
         raise InputError(f"{source.name} lacks weights of {name}, such as {missing[0]}")
     if has_adapter:
-        load_adapter(model, source)
+        with quiet_libraries():
+            load_adapter(model, source)
     return model
 
 
 def load_saved(model: Any, folder: Path) -> Any:
-    """`model` as its own class loads it from `folder`, which may be a class of the user's."""
-    dtype = {} if hasattr(model, "register_to_config") else {"dtype": model.dtype}  # diffusers takes float32
-    return type(model).from_pretrained(folder, **dtype)
+    """`model` as its own class loads it from `folder`, in float32. The class may be the user's."""
+    if not getattr(model, "peft_config", None):
+        dtype = {} if hasattr(model, "register_to_config") else {"dtype": torch.float32}
+        return type(model).from_pretrained(folder, **dtype)
+    source, base = open_model(folder, "The repair", TRANSFORMERS), base_model(model)
+    loaded = _load_without_adapter(type(base), source, {"dtype": torch.float32})
+    if base is not model:
+        return type(model).from_pretrained(loaded, folder)
+    load_adapter(loaded, source)
+    return loaded
 
 
 def load_model(name: Name, *, dtype: torch.dtype | None = None) -> LoadedModel:
     """A transformers model from a hub id or a folder, on the CPU, with one sample of inputs for it."""
     model = load_pretrained(source := open_model(name, "load_model", TRANSFORMERS), dtype)
-    [sample, *_], origin = transformers_inputs(model, source.path, guess=True)
-    tensors = {key: torch.tensor(value) for key, value in sample.items() if isinstance(value, np.ndarray)}
+    sample, origin = first_sample(model, source.path)
+    tensors = {key: torch.as_tensor(value) for key, value in sample.items() if key != "use_cache"}
     inputs = cast_floats(tensors, model.dtype)
     try:
         with torch.no_grad():
@@ -106,6 +133,15 @@ def load_model(name: Name, *, dtype: torch.dtype | None = None) -> LoadedModel:
     return LoadedModel(model, inputs, origin)
 
 
+def _changed(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    """A key such as `text_config.rms_norm_eps` is a path."""
+    result = copy.deepcopy(dict(config))
+    for key, value in changes.items():
+        *parents, name = key.split(".")
+        reduce(lambda inner, parent: inner.setdefault(parent, {}), parents, result)[name] = value
+    return result
+
+
 def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, changes: dict) -> list[LeftOut]:
     """Writes the weights, and a config with `changes`. Returns the source's tensors that the model lacks."""
     model.save_pretrained(folder)
@@ -114,12 +150,12 @@ def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, chang
         head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
-        write_config(folder, config | changes)
+        write_config(folder, _changed(config, changes))
         return []
     for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used
-        if not USUAL_WEIGHTS.fullmatch(path.name):
+        if not (USUAL_WEIGHTS.fullmatch(path.name) or path.name.startswith("adapter")):
             path.unlink()
-    write_config(folder, {**source.config, **changes})
+    write_config(folder, _changed(source.config, changes))
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     written = _stored_tensors(folder, os.listdir(folder))
     kept = {key.removeprefix(prefix) for key in (*(tensor.name for tensor in written), *model.state_dict())}

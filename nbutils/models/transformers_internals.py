@@ -38,3 +38,16 @@ def initialize_again(model: Any) -> None:
     for module in model.modules():
         module._is_hf_initialized = False
     model.initialize_weights()
+
+
+def forget_adapter(model: Any) -> None:
+    """Or `save_pretrained` would write only the adapter, or name the weights as the adapter's file does."""
+    model._hf_peft_config_loaded, model._weight_conversions = False, None
+
+
+def switch_to_sdpa(model: Any) -> bool:
+    """Whether the model had eager attention, and now has sdpa."""
+    if model.config._attn_implementation != "eager" or not model._supports_sdpa:
+        return False
+    model.set_attn_implementation("sdpa")
+    return model.config._attn_implementation == "sdpa"

@@ -4,6 +4,7 @@ Layers repeat, so few operations are compiled: time grows with the number of nod
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -55,6 +56,10 @@ def _compile(kernel: _Kernel) -> Callable[[list[np.ndarray]], list[np.ndarray]]:
     if kernel.signature[0] in _VIEWS and len(model.inputs) == 1 and model.output().partial_shape.is_static:
         shape = list(model.output().shape)
         return lambda given: [given[0].reshape(shape)]
+    if all(port.partial_shape.is_static and 0 in list(port.shape) for port in model.outputs):
+        # The CPU plugin divides by zero as it compiles a Gather from an empty cache.
+        empty = [as_numbers(ov.Tensor(port.element_type, port.shape)).copy() for port in model.outputs]
+        return lambda _: empty
     folding = Manager()
     folding.register_pass(ConstantFolding())
     folding.run_passes(model)
@@ -110,6 +115,10 @@ class Interpreter:
             and step.node.get_element_type().is_real()
         ):
             return arrays
+        if step.kind == "RandomUniform":  # every run, of any copy of the model, must draw the same numbers
+            shape, low, high = arrays
+            shares = np.random.default_rng(zlib.crc32(step.name.encode())).random(shape, np.float32)
+            return [(low + shares * (high - low)).astype(low.dtype).reshape(shape)]
         is_fixed = [
             array.size <= _MAX_INLINED_SIZE and (array.dtype.kind == "i" or source in step.constants)
             for source, array in zip(step.inputs, arrays, strict=True)
@@ -137,6 +146,8 @@ class Interpreter:
         for name in {"destination_type", "output_type"} & {*node.get_attributes()}:
             if step.node.get_output_element_type(0).is_real():
                 node.set_attribute(name, "f32")
+        if step.kind == "Multinomial":
+            node.set_attribute("op_seed", 1)
         node.validate_and_infer_types()
         return ov.Model(node.outputs(), [source for source in sources if kind(source) == "Parameter"])
 

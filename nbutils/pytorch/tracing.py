@@ -23,15 +23,20 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return tensors
 
 
-def nested_tensors(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:
+def is_cache(value: Any) -> bool:
+    """Whether it is one of transformers' key-value caches."""
+    return hasattr(value, "get_seq_length")
+
+
+def nested_tensors(value: Any, depth: int = 6, *, caches: bool = True) -> Iterator[torch.Tensor]:
     """The dense tensors in any object, such as a key-value cache."""
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided:
             yield value
-    elif depth and not isinstance(value, torch.nn.Module | type):
+    elif depth and not isinstance(value, torch.nn.Module | type) and (caches or not is_cache(value)):
         inside = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
         for item in inside.values() if isinstance(inside, Mapping) else inside:
-            yield from nested_tensors(item, depth - 1)
+            yield from nested_tensors(item, depth - 1, caches=caches)
 
 
 def reads_its_size(op: Any, kwargs: dict[str, Any]) -> bool:

@@ -75,8 +75,9 @@ class Sana:
         guidance: float = 4.5,
         steps: int | None = None,
         on_step: Callable[[int], None] | None = None,
+        allow_nan: bool = False,
     ) -> Image:
-        """One picture. `on_step` gets the number of steps done so far."""
+        """One picture. `on_step` gets the number of steps done so far. NaN raises, unless `allow_nan`."""
         width = self.size if width is None else width
         height = self.size if height is None else height
         steps = self.steps if steps is None else steps
@@ -97,7 +98,14 @@ class Sana:
         run = partial(self._run_pipeline, embeddings, int(seed), width, height, tile, guidance)
         if self._emulated_factors is None:
             self._repairer.check_size(width * height, partial(run, min(steps, SCANNED_STEPS), None))
-        return run(steps, on_step)
+        pixels, failed = run(steps, on_step)
+        if failed:
+            message = f"the {failed} returned NaN or infinity on {self.devices[failed][0]}"
+            if not allow_nan:
+                cures = "use sana.repair, a larger ACTIVATIONS_SCALE_FACTOR or nbutils.FLOAT32"
+                raise NonFiniteError(f"{message}; {cures}, or allow_nan=True to see the corrupted picture")
+            warnings.warn(f"{message}, so the picture is corrupted", OverflowWarning, stacklevel=2)
+        return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
 
     def repair(self, recorded: Mapping[str, list[Sample]]) -> dict[str, str]:
         """Repairs the transformer and the decoder, from what `record_inputs` recorded on the CPU.
@@ -134,7 +142,8 @@ class Sana:
         guidance: float,
         steps: int,
         on_step: Callable[[int], None] | None,
-    ) -> Image:
+    ) -> tuple[np.ndarray, str | None]:
+        """The pixels, and the first part that returned NaN or infinity."""
         arguments: dict[str, Any] = dict(embeddings)
         if not self.is_sprint:
             arguments["negative_prompt"] = None
@@ -169,11 +178,9 @@ class Sana:
         for name in IMAGE_PARTS:
             ran = getattr(self.pipeline, name).request
             self.devices[name] = [_EMULATED] if isinstance(ran, EmulatedModel) else execution_devices(ran)
-        if not all(finite) or np.isnan(pixels).any():
-            part = "vae_decoder" if all(finite) else "transformer"
-            message = f"the {part} returned NaN or infinity on {self.devices[part][0]}"
-            warnings.warn(f"{message}, so the picture is corrupted", OverflowWarning, stacklevel=3)
-        return self.pipeline.numpy_to_pil(np.nan_to_num(pixels))[0]
+        failed = None if pixels.isfinite().all() else "vae_decoder"
+        pixels = self.pipeline.image_processor.postprocess(pixels, output_type="np")
+        return pixels, failed if all(finite) else "transformer"
 
     def _emulate(self, scale_factors: Mapping[str, float]) -> None:
         for name in IMAGE_PARTS:
@@ -183,11 +190,10 @@ class Sana:
                 model.set_rt_info(str(scale_factors[name]), SCALE_FACTOR_KEY)
             part.request = EmulatedModel(model)
 
-    def _decode(self, latents: torch.Tensor, tile: tuple[int, int]) -> np.ndarray:
+    def _decode(self, latents: torch.Tensor, tile: tuple[int, int]) -> torch.Tensor:
         vae, scale = self.pipeline.vae, self.pipeline.vae_scale_factor
         latents = latents / vae.config.scaling_factor
-        pixels = decode_in_tiles(lambda part: vae.decode(part)[0], latents, tile[::-1], scale)
-        return self.pipeline.image_processor.postprocess(pixels, output_type="np")
+        return decode_in_tiles(lambda part: vae.decode(part)[0], latents, tile[::-1], scale)
 
     def _check(
         self, prompt: str, negative: str, seed: int, width: int, height: int, guidance: float, steps: int

@@ -19,7 +19,7 @@ SCANNED_STEPS = 4
 
 
 class OverflowWarning(RuntimeWarning):
-    """A picture is, or is likely to be, corrupted by float16 overflow."""
+    """A picture is likely to be corrupted by float16 overflow, or is and `allow_nan` was given."""
 
 
 def _subsample(samples: list[Sample]) -> list[Sample]:
@@ -66,8 +66,9 @@ class Repairer:
                 part.model = repair_overflow(part.model, _subsample(recorded[name]))
             except RepairError as error:
                 failures[name] = str(error)
-        latent_pixels = max(sample["hidden_states"][0, 0].size for sample in recorded["transformer"])
-        self._repaired_pixels = latent_pixels * self._pipeline.vae_scale_factor**2
+        if len(failures) < len(IMAGE_PARTS):
+            latent_pixels = max(sample["hidden_states"][0, 0].size for sample in recorded["transformer"])
+            self._repaired_pixels = latent_pixels * self._pipeline.vae_scale_factor**2
         return failures
 
     def check_size(self, pixels: int, trial_run: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ from nbutils.models.compare_device import Comparison, compare_to_cpu
 from nbutils.models.export import as_openvino
 from nbutils.models.files import LeftOut
 from nbutils.models.folder import ModelFolder
-from nbutils.models.openvino_parts import folder_parts, single_part
+from nbutils.models.openvino_parts import Part, folder_parts, single_part
 from nbutils.models.save import check_outside, save_file, save_folder
 from nbutils.openvino.config import FLOAT32, PerDevice
 from nbutils.openvino.devices import core, resolve_device
@@ -27,8 +27,19 @@ from nbutils.openvino.models import check_ir_target, expected_inputs, named_outp
 from nbutils.openvino.strings import family
 from nbutils.report import prefixed
 from nbutils.store.exporting import ProgressBar
+from nbutils.store.names import as_path
 
 _REPAIR_KEY = ["nbutils", "float16_repair"]  # in a model's runtime info
+
+
+def _fusion_warning(part: Part, options: Options) -> list[str]:
+    plain = check_model(part.model, part.samples, options, final=False, as_written=True)
+    return [
+        f"It is right only because the plugin fuses {cause.operation} {cause.name!r}, or keeps it in "
+        f"float32. Other runtimes will {cause.kind} there, unless they do the same: {cause.detail}."
+        for cause in plain.causes
+        if cause.kind != "rounding"
+    ][:1]
 
 
 class OpenVINOBackend:
@@ -51,17 +62,23 @@ class OpenVINOBackend:
         else:
             self.parts = {"": single_part(source, inputs, options.keep_state)}
         self.inputs = {name: part.inputs for name, part in self.parts.items()}
-        self.saved_suffix = "" if self.folder else ".xml"
+        self.saved_suffix, self.path = "" if self.folder else ".xml", None
+        if not isinstance(source, ov.Model):
+            self.path = self.folder.path if self.folder else as_path(source).absolute()
 
     def check(self, part: str) -> Verdict:
         one = self.parts[part]
-        verdict = check_model(model := one.model, one.samples, self.options.tolerance, one.keep_state)
+        model, options = one.model, replace(self.options, keep_state=one.keep_state)
+        verdict = check_model(model, one.samples, options)
         notes = verdict.notes + release_warning()
+        if f"{one.file or self.path}".lower().endswith(".onnx"):
+            notes.append("This verdict is for OpenVINO's GPU plugin, not for ONNX Runtime or TensorRT.")
+            notes += _fusion_warning(one, options) if verdict.is_within else []
         if model.has_rt_info(_REPAIR_KEY):
             notes.append(f"A repair {model.get_rt_info(_REPAIR_KEY).astype(str)}.")
         return replace(verdict, notes=notes)
 
-    def check_target(self, target: Path | None) -> None:
+    def check_target(self, target: Path | None, *, makes_folder: bool = False) -> None:
         """Refuses, before the long work, a repair that could not be saved or returned."""
         if target is None:
             if len(self.parts) > 1:
@@ -73,14 +90,15 @@ class OpenVINOBackend:
             check_outside(target, self.folder)
         else:
             check_ir_target(target)
-            if not target.parent.is_dir():
+            if not (makes_folder or target.parent.is_dir()):
                 raise UnavailableError(f"there is no folder {target.parent} to write the repair in")
 
     def repair(self) -> dict[str, Repair]:
         repairs = {}
         for name, part in ProgressBar(self.parts.items(), desc="Repairing", disable=len(self.parts) == 1):
+            options = replace(self.options, keep_state=part.keep_state)
             try:
-                repair = repair_model(part.model, part.samples, self.options.tolerance, part.keep_state)
+                repair = repair_model(part.model, part.samples, options, part.inputs.held_back)
             except RepairError as error:
                 raise RepairError(prefixed(name, str(error))) from None
             if repair.changes:
@@ -96,7 +114,8 @@ class OpenVINOBackend:
         if not repair.changes and (self.folder or not saved):  # it is a copy
             return 0.0
         runs = (in_float32(one, original.samples, original.keep_state) for one in (model, original.model))
-        return max(compare_outputs(*([named_outputs(model, one) for one in run] for run in runs)).values())
+        actual, expected = ([named_outputs(model, one) for one in run] for run in runs)
+        return max(compare_outputs(actual, expected).values())
 
     def save(self, repairs: dict[str, Repair], target: Path, verify: Callable[[Path], None]) -> list[LeftOut]:
         changed = {name: self.parts[name] for name in repairs if repairs[name].changes or not self.folder}
@@ -133,7 +152,8 @@ class OpenVINOBackend:
     def diagnose(self, report: CommandReport) -> CommandReport:
         scan = None if self.folder else find_overflow(self.parts[""].model, self.parts[""].samples)
         report = replace(report, scan=scan, device=self.compare_on_device(self.parts))
-        if not report.device or report.device.ok or not (report.verdict.ok or (scan and scan.ok)):
+        is_flagged = report.verdict.status == "wrong"
+        if not report.device or report.device.ok or (is_flagged and not (scan and scan.ok)):
             return report
         families = {family(name) for name in resolve_device(str(self.options.device))}
         if "NPU" in families:
@@ -141,7 +161,7 @@ class OpenVINOBackend:
         retry = self._compare(self.parts, dict.fromkeys(families, FLOAT32))
         diagnosis = "It is wrong in float32 too, so suspect the plugin or the driver, not precision."
         if retry.ok:
-            missed = ", in a way that the emulation misses" if report.verdict.ok else ""
+            missed = "" if is_flagged else ", in a way that the emulation misses"
             diagnosis = (
                 f"It is right in float32, so the cause is precision{missed}. "
                 "Set INFERENCE_PRECISION_HINT=f32 for this device."

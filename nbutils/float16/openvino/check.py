@@ -14,8 +14,16 @@ from nbutils.float16.openvino.fused_ops import PRODUCTS
 from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import NORMS
 from nbutils.float16.openvino.tensor_roles import leading_to_softmax
+from nbutils.float16.options import Options
 from nbutils.float16.report import Cause, Verdict, headroom_warning
-from nbutils.models.compare import compare_outputs, require_finite, require_values
+from nbutils.float16.roundings import with_other_roundings
+from nbutils.models.compare import (
+    changed_shapes,
+    compare_outputs,
+    require_finite,
+    require_values,
+    without_padding,
+)
 from nbutils.openvino.graph import peak_of
 from nbutils.openvino.interpreter import WITH_BODY, Step
 from nbutils.openvino.models import Sample, named_outputs
@@ -67,8 +75,8 @@ class _TensorPair:
 
 
 class _Checker:
-    def __init__(self, model: ov.Model, tolerance: float) -> None:
-        self.emulator, self.tolerance = Emulator(model), tolerance
+    def __init__(self, emulator: Emulator, tolerance: float) -> None:
+        self.emulator, self.tolerance = emulator, tolerance
         self.before_softmax = leading_to_softmax(self.emulator.model.get_ordered_ops())
         self.trace: dict[str, float] = {}
         self.resized: Cause | None = None
@@ -109,7 +117,8 @@ class _Checker:
         if references[0].dtype.kind != "f" and not self.flipped and not any(pair.causes for pair in inputs):
             self.flipped = replace(analysis.cause("rounding"), detail="a value crosses a threshold")
         self.trace[step.name] = max(self.trace.get(step.name, 0.0), error)
-        if step.kind in (*PRODUCTS, "Add") and (half := results[0].rounded) and error <= self.tolerance:
+        half = results[0].rounded if references[0].dtype.kind == "f" else None
+        if step.kind in (*PRODUCTS, "Add") and half and error <= self.tolerance:
             peak = (
                 references[0].max(initial=0)
                 if step.outputs[0] in self.before_softmax
@@ -145,30 +154,47 @@ class _Checker:
         return frozenset([steepest[1]] if is_wrong and steepest[1] else []), steepest
 
 
-def check_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool) -> Verdict:
-    checker = _Checker(model, tolerance)
-    interpreter = checker.emulator.interpreter
+def check_model(
+    model: ov.Model, samples: list[Sample], options: Options, *, final: bool = True, as_written: bool = False
+) -> Verdict:
+    """Only a `final` check tries other roundings."""
+    emulator, tolerance = Emulator(model, as_written=as_written), options.tolerance
+    checker, interpreter = _Checker(emulator, tolerance), emulator.interpreter
+
+    def outputs(sample: Sample, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
+        return without_padding(named_outputs(model, arrays), sample)
+
+    def dithered_error(rng: np.random.Generator) -> float:
+        emulator.rng = rng
+        runs = interpreter.run(samples, emulator.apply, emulator.wrap, {} if options.keep_state else None)
+        actual = (outputs(sample, [x.values for x in run]) for sample, run in zip(samples, runs, strict=True))
+        with suppress(ValueError):  # float16 has changed a shape or an index
+            return max(compare_outputs(actual, references, options.metric).values())
+        return math.inf
+
     errors: dict[str, float] = {}
     found: dict[tuple[str, str], Cause] = {}
-    compared = 0
-    for results in interpreter.run(samples, checker.apply, checker.wrap, {} if keep_state else None):
-        compared += sum(pair.reference.size for pair in results)
-        ours, theirs = ([pair.emulated.values for pair in results], [pair.reference for pair in results])
-        require_finite(expected := named_outputs(model, theirs))
-        sample_errors = compare_outputs([named_outputs(model, ours)], [expected])
+    references, resized = [], []
+    runs = interpreter.run(samples, checker.apply, checker.wrap, {} if options.keep_state else None)
+    for sample, results in zip(samples, runs, strict=True):
+        actual = outputs(sample, [pair.emulated.values for pair in results])
+        require_finite(expected := outputs(sample, [pair.reference for pair in results]))
+        references.append(expected)
+        resized += [] if options.metric else changed_shapes(actual, expected)
+        sample_errors = compare_outputs([actual], [expected], options.metric)
         for (name, error), pair in zip(sample_errors.items(), results, strict=True):
             errors[name] = max(errors.get(name, 0.0), error)
             if error > tolerance:
                 responsible = pair.causes or filter(None, pair.steepest[1:])
                 found = {(cause.name, cause.kind): cause for cause in responsible} | found
-    require_values([compared])
+    require_values(array.size for arrays in references for array in arrays.values())
     # A few wrong indices hardly show in a tensor's error, until a later step magnifies them.
     if checker.flipped and any(kind == "rounding" for _, kind in found):
         found[checker.flipped.name, "rounding"] = checker.flipped
     order = {name: index for index, name in enumerate(interpreter.steps)}
     opaque = Counter(step.kind for step in interpreter.steps.values() if step.kind in _OPAQUE)
     unseen = [f"the operations inside {count} {operation}" for operation, count in opaque.items()]
-    factor = checker.emulator.plan.factor
+    factor = emulator.plan.factor
     notes = [f"The scale factor of {factor:g} that the model stores is applied."] if factor != 1 else []
     if not found:
         notes += headroom_warning(*checker.peak)
@@ -176,4 +202,5 @@ def check_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_s
     if any(weight.bitwidth <= 8 and weight != ov.Type.boolean for weight in weights):
         unseen.append("the int8 activations that some GPUs use with compressed weights")
     causes = sorted(found.values(), key=lambda cause: order[cause.name])
-    return Verdict(errors, tolerance, causes, unseen, checker.trace, notes)
+    verdict = Verdict(errors, tolerance, causes, unseen, checker.trace, notes, resized)
+    return with_other_roundings(verdict, dithered_error) if final else verdict

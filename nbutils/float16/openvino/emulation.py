@@ -31,10 +31,15 @@ class DeviceTensor:
 
 
 class Emulator:
-    def __init__(self, model: ov.Model) -> None:
+    """`as_written` leaves out what the plugin fuses or protects, as another runtime may."""
+
+    def __init__(self, model: ov.Model, *, as_written: bool = False) -> None:
         self.model = private_copy(model)
-        reorder(self.model)
-        self.plan, self.interpreter = plugin.plan(self.model), Interpreter(self.model)
+        if not as_written:
+            reorder(self.model)
+        self.plan = plugin.plain_plan(self.model) if as_written else plugin.plan(self.model)
+        self.interpreter = Interpreter(self.model)
+        self.rng: np.random.Generator | None = None  # dithers the rounding
 
     def wrap(self, step: Step, values: np.ndarray) -> DeviceTensor:
         is_half = step.node.get_output_element_type(0) == ov.Type.f16 and step.kind == "Constant"
@@ -47,7 +52,7 @@ class Emulator:
             return _HALF if source in scaled and source not in self.plan.float32 else None
         if step.name in self.plan.float32 or step.kind == "ShapeOf":
             return None
-        return Half(scaled.get(source if step.kind in plugin.NORMS else step.name, 1.0))
+        return Half(scaled.get(source if step.kind in plugin.NORMS else step.name, 1.0), rng=self.rng)
 
     def unpacks(self, step: Step, inputs: list[DeviceTensor]) -> bool:
         return step.is_constant and (

@@ -112,6 +112,15 @@ class Plan:
     factor: float
 
 
+def plain_plan(model: ov.Model) -> Plan:
+    """For a runtime that fuses nothing. A graph that has float16 inside also keeps its own float32."""
+    nodes, constants = model.get_ordered_ops(), constant_keys(model)
+    computed = [node for node in nodes if key(node.output(0)) not in constants]
+    is_mixed = any(node.get_output_element_type(0) == ov.Type.f16 for node in computed)
+    float32 = {node.friendly_name for node in computed if is_mixed and is_float32(node)}
+    return Plan(float32 | _computing_shapes(nodes), set(), _known_from_sizes(nodes, fixed=True), set(), {}, 1)
+
+
 def plan(model: ov.Model) -> Plan:
     nodes, constants = model.get_ordered_ops(), constant_keys(model)
     groups = [group for node in nodes if (group := patterns.fused_from(node))]

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import openvino as ov
@@ -15,10 +17,11 @@ from nbutils.float16.openvino.overflow import module_of
 from nbutils.float16.openvino.plugin import HELPER, plan
 from nbutils.float16.openvino.repair_overflow import rescaled
 from nbutils.float16.openvino.runtime_info import keep_in_float32, remove_scale_factor, stored_scale_factor
+from nbutils.float16.options import Options
 from nbutils.float16.report import Cause, Repair
 from nbutils.openvino.graph import constant_keys, is_float, key, kind, private_copy, sources, users
 from nbutils.openvino.models import Sample
-from nbutils.report import listed, percent
+from nbutils.report import listed
 
 _TRIED_NODES = 30_000  # a search for fewer float32 nodes stops when it has run about this many
 _FEWEST_TRIES = 6
@@ -69,11 +72,11 @@ def _listed(nodes: list[ov.Node]) -> str:
 
 
 class _Repairer:
-    def __init__(self, samples: list[Sample], tolerance: float, keep_state: bool) -> None:
-        self.samples, self.tolerance, self.keep_state = samples, tolerance, keep_state
+    def __init__(self, samples: list[Sample], options: Options) -> None:
+        self.samples, self.options, self.tolerance = samples, options, options.tolerance
 
     def checked(self, model: ov.Model, *changes: str) -> Repair:
-        return Repair(model, check_model(model, self.samples, self.tolerance, self.keep_state), changes)
+        return Repair(model, check_model(model, self.samples, self.options, final=False), changes)
 
     def rescale(self, before: Repair) -> Repair:
         """A model that is right gains headroom from it, too."""
@@ -81,7 +84,7 @@ class _Repairer:
         if kinds and "overflow" not in kinds:
             return before
         try:
-            model = rescaled(before.model, self.samples, self.keep_state)
+            model = rescaled(before.model, self.samples, self.options.keep_state)
         except RepairError:
             return before
         if model is None:
@@ -163,8 +166,8 @@ class _Repairer:
         return best
 
 
-def repair_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_state: bool) -> Repair:
-    repairer = _Repairer(samples, tolerance, keep_state)
+def _repair_on(model: ov.Model, samples: list[Sample], options: Options) -> Repair:
+    repairer = _Repairer(samples, options)
     best = repairer.checked(private_copy(model))
     if not best.verdict.ok and stored_scale_factor(model):
         remove_scale_factor(best.model)  # its scaling would pull float32 nodes back into float16
@@ -180,6 +183,19 @@ def repair_model(model: ov.Model, samples: list[Sample], tolerance: float, keep_
         if any(cause.kind == "plugin" for cause in causes):
             advice = "run it on the CPU"
         where = "".join(f", because of {c.operation} {c.name!r} ({c.kind}): {c.detail}" for c in causes[:1])
-        error = percent(best.verdict.relative_error)
-        raise RepairError(f"cannot repair this model: its error is still {error}{where}; {advice}")
+        raise RepairError(f"cannot repair this model. What is left: {best.verdict.result}{where}; {advice}")
     return best
+
+
+def repair_model(model: ov.Model, samples: list[Sample], options: Options, held_back: int) -> Repair:
+    """If the held-back samples or other roundings fail, it tries again with all samples and a margin."""
+
+    def verified(repair: Repair) -> Repair:
+        return replace(repair, verdict=check_model(repair.model, samples, options))
+
+    first = verified(_repair_on(model, samples[: len(samples) - held_back], options))
+    if first.verdict.ok:
+        return first
+    with suppress(RepairError):
+        return verified(_repair_on(model, samples, replace(options, tolerance=options.tolerance / 2)))
+    return first if first.verdict.is_within else verified(_repair_on(model, samples, options))

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from nbutils.float16.limits import FLOAT16_MAX
+from nbutils.float16.roundings import dither
 from nbutils.models.compare import MASK_FILL
 from nbutils.openvino.config import FLOAT32
 from nbutils.openvino.devices import core
@@ -33,12 +34,13 @@ def _rounder() -> ov.CompiledModel:
 class Half:
     """Rounds to float16 a tensor that is stored divided by `scale`.
 
-    Turning off one end of the range shows whether that end is to blame.
+    Turning off one end of the range shows whether that end is to blame. With `rng`, it is dithered.
     """
 
     scale: float = 1.0
     overflows: bool = True
     underflows: bool = True
+    rng: np.random.Generator | None = field(default=None, compare=False)
 
     @property
     def largest(self) -> float:
@@ -54,6 +56,7 @@ class Half:
         if not values.size:
             return values
         flat = np.ravel(values).astype(np.float32, copy=False)
+        flat = flat * dither(flat.size, self.rng) if self.rng else flat
         rows = flat.reshape(math.gcd(values.size, 16), -1)  # threads share the rows
         given = [rows, *np.array(settings, np.float32)[:, None]]
         request = _rounder().create_infer_request()

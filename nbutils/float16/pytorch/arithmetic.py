@@ -5,38 +5,50 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from nbutils.errors import InputError, InputTypeError
+from nbutils.float16.roundings import dither
 from nbutils.models.arguments import cast_floats
 from nbutils.pytorch.tracing import Tracer, tensors_in
 from nbutils.torch_internals import disable_dynamo, dispatch_modes
 
 # MPS has a kernel for `linear`, which other devices turn into `mm` or `addmm`.
-MATRIX_PRODUCTS = {"convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"}
+MATRIX_PRODUCTS = {
+    *("convolution", "linear", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv"),
+    *("_grouped_mm", "grouped_mm_fallback"),
+}
 # A CPU's own 16-bit kernels for these are very slow, or round on the way.
 _IN_FLOAT32 = {*MATRIX_PRODUCTS, "_scaled_dot_product_flash_attention_for_cpu", "native_group_norm"}
-_RANDOM = {"rand", "randn", "rand_like", "randn_like"}  # one seed gives each dtype other numbers
+# One seed gives each dtype other numbers.
+_RANDOM = {
+    *("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "bernoulli", "multinomial"),
+    *("exponential", "log_normal", "cauchy", "poisson", "_standard_gamma"),
+}
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+_CASTS = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
 
 
 class Arithmetic(Tracer):
     # The user's code may be compiled, and Dynamo must not trace this.
     __torch_dispatch__ = disable_dynamo(Tracer.__torch_dispatch__)
+    rng: np.random.Generator | None = None  # dithers the rounding of sums, on any device
 
     def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
-        if (
-            name in _RANDOM
-            and (dtype := kwargs.get("dtype") or getattr(args[0], "dtype", None)) in HALF_DTYPES
-        ):
-            return op(*args, **kwargs | {"dtype": torch.float32}).to(dtype)
-        if name in _IN_FLOAT32 and args[0].is_cpu and args[0].dtype in HALF_DTYPES and "out" not in kwargs:
-            dtypes = {tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])}
-            if len(dtypes) == 1:  # a mixture must fail as it does on a GPU
-                return cast_floats(
-                    op(*cast_floats(args, torch.float32), **cast_floats(kwargs, torch.float32)), args[0].dtype
-                )
-        return op(*args, **kwargs)
+        is_random = name.removesuffix("_") in _RANDOM
+        if "out" in kwargs or not (is_random or (name in _IN_FLOAT32 and (args[0].is_cpu or self.rng))):
+            return op(*args, **kwargs)
+        dtypes = {t.dtype for t in tensors_in([*args, *kwargs.values()]) if t.is_floating_point()}
+        dtype, *others = [kwargs["dtype"]] if kwargs.get("dtype") else dtypes or [None]
+        if dtype not in HALF_DTYPES or others:  # a mixture must fail as it does on a GPU
+            return op(*args, **kwargs)
+        kwargs = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") else kwargs
+        result = op(*cast_floats(args, torch.float32), **cast_floats(kwargs, torch.float32))
+        if self.rng and not is_random:
+            first = tensors_in([result])[0]
+            first *= torch.from_numpy(dither(first.numel(), self.rng)).to(first.device).view(first.shape)
+        return args[0].copy_(result) if name.endswith("_") else cast_floats(result, dtype)
 
 
 def gpu_arithmetic() -> AbstractContextManager[Any]:
@@ -62,7 +74,7 @@ def copy_of(
     with torch.no_grad():  # or a scripted module's copy would refer to the original
         result = copy.deepcopy(model, memo)
     if dtype:  # torch's own, as transformers and diffusers override these to warn
-        (torch.nn.Module.half if dtype == torch.float16 else torch.nn.Module.float)(result)
+        getattr(torch.nn.Module, _CASTS[dtype])(result)
     return result
 
 

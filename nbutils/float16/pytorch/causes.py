@@ -64,6 +64,11 @@ def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) ->
     is_singular = step.operation in _SINGULAR_AT_ZERO or (isinstance(power, int | float) and power < 0)
     if not is_finite and is_singular and operands and not operands[-1].all():
         return "underflow", "it is given a value that float16 has made zero"
+    if "softmax" in step.operation and step.operands[0].isneginf().all(step.arguments["dim"]).any():
+        return (
+            "overflow",
+            "the attention mask plus a negative score is minus infinity, in all of a padded row",
+        )
     if peak > FLOAT16_MAX:
         return "overflow", f"it reaches {peak:,.0f}" if peak < 1e12 else f"it reaches {peak:.1e}"
     if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in subsamples):
@@ -105,6 +110,7 @@ class CauseFinder(Observer):
         self.peak = (0.0, "")
         self.trace: dict[str, float] = {}
         self.in_float32: set[Location] = set()
+        self.wrong_samples: set[int] = set()
         self.unseen = {_OWN_CASTS} if reference.uses_16_bits else set()
 
     def _causes_of(self, tensors: list[torch.Tensor]) -> set[Cause]:

@@ -2,18 +2,31 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
-from nbutils.float16.pytorch.arithmetic import half_except
+from nbutils.float16.limits import SAME_FUNCTION
+from nbutils.float16.options import Options
+from nbutils.float16.pytorch.arithmetic import copy_of, half_except
 from nbutils.float16.pytorch.causes import CauseFinder, Reference
 from nbutils.float16.pytorch.runner import Observer, Runner, SampleError
 from nbutils.float16.report import Cause, Verdict, headroom_warning
-from nbutils.models.compare import compare_outputs, require_finite, require_values
+from nbutils.float16.roundings import with_other_roundings
+from nbutils.models.compare import (
+    Metric,
+    Outputs,
+    changed_shapes,
+    compare_outputs,
+    require_finite,
+    require_values,
+)
 from nbutils.models.pytorch_inputs import Sample
-from nbutils.report import is_within
+from nbutils.report import is_within, percent
 
 
 @dataclass(frozen=True)
@@ -52,32 +65,78 @@ def _causes_of(failure: SampleError, finder: CauseFinder) -> set[Cause]:
     ) from failure.__cause__
 
 
+def error_in(
+    run: Runner, samples: Sequence[Sample], expected: Sequence[Outputs], metric: Metric | None = None
+) -> float:
+    with suppress(SampleError):
+        return max(compare_outputs(starmap(run.outputs, enumerate(samples)), expected, metric).values())
+    return math.inf
+
+
 def check_model(
-    model: torch.nn.Module,
-    samples: Sequence[Sample],
-    baseline: Float32Run,
-    tolerance: float,
-    kept: Collection[str],
+    model: torch.nn.Module, samples: Sequence[Sample], baseline: Float32Run, options: Options
 ) -> tuple[Verdict, CauseFinder]:
-    finder = CauseFinder(baseline.reference, tolerance)
-    run = Runner(half_except(model, kept), torch.float16, finder)
+    finder = CauseFinder(baseline.reference, tolerance := options.tolerance)
+    run = Runner(half_except(model, options.keep_float32), torch.float16, finder)
     errors: dict[str, float] = {}
     found: set[Cause] = set()
-    notes = []
+    notes, resized = [], []
     for number, (sample, expected) in enumerate(zip(samples, baseline.outputs, strict=True)):
         try:
-            now, causes = compare_outputs([run.outputs(number, sample)], [expected]), finder.latest
+            actual, causes = run.outputs(number, sample), finder.latest
         except SampleError as failure:
-            now, causes = compare_outputs([{}], [expected]), _causes_of(failure, finder)
+            actual, causes = {}, _causes_of(failure, finder)
             notes.append(f"It raises: {str(failure).rstrip('.')}.")
+        now = compare_outputs([actual], [expected], options.metric)
+        resized += [] if options.metric else changed_shapes(actual, expected)
         errors |= {name: max(error, errors.get(name, 0.0)) for name, error in now.items()}
         if not is_within(max(now.values()), tolerance):
             found |= causes or ({finder.steepest[1]} if finder.steepest else set())
+            finder.wrong_samples.add(number)
     order = {name: index for index, name in enumerate(finder.trace)}
     distinct: dict[tuple[str, str, str], Cause] = {}
     for cause in sorted(found, key=lambda cause: (order[cause.name], cause.detail)):
         distinct.setdefault((cause.kind, cause.module, cause.operation), cause)
     if not found:
         notes += headroom_warning(*finder.peak)
-    unseen = sorted(finder.unseen | {f"the {name} among its outputs" for name in run.opaque_outputs})
-    return Verdict(errors, tolerance, list(distinct.values()), unseen, finder.trace, notes), finder
+    doubts = [
+        f"The {name} among its outputs cannot be compared: give a function that returns its tensors."
+        for name in sorted(run.opaque_outputs)
+    ]
+    causes_in_order, unseen = list(distinct.values()), sorted(finder.unseen)
+    return Verdict(errors, tolerance, causes_in_order, unseen, finder.trace, notes, resized, doubts), finder
+
+
+def confirmed(
+    verdict: Verdict,
+    model: torch.nn.Module,
+    samples: Sequence[Sample],
+    baseline: Float32Run,
+    options: Options,
+) -> Verdict:
+    """Runs the model again, to see whether the verdict is owed to chance."""
+
+    def dithered_error(rng: np.random.Generator) -> float:
+        run = Runner(half_except(model, options.keep_float32), torch.float16)
+        run.rng = rng
+        return error_in(run, samples, baseline.outputs, options.metric)
+
+    if not verdict.is_within and (math.isfinite(verdict.relative_error) or verdict.changed_shapes):
+        again = Runner(copy_of(model, torch.float32), torch.float32)
+        if error_in(again, samples, baseline.outputs, options.metric) > max(options.tolerance, SAME_FUNCTION):
+            doubt = "Two float32 runs differ too. If it draws random numbers, seed them in the sample."
+            return replace(verdict, causes=[], doubts=[*verdict.doubts, doubt], may_be_right=True)
+    return with_other_roundings(verdict, dithered_error)
+
+
+def sdpa_advice(model: Any, samples: Sequence[Sample], baseline: Float32Run, options: Options) -> list[str]:
+    """For a transformers model that is wrong with eager attention. Empty unless sdpa is seen to be right."""
+    if not hasattr(model, "set_attn_implementation"):
+        return []
+    from nbutils.models.transformers_internals import switch_to_sdpa
+
+    if switch_to_sdpa(half := half_except(model, options.keep_float32)):
+        error = error_in(Runner(half, torch.float16), samples, baseline.outputs, options.metric)
+        if is_within(error, options.tolerance):
+            return [f'Load it with attn_implementation="sdpa": it is then {percent(error)} off.']
+    return []

@@ -1,22 +1,27 @@
 """Tracks how each tensor's scale depends on the powers of two by which the weights are divided.
 
-A tensor with exponent e is stored divided by 2ᵉ. Each exponent is a sum of multiples of the weights' own.
+A tensor with exponent e is stored divided by 2ᵉ. Each exponent is a sum of multiples of variables:
+the exponents of the weights, of the config's epsilons, and of the slices of fused weights.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
 from nbutils.float16.pytorch.arithmetic import MATRIX_PRODUCTS
+from nbutils.float16.pytorch.epsilons import ConfigEpsilon
 from nbutils.float16.pytorch.runner import Location, Observer, Step, peak_of, subsample, typical_of
+from nbutils.float16.pytorch.slices import Slices
 from nbutils.pytorch.tracing import nested_tensors
 
-Exponent = tuple[tuple[int, float], ...]  # a weight's index, and its multiple
+Exponent = tuple[tuple[int, float], ...]  # a variable's index, and its multiple
 UNSCALED: Exponent = ()
-_EPSILON_SHARE = 1e-3  # an epsilon cannot be scaled, so it must stay small beside the variance
+_EPSILON_SHARE = 1e-3  # an epsilon that is not scaled with its variance must stay small beside it
+# With w near -1, 1 + w loses digits as a subnormal does. This factor puts 1/8 at the solver's lower floor.
+_AS_SUBNORMAL = 2.0**-16
 
 # Scaling all the operands of one of these scales its result alike.
 _LINEAR = {
@@ -57,18 +62,25 @@ class Size:
 
 
 class Exponents(Observer):
-    """`weights` holds, for each weight, the tensors that share its storage."""
+    """`weights` holds, for each weight, the tensors that share its storage. It follows `samples` samples."""
 
-    def __init__(self, weights: Sequence[Sequence[torch.Tensor]]) -> None:
+    def __init__(
+        self, weights: Sequence[Sequence[torch.Tensor]], epsilons: Mapping[int, ConfigEpsilon], samples: int
+    ) -> None:
         self.must_be_zero: set[Exponent] = set()  # or the function changes
         self.epsilons: dict[Exponent, tuple[float, str]] = {}  # the most that it may be, and the module
         self.sizes: list[Size] = []
         self.seen_by: defaultdict[str | None, set[Exponent]] = defaultdict(set)  # by module
-        self.reached: set[int] = set()
+        self.passed: defaultdict[str | None, set[Exponent]] = defaultdict(set)  # into or out of a module
+        self.uses: dict[int, set[object]] = {}  # of each weight: its layer, its offset, or None for any other
+        self.offsets: dict[int, float] = {}  # the 1 in a norm that multiplies by 1 + w
+        self._samples_left, self._first_slice = samples, len(weights) + len(epsilons)
+        self._in_config = {(m, one.value): index for index, one in epsilons.items() for m in one.attributes}
         # Views share their storage, and so their exponent. None is for zeros, which suit any.
         self._exponents: WeakKeyDictionary[torch.UntypedStorage, Exponent | None] = WeakKeyDictionary()
         self._sizes: WeakKeyDictionary[torch.UntypedStorage, tuple[float, float]] = WeakKeyDictionary()
-        self._weights = {t.untyped_storage(): index for index, same in enumerate(weights) for t in same}
+        self._weights = {t.untyped_storage(): (index, t) for index, same in enumerate(weights) for t in same}
+        self.slices = Slices(self._weights, self._first_slice)
         for index, same in enumerate(weights):
             for tensor in same:
                 values = subsample(tensor)
@@ -76,9 +88,23 @@ class Exponents(Observer):
                 self._sizes[tensor.untyped_storage()] = peak_of(values), typical_of(values)
                 self.sizes.append(Size(((index, 1.0),), None, peak_of(values), math.inf))
 
+    @property
+    def count(self) -> int:
+        return self._first_slice + len(self.slices.variables)
+
+    @property
+    def fixed(self) -> set[Exponent]:
+        """All that must be zero, with the offsets and slices of weights that have more than one use."""
+        mixed = [index for index in self.offsets if len(self.uses[index]) > 1]
+        return self.must_be_zero | {((variable, 1.0),) for variable in mixed + self.slices.fixed(self.uses)}
+
     def _known(self, values: object) -> list[Exponent]:
-        found = (self._exponents.get(t.untyped_storage(), UNSCALED) for t in nested_tensors(values))
-        return [exponent for exponent in found if exponent is not None]
+        found = []
+        for tensor in nested_tensors(values):  # a cache starts as an empty tensor, which suits any exponent
+            if tensor.numel() and (exponent := self._exponents.get(tensor.untyped_storage(), ())) is not None:
+                variable = self.slices.variable_of(tensor)
+                found.append(exponent if variable is None else combined((exponent, 1), (((variable, 1),), 1)))
+        return found
 
     def _of(self, value: object) -> Exponent:
         return next(iter(self._known(value)), UNSCALED)
@@ -90,12 +116,29 @@ class Exponents(Observer):
 
     def _epsilon(self, step: Step, exponent: Exponent, epsilon: float, sums: torch.Tensor) -> None:
         """`sums` has had the epsilon added. Where it was added to zero, no scale matters."""
+        if (variable := self._in_config.get((step.module or "", epsilon))) is not None:
+            exponent = combined((exponent, 1), (((variable, 1),), -1))
+            if "norm" not in step.operation:  # in float16 it could become zero
+                self.sizes.append(Size(((variable, 1.0),), step.location, 0, epsilon))
         if not (exponent and epsilon):
             return
         shares = (sums - epsilon).abs() / abs(epsilon)
         shares = shares[shares > 1e-4]
         room = math.log2(_EPSILON_SHARE * shares.min().item()) if shares.numel() else math.inf
         self.epsilons[exponent] = min((room, step.module or ""), self.epsilons.get(exponent, (math.inf, "")))
+
+    def _offset(self, step: Step) -> float | None:
+        """The number, if the step adds one that is no epsilon to a weight. The sum is then what is scaled."""
+        weight, number = step.arguments.get("self"), step.arguments.get("other")
+        is_sum = step.operation == "add" and "alpha" not in step.arguments and step.results[0] is not weight
+        if not (is_sum and isinstance(number, int | float) and abs(number) >= 0.1):
+            return None
+        if (storage := step.operands[0].untyped_storage()) not in self._weights:
+            return None
+        self.offsets[self._weights[storage][0]] = number
+        typical = typical_of(subsample(step.results[0])) / abs(number) * _AS_SUBNORMAL
+        self.sizes.append(Size(self._of(weight), None, 0, typical))
+        return number
 
     def _linear(self, step: Step) -> Exponent | None:
         given, first = step.arguments, step.results[0]
@@ -155,19 +198,28 @@ class Exponents(Observer):
     def _note_sizes(self, step: Step, tensors: Iterable[torch.Tensor], *, is_factor: bool) -> None:
         for tensor in tensors:
             size, exponent = self._sizes.get(tensor.untyped_storage()), self._of(tensor)
+            if self.slices.variable_of(tensor) is not None:
+                size = peak_of(values := subsample(tensor)), typical_of(values)
             if size and exponent and step.operation != "_to_copy":
                 self.sizes.append(Size(exponent, step.location, size[0], size[1] if is_factor else math.inf))
 
     def step(self, step: Step) -> None:
-        name = step.operation
-        self.reached.update(self._weights.get(t.untyped_storage(), -1) for t in step.operands)
+        if self._samples_left <= 0:
+            return
+        name, offset = step.operation, self._offset(step)
+        use = offset or self.slices.layer_of(step)
+        for operand in step.operands:
+            if weight := self._weights.get(operand.untyped_storage()):
+                self.uses.setdefault(weight[0], set()).add(use)
+            if name != "_unsafe_view":
+                self.slices.read(operand, writes=any(result is operand for result in step.results))
         self.seen_by[step.module].update(self._known(step.operands))
         # Underflow in an addend barely affects the sum. In a factor, it carries into the product.
         is_product = name in _PRODUCTS or "norm" in name or "dot" in name
         factors = step.operands[name.startswith(("add", "badd")) :][:2] if is_product else []
         self._note_sizes(step, step.operands, is_factor=False)
         self._note_sizes(step, factors, is_factor=True)
-        exponent = self._result(step)
+        exponent = self._of(step.operands[0]) if offset else self._result(step)
         for result in filter(torch.Tensor.is_floating_point, step.results):
             storage = result.untyped_storage()
             is_in_place = any(result is operand for operand in step.operands)
@@ -182,8 +234,13 @@ class Exponents(Observer):
             self._note_sizes(step, step.results[:1], is_factor=False)
 
     def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
+        exponents = self._known(tensors) if self._samples_left > 0 else []
+        self.passed[modules[-1]].update(exponents)
         for module in modules:
-            self.seen_by[module].update(self._known(tensors))
+            self.seen_by[module].update(exponents)
 
     def returned(self, tensors: list[torch.Tensor]) -> None:
         self.module_boundary([None], tensors)
+        for tensor in tensors:
+            self.slices.read(tensor)
+        self._samples_left -= 1

@@ -3,83 +3,105 @@
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
-from nbutils.float16.pytorch.arithmetic import copy_of, is_inside
-from nbutils.float16.pytorch.check import check_model, run_in_float32
+from nbutils.float16.options import Options
+from nbutils.float16.pytorch.arithmetic import copy_of, half_except, is_inside
+from nbutils.float16.pytorch.check import check_model, confirmed, error_in, run_in_float32, sdpa_advice
 from nbutils.float16.pytorch.exponents import Exponents
-from nbutils.float16.pytorch.runner import SampleError
-from nbutils.float16.pytorch.solver import limiting_epsilon, solve
-from nbutils.float16.pytorch.weights import Weights, fixed_around, nearest_that_ran
+from nbutils.float16.pytorch.runner import Runner, SampleError
+from nbutils.float16.pytorch.solver import limiting_epsilon, solve, value_of
+from nbutils.float16.pytorch.weights import Scaling, Weights, fixed_around, nearest_that_ran
 from nbutils.float16.report import Verdict
-from nbutils.models.compare import compare_outputs
+from nbutils.models.compare import compare_outputs, relative_error
 from nbutils.models.pytorch_inputs import Sample
-from nbutils.report import listed, percent
+from nbutils.report import TOLERANCE, listed, percent
 
 _TRIES = 6
+_MOST_ROUNDING = 0.15  # of a whole output. Past it, being as good as bfloat16 is no use
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """`exponents` holds the changed weights by name: each was divided by 2 to that power."""
+    """`wrong_samples` are those on which it fails, in float16 or by a `change` in float32."""
 
     model: torch.nn.Module
     before: Verdict
     after: Verdict
-    exponents: dict[str, int]
     peak: float
-    change: float = 0.0  # in float32
-
-    @property
-    def works(self) -> bool:
-        return self.after.ok and self.change <= SAME_FUNCTION
+    wrong_samples: set[int]
+    scaling: Scaling = field(default_factory=Scaling)
+    change: float = 0.0
+    notes: tuple[str, ...] = ()
 
 
 def _lines_that_keep(names: list[str], repair: Attempt) -> str:
-    error = (repair.before if repair.before.ok else repair.after).relative_error
+    needs_scaling = not repair.before.is_within
+    error = (repair.after if needs_scaling else repair.before).relative_error
     lines = [
         f"Keep {listed(names)} in float32, which leaves it {percent(error)} off:",
         f"kept = {names}",
-        *(
-            ["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"]
-            if not repair.before.ok
-            else []
-        ),
+        *(["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] if needs_scaling else []),
         "model = nbutils.half_except(model, kept)",
     ]
     return "\n    ".join(lines)
 
 
 class Repairer:
+    """The solver does not see the last `held_back` samples."""
+
     def __init__(
-        self, model: torch.nn.Module, samples: Sequence[Sample], tolerance: float, unused: Collection[str]
+        self, model: torch.nn.Module, samples: Sequence[Sample], options: Options, held_back: int
     ) -> None:
-        self.model, self.samples, self.tolerance = model, samples, tolerance
+        self.model, self.samples, self.options, self.held_back = model, samples, options, held_back
         self.weights, float32_copy = Weights(model), copy_of(model, torch.float32)
-        self.found = Exponents(self.weights.within(float32_copy))
+        self.found = Exponents(
+            self.weights.within(float32_copy), self.weights.epsilons, len(samples) - held_back
+        )
         self.baseline = run_in_float32(float32_copy, samples, self.found)
-        self.unreached = self.weights.unreached(self.found, self.baseline.ran, unused)
+        self.unreached = self.weights.unreached(self.found, self.baseline.ran, options.unused)
+        self.visible = self.weights.with_visible_values()
+
+    def _what_differs(self, solution: list[int]) -> tuple[str, ...]:
+        modules: dict[str, list[str]] = {}
+        for name, kind in self.visible.items():
+            if any(value_of(exponent, solution) for exponent in self.found.passed[name]):
+                modules.setdefault(kind, []).append(name)
+        places = " and ".join(f"the {kind} of {listed(names, 2)}" for kind, names in modules.items())
+        return (f"Its outputs are the same, but {places} now differ by powers of two.",) if places else ()
 
     def attempt(self, kept: Collection[str], unreached: dict[str, int]) -> Attempt:
-        before, finder = check_model(self.model, self.samples, self.baseline, self.tolerance, kept)
-        fixed = fixed_around(unreached, self.found, self.baseline.ran)
-        lift = any(cause.kind == "underflow" for cause in before.causes)
-        exponents = solve(self.found, len(self.weights.names), fixed, finder.in_float32, lift=lift)
-        if any(exponents):
-            model = self.weights.scaled(exponents)
+        options = replace(self.options, keep_float32=kept)
+        before, finder = check_model(self.model, self.samples, self.baseline, options)
+        solution = solve(
+            self.found,
+            fixed_around(unreached, self.found, self.baseline.ran),
+            finder.in_float32,
+            visible={exponent for name in self.visible for exponent in self.found.passed[name] if exponent},
+            in_config={((variable, 1.0),) for variable in self.weights.epsilons},
+            lift=any(cause.kind == "underflow" for cause in before.causes),
+        )
+        wrong = finder.wrong_samples
+        if any(solution):
+            model, scaling = self.weights.scaled(self.found, solution)
             baseline = run_in_float32(copy_of(model, torch.float32, share=True), self.samples)
-            change = max(compare_outputs(baseline.outputs, self.baseline.outputs).values())
-            # Its own tensors show where it goes wrong, but only the original's outputs say whether it does.
-            baseline.outputs[:] = self.baseline.outputs
-            after, left = check_model(model, self.samples, baseline, self.tolerance, kept)
-            changed = {names[0]: e for names, e in zip(self.weights.names, exponents, strict=True) if e}
-            repair = Attempt(model, before, after, changed, left.peak[0], change)
-            if repair.works or (not before.ok and change <= SAME_FUNCTION):
-                return repair
-        return Attempt(copy_of(self.model), before, before, {}, finder.peak[0])
+            pairs = zip(baseline.outputs, self.baseline.outputs, strict=True)
+            changes = [max(compare_outputs([ours], [theirs]).values()) for ours, theirs in pairs]
+            changed = {number for number, change in enumerate(changes) if change > SAME_FUNCTION}
+            if not changed:
+                # Its own tensors show where it goes wrong, but the original's outputs say whether it does.
+                baseline.outputs[:] = self.baseline.outputs
+                after, left = check_model(model, self.samples, baseline, options)
+                if after.is_within or wrong:
+                    notes = self._what_differs(solution)
+                    return Attempt(
+                        model, before, after, left.peak[0], left.wrong_samples, scaling, max(changes), notes
+                    )
+            wrong = wrong and changed
+        return Attempt(copy_of(self.model), before, before, finder.peak[0], wrong)
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
         """Adds the modules at fault, in every layer, or else the parents of those that are kept.
@@ -105,7 +127,7 @@ class Repairer:
             except SampleError:  # other modules use its weights directly
                 verdict = None
                 continue
-            if repair.works:
+            if not repair.wrong_samples:
                 return _lines_that_keep(sorted(kept), repair)
             verdict = repair.after
         is_own = any(not cause.module for cause in failed.after.causes)
@@ -114,29 +136,85 @@ class Repairer:
 
     def _why(self, failed: Attempt) -> str:
         error = failed.after.relative_error
-        stays = f"It stays {percent(error)}{' off' if math.isfinite(error) else ''}"
+        stays = f"What is left: {failed.after.result}"
         if not failed.after.causes:
             return f"{stays}."
         cause, own = failed.after.causes[0], "the model's own forward"
         stays += f", from {cause.kind} at {cause.operation} in {cause.module or own}: {cause.detail}."
         if cause.kind == "overflow":
             fixed = fixed_around(self.unreached, self.found, self.baseline.ran)
-            norm = limiting_epsilon(self.found, len(self.weights.names), fixed, cause.name)
+            norm = limiting_epsilon(self.found, fixed, cause.name)
             if norm is not None:
                 return f"{stays} Scaled down, it would be changed by the epsilon in {norm or own}."
-        if cause.kind == "rounding" and failed.exponents and error < min(failed.before.relative_error, 0.5):
+        if (
+            cause.kind == "rounding"
+            and failed.scaling.exponents
+            and error < min(failed.before.relative_error, 0.5)
+        ):
             enough = math.ceil(error * 120) / 100
             return f"{stays} Rescaling does help: to accept what is left, give a tolerance of {enough}."
         return stays
 
-    def repair(self, kept: Collection[str]) -> Attempt:
-        if (repair := self.attempt(kept, self.unreached)).works:
-            return repair
-        if self.unreached and self.attempt(kept, {}).works:
+    def _with_rounding_left(self, failed: Attempt) -> Attempt | None:
+        """Accepts a repair that leaves only rounding, no worse than bfloat16's, unless the user is strict."""
+        kinds = [
+            {cause.kind for cause in verdict.causes} - {"rounding"}
+            for verdict in (failed.before, failed.after)
+        ]
+        error, expected = failed.after.relative_error, self.baseline.outputs
+        if (
+            kinds[1]
+            or not kinds[0]
+            or error == math.inf
+            or self.options.tolerance < TOLERANCE
+            or self.options.metric
+        ):
+            return None
+        actual = Runner(half_except(failed.model, self.options.keep_float32), torch.float16).all_outputs(
+            self.samples
+        )
+        pairs = (
+            (ours[name], theirs[name])
+            for ours, theirs in zip(actual, expected, strict=True)
+            for name in theirs
+        )
+        whole = max((relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f"), default=error)
+        rival = error_in(Runner(copy_of(self.model, torch.bfloat16), torch.bfloat16), self.samples, expected)
+        if whole > _MOST_ROUNDING or not error <= rival < math.inf:
+            return None
+        note = (
+            f"That is past the tolerance of {percent(self.options.tolerance)}, but nothing overflows any "
+            f"more. What is left is rounding: the original is {percent(rival)} off in bfloat16."
+        )
+        return replace(failed, notes=(note, *failed.notes))
+
+    def finished(self, repair: Attempt) -> Attempt:
+        """The repair with its final verdict, or `RepairError` with what to do instead."""
+        kept, others = self.options.keep_float32, (self.samples, self.baseline, self.options)
+        after = confirmed(repair.after, repair.model, *others)
+        if after.is_within:
+            return replace(repair, after=after)
+        if accepted := self._with_rounding_left(repair):
+            return accepted
+        if after.may_be_right and not after.causes:
+            raise RepairError(f"no repair can be verified. {after.doubts[-1]}")
+        if self.unreached and not self.attempt(kept, {}).wrong_samples:
             raise RepairError(
                 f"the repair changes values that may flow into weights which no sample reaches: "
                 f"{listed(self.unreached)}. Add a sample that runs them, or if you never do, "
                 "name them or their modules in unused=[...]"
             )
-        advice = self._advice(repair, set(kept))
+        [advice] = sdpa_advice(self.model, *others) or [self._advice(repair, set(kept))]
         raise RepairError(f"weights alone cannot repair this model. {self._why(repair)}\n{advice}")
+
+
+def repair_model(
+    model: torch.nn.Module, samples: Sequence[Sample], options: Options, held_back: int
+) -> tuple[Attempt, Repairer]:
+    """If only the held-back samples fail, the solver gets one of them and tries again."""
+    repairer = Repairer(model, samples, options, held_back)
+    repair = repairer.attempt(options.keep_float32, repairer.unreached)
+    is_only_rounding = repair.scaling.exponents and all(c.kind == "rounding" for c in repair.after.causes)
+    if min(repair.wrong_samples, default=-1) >= len(samples) - held_back and not is_only_rounding:
+        return repair_model(model, samples, options, held_back - 1)
+    return repairer.finished(repair), repairer

@@ -1,6 +1,7 @@
 """Runs samples through a temporary copy of a model, and passes each traced operation to observers."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 from nbutils.errors import InputError
 from nbutils.float16.pytorch.arithmetic import Arithmetic
-from nbutils.models.arguments import describe_arguments
+from nbutils.models.arguments import argument_names, describe_arguments
+from nbutils.models.compare import without_padding
 from nbutils.models.pytorch_inputs import Sample, device_of, outputs_of
 from nbutils.pytorch.tracing import nested_tensors
 from nbutils.torch_internals import schema
@@ -81,7 +83,7 @@ class Step:
 
 class Observer:
     def step(self, step: Step) -> None:
-        raise NotImplementedError
+        """An operation has run."""
 
     def module_boundary(self, modules: Sequence[str | None], tensors: list[torch.Tensor]) -> None:
         """These tensors pass between a module and its caller."""
@@ -101,6 +103,8 @@ def _repeatable(device: torch.device) -> Iterator[None]:
     """Every run draws the same random numbers, and its float32 is neither autocast nor TF32."""
     others, backends = [] if device.type == "cpu" else [device], torch.backends
     with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
         backends.mha.set_fastpath_enabled(False)  # it runs a whole layer as one operation
         for kernels in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
@@ -122,6 +126,7 @@ class Runner(Arithmetic):
         self._weights = {t.untyped_storage() for t in nested_tensors([*model.parameters(), *model.buffers()])}
         self._stack: list[str | None] = [None]
         self._latest: str | None = None
+        self._calls: list[dict[str, Any]] = []  # the model's own arguments, within one sample
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
@@ -129,9 +134,11 @@ class Runner(Arithmetic):
 
     def _cross(self, values: Any) -> None:
         for observer in self.observers:
-            observer.module_boundary(self._stack[-2:], list(nested_tensors(values)))
+            observer.module_boundary(self._stack[-2:], list(nested_tensors(values, caches=False)))
 
-    def _enter(self, name: str, _module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        if not name:
+            self._calls.append(dict(zip(argument_names(module), args, strict=False)) | kwargs)
         self._stack.append(name)
         self.ran.add(name)
         self._is_used = True
@@ -159,6 +166,7 @@ class Runner(Arithmetic):
 
     def outputs(self, number: int, sample: Sample) -> dict[str, np.ndarray]:
         self._number, self._is_used, self._counts = number, False, Counter[tuple[str | None, str]]()
+        self._calls.clear()
         try:
             with _repeatable(device_of(self.model)), self:
                 returned = sample(self.model, self.dtype)
@@ -173,15 +181,19 @@ class Runner(Arithmetic):
         if not self._is_used:
             raise InputError(f"sample {number} must run the model that it is given, as in lambda m: m(x)")
         for observer in self.observers:
-            observer.returned(list(nested_tensors(returned)))
+            observer.returned(list(nested_tensors(returned, caches=False)))
         arrays, opaque_outputs = outputs_of(returned)
-        if not arrays:
+        if all(array.dtype.kind == "U" for array in arrays.values()):
             raise InputError(
                 f"sample {number} gives a {type(returned).__name__}; write it as a function that returns "
                 "a tensor, or a tuple or dict of them"
             )
         self.opaque_outputs |= opaque_outputs
-        return arrays
+        given = self._calls[0] if len(self._calls) == 1 else {}
+        masks = {
+            name: value for name, value in given.items() if name.endswith(("attention_mask", "input_ids"))
+        }
+        return without_padding(arrays, {name: outputs_of(x)[0].get("output") for name, x in masks.items()})
 
     def all_outputs(self, samples: Sequence[Sample]) -> list[dict[str, np.ndarray]]:
         return [self.outputs(number, sample) for number, sample in enumerate(samples)]

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from nbutils.float16.limits import FLOAT16_MAX, SAFE_PEAK, SMALLEST_NORMAL
@@ -13,11 +13,12 @@ from scipy import optimize, sparse
 
 # A limit, and the cost of each power of two by which a tensor misses it. Changing a weight costs 1.
 # They are soft constraints, because some tensors cannot move, and some infinities do no harm.
-_CEILINGS = ((0.99 * FLOAT16_MAX, 1e6), (SAFE_PEAK, 1e3))
+_CEILINGS = ((0.99 * FLOAT16_MAX, 1e6), (FLOAT16_MAX / 2, 1e5), (SAFE_PEAK, 1e3))
 _FLOORS = ((SMALLEST_NORMAL / 32, 1e4), (SMALLEST_NORMAL, 10.0))
 # A spike that passes a GroupNorm grows with the image's width: tenfold in SDXL's VAE, from 64 to 1024 px.
 # So what must shrink anyway goes further, while it stays clear of underflow and of the epsilons.
 _TARGET_PEAK, _TARGET_FLOOR, _CLEAR_OF_EPSILON = 2.0**9, 16 * SMALLEST_NORMAL, 10
+_VISIBLE_COST = 5.0
 _MAX_EXPONENT = 40  # no tensor moves further than float16's whole range
 _TIMEOUT = 30  # seconds
 
@@ -26,7 +27,7 @@ HardConstraint = tuple[Exponent, float, float]  # e lies between the two
 Ranges = dict[Exponent, tuple[float, float]]  # the largest peak and the smallest typical value
 
 
-def _value_of(exponent: Exponent, weights: Sequence[int]) -> float:
+def value_of(exponent: Exponent, weights: Sequence[int]) -> float:
     return sum(weights[weight] * multiple for weight, multiple in exponent)
 
 
@@ -65,47 +66,86 @@ def _with_margin(least: list[int], found: Exponents, ranges: Ranges, hard: list[
     soft: list[SoftConstraint] = []
     for exponent, (peak, typical) in ranges.items():
         if peak and any(weight in movable for weight, _ in exponent):
-            now, wanted = _value_of(exponent, least), _halvings(peak, _TARGET_PEAK)
+            now, wanted = value_of(exponent, least), _halvings(peak, _TARGET_PEAK)
             room = -_halvings(_TARGET_FLOOR, typical) if typical < math.inf else math.inf
             hard.append((exponent, min(now, wanted), max(now, room)))
             if now > 0 and peak > SAFE_PEAK:
                 soft.append((exponent, 1, wanted, 1e3))
     for exponent, (most, _) in found.epsilons.items():
-        hard.append((exponent, -math.inf, max(_value_of(exponent, least), most - _CLEAR_OF_EPSILON)))
+        hard.append((exponent, -math.inf, max(value_of(exponent, least), most - _CLEAR_OF_EPSILON)))
     return (_solve_milp(len(least), movable, soft, hard) if soft else None) or least
 
 
-def solve(
-    found: Exponents, count: int, fixed: Iterable[Exponent], in_float32: Collection[Location], *, lift: bool
-) -> list[int]:
-    """An exponent for each of `count` weights. With `lift`, tensors that are too small are raised."""
+def _ranges(found: Exponents, in_float32: Collection[Location]) -> Ranges:
     ranges: Ranges = {}
     for size in found.sizes:
         if size.location not in in_float32:
             peak, typical = ranges.get(size.exponent, (0.0, math.inf))
             ranges[size.exponent] = max(size.peak, peak), min(size.typical, typical)
-    soft: list[SoftConstraint] = []
+    return ranges
+
+
+def _solve(
+    found: Exponents, ranges: Ranges, fixed: set[Exponent], visible: set[Exponent], lift: bool
+) -> list[int]:
+    soft: list[SoftConstraint] = [(e, sign, 0, _VISIBLE_COST) for e in sorted(visible) for sign in (1, -1)]
     for exponent, (peak, typical) in ranges.items():
         soft += [(exponent, 1, _halvings(peak, limit), cost) for limit, cost in _CEILINGS if peak]
         for limit, cost in _FLOORS if 0 < typical < math.inf else ():
             short = _halvings(limit, typical)
             soft.append((exponent, -1, short if lift else min(short, 0), cost))
+    unchanged = [0] * found.count
     if all(least <= 0 for _, _, least, _ in soft):
-        return [0] * count
-    hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted({*found.must_be_zero, *fixed})]
+        return unchanged
+    hard: list[HardConstraint] = [(exponent, 0, 0) for exponent in sorted(found.fixed | fixed)]
     # An epsilon that already matters would also change the result if its tensor grew.
     hard += [(e, 0 if most < 0 else -math.inf, max(most, 0)) for e, (most, _) in found.epsilons.items()]
-    return _with_margin(_solve_milp(count, range(count), soft, hard) or [0] * count, found, ranges, hard)
+    least = _solve_milp(found.count, range(found.count), soft, hard)
+    return _with_margin(least or unchanged, found, ranges, hard)
 
 
-def limiting_epsilon(found: Exponents, count: int, fixed: Iterable[Exponent], name: str) -> str | None:
+def solve(
+    found: Exponents,
+    fixed: set[Exponent],
+    in_float32: Collection[Location],
+    *,
+    visible: set[Exponent],
+    in_config: set[Exponent],
+    lift: bool,
+) -> list[int]:
+    """A value for each variable. With `lift`, tensors that are too small are raised.
+
+    Tensors that are `visible` to users, and then the epsilons `in_config`, change only if that is needed.
+    """
+    ranges = _ranges(found, in_float32)
+
+    def excess(solution: list[int]) -> float:
+        """The powers of two by which tensors miss float16's range, with a margin of two at its top."""
+        total = 0.0
+        for exponent, (peak, typical) in ranges.items():
+            value = value_of(exponent, solution)
+            total += max(0, _halvings(peak, FLOAT16_MAX / 2) - value) if peak else 0
+            total += (
+                max(0, _halvings(_FLOORS[0][0], typical) + value) if lift and 0 < typical < math.inf else 0
+            )
+        return total
+
+    solutions = []
+    for unchanged in dict.fromkeys(map(frozenset, (visible | in_config, in_config, ()))):
+        solutions.append(_solve(found, ranges, fixed | unchanged, visible, lift))
+        if not excess(solutions[-1]):
+            break
+    return min(solutions, key=excess)
+
+
+def limiting_epsilon(found: Exponents, fixed: set[Exponent], name: str) -> str | None:
     """The module whose epsilon stops the named tensor from being scaled into range, if nothing else does."""
     without = copy.copy(found)
     without.epsilons = {}
-    weights = solve(without, count, fixed, (), lift=False)
+    weights = _solve(without, _ranges(found, ()), fixed, set(), lift=False)
     sizes = [size for size in found.sizes if size.location and name_of(size.location) == name]
-    if not sizes or any(size.peak > FLOAT16_MAX * 2 ** _value_of(size.exponent, weights) for size in sizes):
+    if not sizes or any(size.peak > FLOAT16_MAX * 2 ** value_of(size.exponent, weights) for size in sizes):
         return None
-    limits = ((_value_of(exponent, weights), *limit) for exponent, limit in found.epsilons.items())
+    limits = ((value_of(exponent, weights), *limit) for exponent, limit in found.epsilons.items())
     excesses = [(value - most, module) for value, most, module in limits if value > max(most, 0)]
     return max(excesses)[1] if excesses else None

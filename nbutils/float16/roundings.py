@@ -1,0 +1,34 @@
+"""Measures whether the verdict depends on how the last digit of each result happens to be rounded."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from nbutils.float16.report import Verdict
+from nbutils.report import percent
+
+_RUNS = 4
+_FAR = 8  # two runs that both stay this many times below the tolerance settle it
+_NOISE_PERIOD = 4099  # a prime, so that it meets every channel
+
+
+def dither(size: int, rng: np.random.Generator) -> np.ndarray:
+    """Factors that change some roundings, as another order of a sum does. An exact float16 stays as it is."""
+    return np.resize(1 + rng.uniform(-(2.0**-12), 2.0**-12, _NOISE_PERIOD).astype(np.float32) * 0.99, size)
+
+
+def with_other_roundings(verdict: Verdict, run: Callable[[np.random.Generator], float]) -> Verdict:
+    """`run` gives the error of a dithered run. A fault that is not rounding needs no such run."""
+    errors, tolerance = [verdict.relative_error], verdict.tolerance
+    if errors[0] > 4 * tolerance or any(cause.kind != "rounding" for cause in verdict.causes):
+        return verdict
+    for seed in range(_RUNS):
+        errors.append(run(np.random.default_rng(seed)))
+        if max(errors) < tolerance / _FAR:
+            return verdict
+    least, most = min(errors), max(errors)
+    # So few runs miss the extremes, so a model is right only if twice their spread fits.
+    if least > tolerance or most + (most - least) <= tolerance:
+        return verdict
+    doubt = f"Other roundings give {percent(least)} to {percent(most)}, so a GPU may be past the tolerance."
+    return replace(verdict, doubts=[*verdict.doubts, doubt], may_be_right=True)

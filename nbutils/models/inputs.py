@@ -17,6 +17,12 @@ _TEXTS = (
 )
 _HELD_BACK_TEXTS = (
     "Where can I buy stamps on a Sunday?",
+    "Thanks!",
+    "My sister grows tomatoes on her balcony, and trades them for eggs.",
+    "Rate this review: the room was noisy, but breakfast was excellent.",
+    "Turn left after the bridge.",
+    "How do I undo my last commit?",
+    "In 1969, two astronauts walked on the Moon.",
     "def area(r):\n    return 3.14159 * r ** 2  # TODO: units\n\nInvoice no. 2048-B, due 01/03: "
     "EUR 1,250.00. Merci beaucoup, et à bientôt ! Re: re: FWD: lunch??",
 )
@@ -77,7 +83,7 @@ class InputGenerator:
 
     @cached_property
     def tokens(self) -> list[list[int]]:
-        """Two paragraphs, a long text, and two texts that a repair is verified on."""
+        """Two paragraphs, a long text, and then the texts that a repair is verified on."""
         if self.tokenizer is None:
             return []
         config = self.config.get("text_config") or self.config

@@ -74,7 +74,7 @@ class OpenVINOInputs(InputGenerator):
     def _texts(self, model: ov.Model, names: set[str]) -> tuple[list[Sample], str]:
         if "input_ids" not in names or not self.tokens:
             return [], ""
-        first, second, long, _, held_back = self.tokens
+        first, second, long, *held_back = self.tokens
         takes_past = any(name.startswith(_PAST) for name in names)
         origin = f"sample texts of up to {len(long)} tokens"
         if "encoder_hidden_states" in names:
@@ -83,7 +83,7 @@ class OpenVINOInputs(InputGenerator):
         elif not (takes_past or model.get_sinks()):
             is_decoder = any(name.endswith(_DECODERS) for name in self.config.get("architectures") or ())
             left = [self.text([first, second], side="left")] if is_decoder else []
-            batches = ([first], [first, second], [long], [held_back])
+            batches = ([first], [first, second], [long], held_back)
             return [*left, *map(self.text, batches)], f"{origin}, alone and padded"
         elif "attention_mask" in names and model.input("attention_mask").partial_shape[0].is_dynamic:
             rows, origin = [long, second], f"{origin}, padded on the left"

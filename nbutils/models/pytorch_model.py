@@ -4,11 +4,12 @@ import copy
 import importlib
 import os
 import sys
+from bisect import bisect_left
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +143,21 @@ def _changed(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
+def _as_stored(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Undoes what loading does to a number. EmbeddingGemma's window would be halved at each load."""
+
+    def loaded(key: str, value: int) -> int:
+        return getattr(config_class.from_dict(copy.deepcopy(config) | {key: value}), key)
+
+    again = vars(config_class.from_dict(copy.deepcopy(config)))
+    moved = {
+        key: value for key, value in config.items() if type(value) is int and again.get(key, value) != value
+    }
+    return config | {
+        key: bisect_left(range(4 * value), value, key=partial(loaded, key)) for key, value in moved.items()
+    }
+
+
 def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, changes: dict) -> list[LeftOut]:
     """Writes the weights, and a config with `changes`. Returns the source's tensors that the model lacks."""
     model.save_pretrained(folder)
@@ -150,6 +166,7 @@ def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, chang
         head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
+        config = config if hasattr(model, "register_to_config") else _as_stored(type(model.config), config)
         write_config(folder, _changed(config, changes))
         return []
     for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used

@@ -88,10 +88,21 @@ class _Samples:
         """Empty for a model that cannot generate from this prompt, as one that has no cache."""
         if self.generates:
             prompt = {name: x[:, :1] if name.startswith("decoder_") else x for name, x in prompt.items()}
-            sample = partial(_generate, prompt, self.tokens[0][len(self.tokens[0]) // 2])
-            with suppress(Exception):  # each architecture rejects inputs in its own way
-                sample(self.model, self.model.dtype)
-                return [sample]
+            return self._if_it_runs(partial(_generate, prompt, self.tokens[0][len(self.tokens[0]) // 2]))
+        return []
+
+    def with_masked_patches(self) -> list[Sample]:
+        """Only these reach a vision transformer's mask token, which a repair must scale with the patches."""
+        patch, pixels = getattr(self.model.config, "patch_size", None), self.media.get("pixel_values")
+        if "bool_masked_pos" not in self.names or pixels is None or not isinstance(patch, int):
+            return []
+        masked = np.arange((pixels.shape[-2] // patch) * (pixels.shape[-1] // patch))[None] % 7 == 0
+        return self._if_it_runs(*as_samples(self.media | {"bool_masked_pos": masked}))
+
+    def _if_it_runs(self, sample: Sample) -> list[Sample]:
+        with suppress(Exception), torch.no_grad():  # each architecture rejects inputs in its own way
+            sample(self.model, self.model.dtype)
+            return [sample]
         return []
 
     def refusal(self) -> InputError:
@@ -137,7 +148,7 @@ def generate_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, lis
         sides = {samples.generator.tokenizer.padding_side, *(["left"] if is_decoder else [])}
         seen += [samples.text(first, second[:-2], side=side) for side in sorted(sides)]
         seen += [samples.text(first), samples.text(long)]
-        held_back += map(samples.text, others)
+        held_back += [samples.text(*others[:-1]), samples.text(others[-1])]
         short = first[: max(2, len(long) - _GENERATED_TOKENS)]
         prompt = samples.text(short, second[: len(short) // 2], side="left" if is_decoder else "")
         origins.append(
@@ -145,5 +156,5 @@ def generate_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, lis
         )
     steps = samples.through_cache(prompt)
     origins.append("steps through the cache" if steps else "")
-    ordered = [*as_samples(seen), *steps, *as_samples(held_back)]
+    ordered = [*as_samples(seen), *steps, *samples.with_masked_patches(), *as_samples(held_back)]
     return {"": ordered}, generated_from(*origins, held_back=len(held_back))

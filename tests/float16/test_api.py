@@ -53,11 +53,15 @@ def test_the_report_names_the_module_and_the_emulation(monkeypatch):
 def test_the_tolerance_decides_and_a_slow_drift_has_a_cause():
     model, inputs = converted("ok_mask_1e4")
     error = check_float16(model, inputs).relative_error
-    assert "too close to the tolerance" in str(check_float16(model, inputs, tolerance=1.1 * error))
-    strict = check_float16(model, inputs, tolerance=0.9 * error)
-    assert (strict.ok, {cause.kind for cause in strict.causes}) == (False, {"rounding"})
-    repaired = repair_float16(model, inputs, tolerance=0.9 * error)
-    assert check_float16(repaired, inputs).relative_error <= 0.9 * error
+    close = check_float16(model, inputs, tolerance=1.02 * error)
+    assert (close.status, "Other roundings give" in str(close)) == ("inconclusive", True)
+    assert check_float16(
+        repair_float16(model, inputs, tolerance=1.02 * error), inputs, tolerance=1.02 * error
+    ).ok
+    strict = check_float16(model, inputs, tolerance=error / 2)
+    assert (strict.status, {cause.kind for cause in strict.causes}) == ("wrong", {"rounding"})
+    repaired = repair_float16(model, inputs, tolerance=error / 2)
+    assert check_float16(repaired, inputs).relative_error <= error / 2
 
 
 def test_float32_is_kept_to_the_nodes_that_need_it(capsys):
@@ -96,7 +100,9 @@ def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
         "origin": "guessed",
         "generated": [],
         "guessed": ["x"],
+        "held_back": 0,
     }
+    assert (guessed.status, guessed.ok) == ("inconclusive", False)
     np.savez(tmp_path / "x.npz", **X)
     report = check_float16(overflowing_model(), f' "{tmp_path / "x.npz"}" ')
     assert not report.ok
@@ -163,6 +169,12 @@ def test_save_in_takes_a_free_name_and_prints_it(tmp_path, monkeypatch, capsys):
         assert capsys.readouterr().out.endswith(f"Saved as {saved}\n")
     with pytest.raises(ValueError, match="not both"):
         repair_float16(overflowing_model(), X, save_in="a", save_to="b.xml")
+
+
+def test_a_stored_model_that_needs_no_repair_is_not_copied(tmp_path, capsys):
+    ov.save_model(graph(ops.relu), file := tmp_path / "healthy.xml")
+    assert repair_float16(file, X, save_in=tmp_path / "repaired") == file
+    assert "Saved" not in capsys.readouterr().out and not (tmp_path / "repaired").exists()
 
 
 def test_a_plot_calls_no_wrong_model_right(monkeypatch):

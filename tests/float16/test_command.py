@@ -40,6 +40,8 @@ def test_exit_status(check):
     stamped.set_rt_info("8.0", SCALE_FACTOR_KEY)
     ov.save_model(stamped, "stamped.xml")
     assert check("stamped.xml --inputs hot.npz")[0] == 0
+    status, text, _ = check(".")  # a folder's inputs may be guessed
+    assert (status, "INCONCLUSIVE in float16" in text) == (3, True)
 
 
 def test_repair_and_json(check):
@@ -65,7 +67,7 @@ def test_the_status_follows_the_verdict_and_not_the_scan(check):
     assert (status, result["ok"], result["scan"]["hot"]) == (1, False, [])
     assert result["verdict"]["causes"][0]["kind"] == "rounding"
     assert set(result) - {"verdict"} == {
-        *("ok", "scan", "device", "left_out"),
+        *("ok", "status", "scan", "device", "left_out"),
         *("device_in_float32", "diagnosis", "repair", "repaired_file", "repaired_on_device"),
     }
 
@@ -87,6 +89,18 @@ def test_onnx(check):
     status, text, _ = check("model.onnx --inputs hot.npz --repair out.xml --json")
     assert (status, json.loads(text)["scan"]["hot"][0]["module"]) == (1, "0")
     assert check("out.xml --inputs hot.npz")[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("opset", "size", "warned"), [(14, 1000, True), (14, 1, False), (17, 1000, False)])
+def test_an_onnx_file_that_is_right_only_when_fused(check, opset, size, warned):
+    """Before opset 17, a LayerNorm is exported in pieces, and its squares are stored."""
+    x = size * torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    torch.onnx.export(torch.nn.LayerNorm(8), (x,), "norm.onnx", opset_version=opset, dynamo=False)
+    np.savez("x.npz", x.numpy())
+    status, text, _ = check("norm.onnx --inputs x.npz")
+    assert (status, "This verdict is for OpenVINO's GPU plugin" in text) == (0, True)
+    assert ("Other runtimes will overflow" in text) == warned
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import nbutils
@@ -76,12 +77,15 @@ def test_a_decoder_with_a_cache(stateful, tokenizer, tmp_path):
     from optimum.intel import OVModelForCausalLM
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **SMALL))
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=256, **SMALL)
+    )
     model.model.layers[1].mlp.down_proj.weight.data *= 3e8
     folder = exported(model, [tokenizer], "OVModelForCausalLM", tmp_path, stateful=stateful)
     report = check_float16(folder)
     assert report.causes[0].module == "model.layers.1.mlp.down_proj"
     assert "GUESSED" not in str(report)
+    assert re.search("padded on the left, and .*through the cache", str(report))
     repaired = repair_float16(folder, save_to=tmp_path / "repaired")
     assert check_float16(repaired).ok
     prompt = tokenizer("a red circle", return_tensors="pt")
@@ -131,7 +135,7 @@ def test_an_image_model_is_exported_and_an_export_is_downloaded(tmp_path, monkey
     with serving(tmp_path / "export", tmp_path, monkeypatch) as hub:
         assert "GUESSED at random for pixel_values" in str(check_float16("some/export"))
         hub.status = 503
-        assert check_float16("some/export").ok
+        assert check_float16("some/export").status == "inconclusive"
 
 
 def test_a_diffusion_pipeline(mini_folder, tmp_path, capsys):

@@ -216,8 +216,8 @@ def test_an_adapter_beside_the_weights(source, tmp_path):
     target = nbutils.convert_checkpoint(source, tmp_path / "out").target
     for loaded in (nbutils.load_quantized(target, device="cpu"), tf.LlamaForCausalLM.from_pretrained(target)):
         assert relative_error(outputs(loaded), expected) < 0.02
-    with pytest.raises(ValueError, match="merge that"):
-        nbutils.repair_float16(source, {"input_ids": IDS}, save_to=tmp_path / "repaired")
+    repaired = nbutils.repair_float16(source, {"input_ids": IDS}, save_to=tmp_path / "repaired")
+    assert relative_error(outputs(tf.LlamaForCausalLM.from_pretrained(repaired)), expected) < 1e-6
     # As earlier releases left it. Windows cannot delete a file that a model has mapped, so this is a copy.
     old = shutil.copytree(target, tmp_path / "old", ignore=shutil.ignore_patterns("adapter_model.*"))
     with pytest.raises(ValueError, match=r"no adapter_model\.safetensors; copy that from the original"):

@@ -48,6 +48,24 @@ def test_the_demo_warns_when_a_factor_is_too_small_for_the_size(sana):
         assert sana.pipeline._device == "AUTO:CPU,GPU"
 
 
+def test_nan_is_an_error_unless_it_is_asked_for(sana):
+    with sana.emulating_float16():
+        with pytest.raises(FloatingPointError, match=r"transformer returned NaN.*allow_nan=True"):
+            sana.generate(PROMPT)
+        with pytest.warns(nbutils.OverflowWarning, match="picture is corrupted"):
+            assert sana.generate(PROMPT, allow_nan=True).size == (64, 64)
+
+
+def test_it_is_not_repaired_if_every_part_failed(sana, monkeypatch):
+    def refuse(*_):
+        raise nbutils.RepairError("no")
+
+    with nbutils.record_inputs(sana.pipeline) as recorded:
+        sana.generate(PROMPT)
+    monkeypatch.setattr("nbutils.sana.repair.repair_overflow", refuse)
+    assert (len(sana.repair(recorded)), sana.is_repaired) == (2, False)
+
+
 def test_repair_needs_a_whole_generation(sana):
     with pytest.raises(ValueError, match="record_inputs"):
         sana.repair({})

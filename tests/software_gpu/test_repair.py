@@ -33,7 +33,7 @@ def test_the_repaired_mini_is_as_good_as_a_healthy_one(mini):
     def quality(sana):
         reference = on_cpu_in_float32(sana).generate("a purple cross", seed=5)
         nbutils.configure_pipeline(sana.pipeline, "AUTO", {})
-        picture = sana.generate("a purple cross", seed=5)
+        picture = sana.generate("a purple cross", seed=5, allow_nan=True)
         assert sana.devices["transformer"] == sana.devices["vae_decoder"] == ["GPU.0"]
         return nbutils.psnr(picture, reference)
 

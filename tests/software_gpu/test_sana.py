@@ -33,7 +33,9 @@ def factor_in_force(part):
 @pytest.mark.parametrize("device", ["GPU", "AUTO"])
 def test_ruined_without_the_factor_and_right_with_it(mini, reference, device):
     nbutils.configure_pipeline(mini.pipeline, device, {})
-    assert nbutils.psnr(mini.generate(PROMPT), reference) < 12
+    with pytest.raises(FloatingPointError, match="transformer returned NaN"):
+        mini.generate(PROMPT)
+    assert nbutils.psnr(mini.generate(PROMPT, allow_nan=True), reference) < 12
     assert mini.devices == ON_GPU | {"text_encoder": ["GPU.0"]}
 
     nbutils.configure_pipeline(mini.pipeline, device, PER_PART)
@@ -57,7 +59,7 @@ def test_the_substring_recipe_misses_auto(mini, reference, device, ruined):
     mini.pipeline.to(device)
     mini.pipeline.vae_decoder.ov_config = shared
     mini.pipeline.transformer.ov_config = shared | (FACTOR if "GPU" in device else {})
-    assert (nbutils.psnr(mini.generate(PROMPT), reference) < 12) == ruined
+    assert (nbutils.psnr(mini.generate(PROMPT, allow_nan=True), reference) < 12) == ruined
     assert mini.devices.items() >= ON_GPU.items()
 
 

@@ -118,7 +118,9 @@ def plain_plan(model: ov.Model) -> Plan:
     computed = [node for node in nodes if key(node.output(0)) not in constants]
     is_mixed = any(node.get_output_element_type(0) == ov.Type.f16 for node in computed)
     float32 = {node.friendly_name for node in computed if is_mixed and is_float32(node)}
-    return Plan(float32 | _computing_shapes(nodes), set(), _known_from_sizes(nodes, fixed=True), set(), {}, 1)
+    norms = {node.friendly_name for node in computed if kind(node) in (*NORMS, "NormalizeL2", "ReduceL2")}
+    float32 |= norms | _computing_shapes(nodes)
+    return Plan(float32, norms, _known_from_sizes(nodes, fixed=True), set(), {}, 1)
 
 
 def plan(model: ov.Model) -> Plan:

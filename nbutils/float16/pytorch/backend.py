@@ -114,11 +114,6 @@ class PyTorchBackend:
         if not saved:
             return self.attempt.change
         loaded = load_saved(repair.model, saved).to(device_of(repair.model))
-        for key, value in vars(loaded.config).items():  # EmbeddingGemma halves its window at each load
-            if type(value) is int and value != getattr(repair.model.config, key, value):
-                raise RepairError(
-                    f"its config's {key} changes when it is loaded again; give the model's folder"
-                )
         weights = repair.model.state_dict()
         for name, weight in loaded.state_dict().items():  # also those that no sample reaches
             if name not in weights or not torch.equal(weight.float(), weights[name].float()):
@@ -148,9 +143,12 @@ class PyTorchBackend:
                 write_adapter(model, folder, target)
                 model = remove_adapter(copy_of(model, share=True))
             left_out.extend(write_pretrained(model, folder, self.folder, changes))
-            earlier = self.path / _RECORD if self.path else None
-            history = read_json(earlier)["repairs"] if earlier and earlier.is_file() else []
-            write_json(folder / _RECORD, {"format_version": 1, "repairs": [*history, asdict(scaling)]})
+            if scaling.exponents:
+                is_repeated = self.folder and _RECORD in self.folder.files
+                earlier = (
+                    read_json(self.path / _RECORD).get("repairs", []) if self.path and is_repeated else []
+                )
+                write_json(folder / _RECORD, {"format_version": 1, "repairs": [*earlier, asdict(scaling)]})
 
         sources = [(self.folder, self.folder.weights)] if self.folder else []
         nbytes = sum(weight.nbytes for weight in repair.model.parameters())

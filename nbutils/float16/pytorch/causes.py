@@ -105,6 +105,7 @@ class CauseFinder(Observer):
         self._carried: WeakKeyDictionary[torch.UntypedStorage, set[Cause]] = WeakKeyDictionary()
         self._peaks: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         self._errors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
+        self._lasting: set[Cause] = set()
         self.latest: set[Cause] = set()
         self.steepest: tuple[float, Cause] | None = None  # for an error that only builds up
         self.peak = (0.0, "")
@@ -135,7 +136,9 @@ class CauseFinder(Observer):
             if step.operation in MATRIX_PRODUCTS:
                 self.module_boundary([step.module], step.results)
         if causes:
-            return causes if error > self._tolerance * _RECOVERED else set()
+            if step.operation in _SINGULAR_AT_ZERO:  # an infinity becomes zeros, which a subsample can miss
+                self._lasting |= {cause for cause in causes if cause.kind == "overflow"}
+            return causes if error > self._tolerance * _RECOVERED else causes & self._lasting
         is_steepest = error - before > (self.steepest[0] if self.steepest else 0)
         if error <= self._tolerance and not is_steepest:
             return causes

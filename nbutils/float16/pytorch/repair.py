@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +11,7 @@ from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.options import Options
 from nbutils.float16.pytorch.arithmetic import copy_of, half_except, is_inside
-from nbutils.float16.pytorch.check import check_model, confirmed, error_in, run_in_float32, sdpa_advice
+from nbutils.float16.pytorch.check import check_model, confirmed, run_in_float32, sdpa_advice
 from nbutils.float16.pytorch.exponents import Exponents
 from nbutils.float16.pytorch.runner import Runner, SampleError
 from nbutils.float16.pytorch.solver import limiting_epsilon, solve, value_of
@@ -21,7 +22,7 @@ from nbutils.models.pytorch_inputs import Sample
 from nbutils.report import TOLERANCE, listed, percent
 
 _TRIES = 6
-_MOST_ROUNDING = 0.15  # of a whole output. Past it, being as good as bfloat16 is no use
+_MOST_ROUNDING = 0.25  # of a whole output. Past it, being as good as bfloat16 is no use
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Attempt:
     """`wrong_samples` are those on which it fails, in float16 or by a `change` in float32."""
 
     model: torch.nn.Module
+    kept: Collection[str]
     before: Verdict
     after: Verdict
     peak: float
@@ -98,10 +100,18 @@ class Repairer:
                 if after.is_within or wrong:
                     notes = self._what_differs(solution)
                     return Attempt(
-                        model, before, after, left.peak[0], left.wrong_samples, scaling, max(changes), notes
+                        model,
+                        kept,
+                        before,
+                        after,
+                        left.peak[0],
+                        left.wrong_samples,
+                        scaling,
+                        max(changes),
+                        notes,
                     )
             wrong = wrong and changed
-        return Attempt(copy_of(self.model), before, before, finder.peak[0], wrong)
+        return Attempt(copy_of(self.model), kept, before, before, finder.peak[0], wrong)
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
         """Adds the modules at fault, in every layer, or else the parents of those that are kept.
@@ -119,7 +129,9 @@ class Repairer:
     def _advice(self, failed: Attempt, kept: set[str]) -> str:
         """Suggests only a set of float32 modules that it has tested."""
         verdict: Verdict | None = failed.after
+        given, at_fault = set(kept), set()
         for _ in range(_TRIES):
+            at_fault |= {cause.module for cause in verdict.causes} if verdict else set()
             if "" in (kept := self._widened(kept, verdict)):
                 break
             try:
@@ -127,7 +139,11 @@ class Repairer:
             except SampleError:  # other modules use its weights directly
                 verdict = None
                 continue
-            if not repair.wrong_samples:
+            if self._is_usable(repair):
+                # The same modules in the other layers may not need it.
+                few = {name for name in kept if name in given or any(is_inside(m, [name]) for m in at_fault)}
+                if few != kept and self._is_usable(narrow := self.attempt(few, self.unreached)):
+                    kept, repair = few, narrow
                 return _lines_that_keep(sorted(kept), repair)
             verdict = repair.after
         is_own = any(not cause.module for cause in failed.after.causes)
@@ -155,38 +171,36 @@ class Repairer:
             return f"{stays} Rescaling does help: to accept what is left, give a tolerance of {enough}."
         return stays
 
-    def _with_rounding_left(self, failed: Attempt) -> Attempt | None:
-        """Accepts a repair that leaves only rounding, no worse than bfloat16's, unless the user is strict."""
-        kinds = [
-            {cause.kind for cause in verdict.causes} - {"rounding"}
-            for verdict in (failed.before, failed.after)
-        ]
-        error, expected = failed.after.relative_error, self.baseline.outputs
+    def _error_of_whole_outputs(self, model: torch.nn.Module, dtype: torch.dtype) -> float:
+        with suppress(SampleError):
+            runs = zip(Runner(model, dtype).all_outputs(self.samples), self.baseline.outputs, strict=True)
+            pairs = [(ours[name], theirs[name]) for ours, theirs in runs for name in theirs]
+            return max(
+                (relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f"), default=math.inf
+            )
+        return math.inf
+
+    def _rounding_left(self, failed: Attempt) -> str | None:
+        """Describes it, if it is all that is left, is no worse than bfloat16's, and the user is not strict."""
+        before, after = ({c.kind for c in one.causes} - {"rounding"} for one in (failed.before, failed.after))
+        is_strict = self.options.tolerance < TOLERANCE or self.options.metric
+        if after or not before or failed.after.relative_error == math.inf or is_strict:
+            return None
         if (
-            kinds[1]
-            or not kinds[0]
-            or error == math.inf
-            or self.options.tolerance < TOLERANCE
-            or self.options.metric
-        ):
+            ours := self._error_of_whole_outputs(half_except(failed.model, failed.kept), torch.float16)
+        ) > _MOST_ROUNDING:
             return None
-        actual = Runner(half_except(failed.model, self.options.keep_float32), torch.float16).all_outputs(
-            self.samples
-        )
-        pairs = (
-            (ours[name], theirs[name])
-            for ours, theirs in zip(actual, expected, strict=True)
-            for name in theirs
-        )
-        whole = max((relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f"), default=error)
-        rival = error_in(Runner(copy_of(self.model, torch.bfloat16), torch.bfloat16), self.samples, expected)
-        if whole > _MOST_ROUNDING or not error <= rival < math.inf:
+        rival = self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
+        if not ours <= rival < math.inf:
             return None
-        note = (
+        return (
             f"That is past the tolerance of {percent(self.options.tolerance)}, but nothing overflows any "
-            f"more. What is left is rounding: the original is {percent(rival)} off in bfloat16."
+            f"more. What is left is rounding: whole outputs are {percent(ours)} off, and the original's are "
+            f"{percent(rival)} off in bfloat16."
         )
-        return replace(failed, notes=(note, *failed.notes))
+
+    def _is_usable(self, repair: Attempt) -> bool:
+        return not repair.wrong_samples or bool(self._rounding_left(repair))
 
     def finished(self, repair: Attempt) -> Attempt:
         """The repair with its final verdict, or `RepairError` with what to do instead."""
@@ -194,11 +208,11 @@ class Repairer:
         after = confirmed(repair.after, repair.model, *others)
         if after.is_within:
             return replace(repair, after=after)
-        if accepted := self._with_rounding_left(repair):
-            return accepted
+        if note := self._rounding_left(repair):
+            return replace(repair, notes=(note, *repair.notes))
         if after.may_be_right and not after.causes:
             raise RepairError(f"no repair can be verified. {after.doubts[-1]}")
-        if self.unreached and not self.attempt(kept, {}).wrong_samples:
+        if self.unreached and self._is_usable(self.attempt(kept, {})):
             raise RepairError(
                 f"the repair changes values that may flow into weights which no sample reaches: "
                 f"{listed(self.unreached)}. Add a sample that runs them, or if you never do, "

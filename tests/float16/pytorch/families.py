@@ -25,10 +25,8 @@ def gemma3(embedding_size=0.125):
 
 
 def embedding_gemma():
-    """unslothai/unsloth pull 4014: it has Gemma 3's overflow. Its window is longer than our inputs."""
-    config = tf.Gemma3TextConfig(
-        num_hidden_layers=4, use_bidirectional_attention=True, **GEMMA | {"sliding_window": 512}
-    )
+    """unslothai/unsloth pull 4014: it has Gemma 3's overflow."""
+    config = tf.Gemma3TextConfig(num_hidden_layers=4, use_bidirectional_attention=True, **GEMMA)
     return with_large_post_norms(tf.Gemma3TextModel(config))
 
 

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import random
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -93,8 +94,30 @@ def test_the_callers_things_are_left_alone(call):
     assert torch.equal(torch.get_rng_state(), random)
 
 
-def test_random_numbers_are_the_same_in_both_runs():
-    assert check_float16(Lines(lambda _, x: x + torch.randn_like(x)), sample()).relative_error < 1e-3
+@pytest.mark.parametrize(
+    "noise",
+    [
+        torch.randn_like,
+        lambda x: torch.empty_like(x).normal_(),
+        lambda x: torch.empty_like(x).uniform_(),
+        lambda x: torch.normal(x, 1.0),
+        lambda x: torch.randn(x.shape, dtype=x.dtype),
+        lambda x: nn.functional.dropout(x, 0.5),
+        lambda x: torch.multinomial(torch.ones_like(x), 1),
+        lambda x: random.random() + np.random.rand(),
+    ],
+)
+def test_random_numbers_are_the_same_in_both_runs(noise):
+    assert check_float16(Lines(lambda _, x: x + noise(x)), sample()).relative_error < 1e-3
+
+
+def test_random_numbers_that_cannot_be_repeated_are_no_verdict():
+    rng = np.random.default_rng(0)
+    model = Lines(lambda m, x: m.layer(x) + torch.tensor(rng.normal(size=16)).to(x), layer=linear())
+    report = check_float16(model, sample())
+    assert (report.status, report.causes) == ("inconclusive", [])
+    with pytest.raises(ValueError, match="Two float32 runs differ"):
+        repair_float16(model, sample())
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad, lambda: torch.autocast("cpu")])
@@ -125,7 +148,8 @@ def test_what_it_cannot_see_is_said():
             self.keys = keys
 
     report = check_float16(Lines(lambda _, x: (x.cumsum(0), Cache(x))), sample())
-    assert report.unseen == ["how a GPU rounds inside cumsum", "the Cache among its outputs"]
+    assert (report.unseen, report.status) == (["how a GPU rounds inside cumsum"], "inconclusive")
+    assert "The Cache among its outputs cannot be compared" in str(report)
     assert "its own casts to 16 bits" in str(check_float16(Lines(lambda _, x: x.half() + 4000), sample()))
 
 

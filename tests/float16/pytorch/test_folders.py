@@ -1,4 +1,5 @@
 import json
+import re
 
 import diffusers
 import nbutils
@@ -58,7 +59,9 @@ def small_vae():
 def llama(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINI / "sana" / "tokenizer")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), tie_word_embeddings=True, max_position_embeddings=256, **sizes
+    )
     model = transformers.LlamaForCausalLM(config)
     model.model.layers[1].mlp.up_proj.weight.data *= 2**23
     model.model.layers[1].mlp.down_proj.weight.data /= 2**23
@@ -93,10 +96,20 @@ def test_force_upcast_stays_on_unless_both_halves_are_repaired(small_vae, tmp_pa
 
 
 def test_force_upcast_stays_on_without_a_margin(small_vae, tmp_path, capsys):
-    small_vae.decoder.conv_out.bias.data += 2e4  # an output keeps its scale
+    small_vae.decoder.conv_out.bias.data += 4e4  # an output keeps its scale
     repair_float16(small_vae, lambda vae: round_trip(vae, picture(16)), save_to=tmp_path / "out")
     assert "check your largest inputs" in capsys.readouterr().out
     assert diffusers.AutoencoderKL.load_config(tmp_path / "out")["force_upcast"]
+
+
+@pytest.mark.parametrize(("size", "stays"), [(32, False), (1024, False), (2**20, True)])
+def test_force_upcast_needs_evidence_for_the_size_in_the_config(small_vae, size, stays, tmp_path, capsys):
+    small_vae.register_to_config(sample_size=size)
+    repair_float16(small_vae, lambda vae: round_trip(vae, picture(16)), save_to=tmp_path / "out")
+    assert diffusers.AutoencoderKL.load_config(tmp_path / "out")["force_upcast"] == stays
+    assert re.search(
+        rf"at {size} px is .*{'measured' if size == 32 else 'extrapolated'}", capsys.readouterr().out
+    )
 
 
 def test_a_language_model_from_the_command_line(llama, tmp_path, capsys):

@@ -1,4 +1,5 @@
 import copy
+import math
 import re
 from collections import Counter
 
@@ -249,9 +250,61 @@ def test_whatever_it_returns_is_the_same_function_and_right():
     assert outcomes["repaired"] >= 8, outcomes
 
 
-def test_rounding_that_is_left_can_be_accepted():
+def test_rounding_that_is_left_is_accepted_unless_the_tolerance_is_strict(capsys):
     model = nn.Sequential(spiked(), Lines(lambda _, x: (x + 200) - 200))
+    assert 0.05 < half_error(repair_float16(model, sample()), model, sample()) < 0.15
+    assert re.search(r"past the tolerance of 5%.*is rounding.* off in bfloat16", capsys.readouterr().out)
     with pytest.raises(RepairError, match="Rescaling does help") as raised:
-        repair_float16(model, sample())
+        repair_float16(model, sample(), tolerance=0.04)
     tolerance = float(re.search(r"tolerance of (\S+)\.", str(raised.value))[1])
     assert half_error(repair_float16(model, sample(), tolerance=tolerance), model, sample()) < tolerance
+
+
+def gated(split):
+    """One weight makes a gate and a value. Only the value's channels are too large."""
+
+    def step(self, x):
+        gate, value = split(self.both(x))
+        return self.norm(gate.sigmoid() * value)
+
+    model = Lines(step, both=nn.Linear(16, 32), norm=nn.LayerNorm(16))
+    model.both.weight.data[split(torch.arange(32)[None])[1].flatten()] *= 1e5
+    return model
+
+
+@pytest.mark.parametrize(
+    "split",
+    [
+        lambda y: y.chunk(2, -1),
+        lambda y: (y[:, ::2], y[:, 1::2]),
+        lambda y: [part.flatten(1) for part in y.view(-1, 2, 16).chunk(2, -1)],  # by head
+    ],
+)
+@every_device
+def test_each_slice_of_a_fused_weight_has_its_own_exponent(device, split):
+    model = gated(split).to(device)
+    result = repair_float16(model, sample())
+    assert half_error(result, model, sample(1)) < 0.005 < 0.5 < half_error(model, model, sample(1))
+    of_gate, of_value = split((result.both.bias / model.both.bias)[None])
+    assert of_gate.unique().tolist() == [1] and of_value.unique().item() < 0.1
+
+
+def test_slices_of_a_result_that_is_also_used_whole_are_not_scaled_apart():
+    model = gated(lambda y: y.chunk(2, -1))
+    model.step = lambda m, x: m.norm(
+        (y := m.both(x))[:, :16].sigmoid() * y[:, 16:] + y.mean(-1, keepdim=True)
+    )
+    with pytest.raises(RepairError):
+        repair_float16(model, sample())
+
+
+def test_a_weight_that_is_used_with_and_without_its_offset_stays_as_it_is():
+    def build(step):
+        return nn.Sequential(Lines(step, weight=nn.Parameter(torch.full((16,), 4e4))), nn.LayerNorm(16))
+
+    model = build(lambda m, x: x * (1 + m.weight))
+    result = repair_float16(model, sample())
+    assert math.log2(40001 / (1 + result[0].weight[0].item())).is_integer()
+    assert half_error(result, model, sample(1)) < 0.005
+    with pytest.raises(RepairError):
+        repair_float16(build(lambda m, x: x * (1 + m.weight) + x * m.weight), sample())

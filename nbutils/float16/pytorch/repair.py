@@ -22,7 +22,7 @@ from nbutils.models.pytorch_inputs import Sample
 from nbutils.report import TOLERANCE, listed, percent
 
 _TRIES = 6
-_MOST_ROUNDING = 0.25  # of a whole output. Past it, being as good as bfloat16 is no use
+_MOST_ROUNDING = 0.3  # of a whole output. Past it, being as good as bfloat16 is no use
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Repairer:
         self.baseline = run_in_float32(float32_copy, samples, self.found)
         self.unreached = self.weights.unreached(self.found, self.baseline.ran, options.unused)
         self.visible = self.weights.with_visible_values()
+        self._is_tightened = False
 
     def _what_differs(self, solution: list[int]) -> tuple[str, ...]:
         modules: dict[str, list[str]] = {}
@@ -110,6 +111,10 @@ class Repairer:
                         max(changes),
                         notes,
                     )
+            elif not self._is_tightened:  # the epsilons' effects add up, over many layers
+                self.found.epsilons = {e: (most - 7, name) for e, (most, name) in self.found.epsilons.items()}
+                self._is_tightened = True
+                return self.attempt(kept, unreached)
             wrong = wrong and changed
         return Attempt(copy_of(self.model), kept, before, before, finder.peak[0], wrong)
 
@@ -181,7 +186,7 @@ class Repairer:
         return math.inf
 
     def _rounding_left(self, failed: Attempt) -> str | None:
-        """Describes it, if it is all that is left, is no worse than bfloat16's, and the user is not strict."""
+        """Describes it, if it is all that is left and no worse than bfloat16's, unless the user is strict."""
         before, after = ({c.kind for c in one.causes} - {"rounding"} for one in (failed.before, failed.after))
         is_strict = self.options.tolerance < TOLERANCE or self.options.metric
         if after or not before or failed.after.relative_error == math.inf or is_strict:

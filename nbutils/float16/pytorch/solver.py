@@ -18,7 +18,8 @@ _FLOORS = ((SMALLEST_NORMAL / 32, 1e4), (SMALLEST_NORMAL, 10.0))
 # A spike that passes a GroupNorm grows with the image's width: tenfold in SDXL's VAE, from 64 to 1024 px.
 # So what must shrink anyway goes further, while it stays clear of underflow and of the epsilons.
 _TARGET_PEAK, _TARGET_FLOOR, _CLEAR_OF_EPSILON = 2.0**9, 16 * SMALLEST_NORMAL, 10
-_VISIBLE_COST = 5.0
+# Scaling a tensor that users see, and scaling a variance apart from its epsilon.
+_VISIBLE_COST, _INEXACT_COST = 5.0, 1.5
 _MAX_EXPONENT = 40  # no tensor moves further than float16's whole range
 _TIMEOUT = 30  # seconds
 
@@ -94,6 +95,7 @@ def _solve(
         for limit, cost in _FLOORS if 0 < typical < math.inf else ():
             short = _halvings(limit, typical)
             soft.append((exponent, -1, short if lift else min(short, 0), cost))
+    soft += [(e, sign, 0, _INEXACT_COST) for e in found.epsilons for sign in (1, -1)]
     unchanged = [0] * found.count
     if all(least <= 0 for _, _, least, _ in soft):
         return unchanged

@@ -13,7 +13,7 @@ from nbutils.models.inputs import photograph
 from nbutils.models.pytorch_samples import autoencoder_samples
 
 _SIDES = (128, 256)  # larger pictures take minutes and gigabytes on a CPU
-_MARGIN = 2
+_LIMIT = FLOAT16_MAX / 2  # a margin for other pictures, and for the extrapolation
 
 
 class _Peaks(Observer):
@@ -45,5 +45,5 @@ def needs_upcast(vae: Any) -> tuple[bool, str]:
         growth = {name: max(1, value / (smaller[name] or math.inf)) for name, value in peaks.items()}
         peak = max(value * growth[name] ** doublings for name, value in peaks.items())
         how = f"extrapolated from {_SIDES[0]} and {_SIDES[1]} px"
-    evidence = f"its largest value at {size} px is {peak:,.0f} ({how}), and may be half of float16's 65,504"
-    return peak * _MARGIN > FLOAT16_MAX, evidence
+    evidence = f"its largest value at {size} px is {peak:,.0f} ({how}); the limit is {_LIMIT:,.0f}"
+    return peak > _LIMIT, evidence

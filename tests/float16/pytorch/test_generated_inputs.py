@@ -5,9 +5,13 @@ import tokenizers
 import torch
 import transformers as tf
 from nbutils import RepairError, check_float16, repair_float16
+from nbutils.float16.options import Options
+from nbutils.float16.pytorch.repair import repair_model
+from nbutils.models.pytorch_inputs import as_samples
 
 from tests.checkpoint.models import VISION, edit_json
 from tests.float16.pytorch.families import SIZES
+from tests.float16.pytorch.models import linear, sample
 
 pytestmark = pytest.mark.slow
 LETTERS = ["<pad>", "<unk>", "<image>", *map(chr, range(32, 127))]
@@ -88,20 +92,18 @@ def test_a_picture_with_its_image_tokens(tmp_path):
 
 
 def test_a_repair_is_verified_on_inputs_that_it_never_saw(tmp_path, capsys):
-    """Only the last held-back text has a '#', so the solver then needs it."""
-    for letter, unseen in (("e", "2 inputs"), ("#", None)):
-        torch.manual_seed(0)
-        config = tf.BertConfig(num_hidden_layers=1, max_position_embeddings=256, **SIZES)
-        model = tf.BertModel(config)
-        for table in model.embeddings.children():
-            if isinstance(table, torch.nn.Embedding):
-                table.weight.data *= 1000
-        model.embeddings.word_embeddings.weight.data[LETTERS.index(letter), 0] = 6e4
-        model.embeddings.token_type_embeddings.weight.data[:, 0] = 7e3
-        folder = repair_float16(saved(model, tmp_path / letter), save_in=tmp_path / "repaired")
-        said = capsys.readouterr().out
-        assert check_float16(folder).ok and check_float16(tmp_path / letter).status == "wrong"
-        assert f"includes {unseen} that the repair never saw" in said if unseen else "never saw" not in said
+    (model := opt()).model.decoder.layers[0].self_attn.v_proj.weight.data *= 2**20
+    model.model.decoder.layers[0].self_attn.out_proj.weight.data /= 2**20
+    assert check_float16(repair_float16(saved(model, tmp_path / "opt"), save_in=tmp_path)).ok
+    assert "includes 2 inputs that the repair never saw" in capsys.readouterr().out
+
+
+def test_a_held_back_input_that_overflows_is_given_to_the_solver():
+    model = torch.nn.Sequential(linear(1e3, bias=False), linear(1e3, bias=False), torch.nn.LayerNorm(16))
+    for size, still_held_back in ((1e-3, 2), (1, 1)):
+        samples = as_samples([sample() * 1e-3, sample(1) * size, sample(2) * size])
+        repair, repairer = repair_model(model, samples, Options(0.05), held_back=2)
+        assert (repair.after.ok, repairer.held_back) == (True, still_held_back)
 
 
 def test_the_libraries_print_nothing_and_a_healthy_model_is_not_copied(tmp_path, capfd):

@@ -26,7 +26,10 @@ def test_a_reader(tmp_path):
     repaired = tmp_path.resolve() / "repaired"
     with Reader("08", tmp_path, NBUTILS_TORCH_DEVICE="cpu") as reader:
         answers = reader.run_all()
-        assert f"Saved as {repaired / 'AutoencoderKL-'}" in answers[reader.find("saved =").id].text
+        assert (
+            f"Saved as {repaired / 'AutoencoderKL-'}"
+            in answers[reader.find("saved = nbutils.repair_float16(vae").id].text
+        )
         assert "decode: Right in float16" in answers[reader.find(CHECK).id].text
 
         for name, cure in {

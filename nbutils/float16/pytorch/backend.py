@@ -106,7 +106,7 @@ class PyTorchBackend:
                 notes.append(f"No sample reaches {listed(repairer.unreached)}, so they are unchanged.")
             if hasattr(self.model, "save_pretrained") and not getattr(self.model, "peft_config", None):
                 notes.append(
-                    "A LoRA made for the original does not fit it: repair the model with its LoRA loaded."
+                    "A LoRA made for the original no longer fits; to use one, repair with it loaded."
                 )
         return {"": Repair(result.model, result.after, tuple(changes), tuple(notes))}
 

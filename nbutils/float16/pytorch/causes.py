@@ -69,7 +69,7 @@ def _diagnose(step: Step, ours: np.ndarray, theirs: np.ndarray, error: float) ->
             "overflow",
             "the attention mask plus a negative score is minus infinity, in all of a padded row",
         )
-    if peak > FLOAT16_MAX:
+    if peak > FLOAT16_MAX * (1 if is_finite else 0.9):  # earlier errors can push it over
         return "overflow", f"it reaches {peak:,.0f}" if peak < 1e12 else f"it reaches {peak:.1e}"
     if any(s[-1] == math.inf or not (is_finite or np.isfinite(s).all()) for s in subsamples):
         return "overflow", "a weight, an input or a mask is past 65,504"

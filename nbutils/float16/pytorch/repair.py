@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 import torch
 from nbutils.errors import RepairError
@@ -43,8 +44,9 @@ class Attempt:
 def _lines_that_keep(names: list[str], repair: Attempt) -> str:
     needs_scaling = not repair.before.is_within
     error = (repair.after if needs_scaling else repair.before).relative_error
+    left = " at worst, by rounding that is less than bfloat16's" if repair.wrong_samples else ""
     lines = [
-        f"Keep {listed(names)} in float32, which leaves it {percent(error)} off:",
+        f"Keep {listed(names)} in float32, which leaves it {percent(error)} off{left}:",
         f"kept = {names}",
         *(["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] if needs_scaling else []),
         "model = nbutils.half_except(model, kept)",
@@ -87,36 +89,28 @@ class Repairer:
             in_config={((variable, 1.0),) for variable in self.weights.epsilons},
             lift=any(cause.kind == "underflow" for cause in before.causes),
         )
-        wrong = finder.wrong_samples
-        if any(solution):
-            model, scaling = self.weights.scaled(self.found, solution)
-            baseline = run_in_float32(copy_of(model, torch.float32, share=True), self.samples)
-            pairs = zip(baseline.outputs, self.baseline.outputs, strict=True)
-            changes = [max(compare_outputs([ours], [theirs]).values()) for ours, theirs in pairs]
-            changed = {number for number, change in enumerate(changes) if change > SAME_FUNCTION}
-            if not changed:
-                # Its own tensors show where it goes wrong, but the original's outputs say whether it does.
-                baseline.outputs[:] = self.baseline.outputs
-                after, left = check_model(model, self.samples, baseline, options)
-                if after.is_within or wrong:
-                    notes = self._what_differs(solution)
-                    return Attempt(
-                        model,
-                        kept,
-                        before,
-                        after,
-                        left.peak[0],
-                        left.wrong_samples,
-                        scaling,
-                        max(changes),
-                        notes,
-                    )
-            elif not self._is_tightened:  # the epsilons' effects add up, over many layers
-                self.found.epsilons = {e: (most - 7, name) for e, (most, name) in self.found.epsilons.items()}
-                self._is_tightened = True
-                return self.attempt(kept, unreached)
-            wrong = wrong and changed
-        return Attempt(copy_of(self.model), kept, before, before, finder.peak[0], wrong)
+        unchanged = Attempt(self.model, kept, before, before, finder.peak[0], finder.wrong_samples)
+        if not any(solution):
+            return unchanged
+        model, scaling = self.weights.scaled(self.found, solution)
+        baseline = run_in_float32(copy_of(model, torch.float32, share=True), self.samples)
+        pairs = zip(baseline.outputs, self.baseline.outputs, strict=True)
+        changes = [max(compare_outputs([ours], [theirs]).values()) for ours, theirs in pairs]
+        if changed := {number for number, change in enumerate(changes) if change > SAME_FUNCTION}:
+            if self._is_tightened:
+                return unchanged if before.is_within else replace(unchanged, wrong_samples=changed)
+            # The effects of the epsilons add up, over many layers.
+            self.found.epsilons = {e: (most - 7, name) for e, (most, name) in self.found.epsilons.items()}
+            self._is_tightened = True
+            return self.attempt(kept, unreached)
+        # Its own tensors show where it goes wrong, but the original's outputs say whether it does.
+        after, left = check_model(
+            model, self.samples, replace(baseline, outputs=self.baseline.outputs), options
+        )
+        if before.is_within and not after.is_within:
+            return unchanged
+        repair = Attempt(model, kept, before, after, left.peak[0], left.wrong_samples, scaling, max(changes))
+        return replace(repair, notes=self._what_differs(solution))
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
         """Adds the modules at fault, in every layer, or else the parents of those that are kept.
@@ -135,6 +129,11 @@ class Repairer:
         """Suggests only a set of float32 modules that it has tested."""
         verdict: Verdict | None = failed.after
         given, at_fault = set(kept), set()
+        is_rounding = all(cause.kind == "rounding" for cause in failed.after.causes)
+
+        def is_enough(repair: Attempt) -> bool:
+            return repair.after.is_within if is_rounding else self._is_usable(repair)
+
         for _ in range(_TRIES):
             at_fault |= {cause.module for cause in verdict.causes} if verdict else set()
             if "" in (kept := self._widened(kept, verdict)):
@@ -144,10 +143,10 @@ class Repairer:
             except SampleError:  # other modules use its weights directly
                 verdict = None
                 continue
-            if self._is_usable(repair):
+            if is_enough(repair):
                 # The same modules in the other layers may not need it.
                 few = {name for name in kept if name in given or any(is_inside(m, [name]) for m in at_fault)}
-                if few != kept and self._is_usable(narrow := self.attempt(few, self.unreached)):
+                if few != kept and is_enough(narrow := self.attempt(few, self.unreached)):
                     kept, repair = few, narrow
                 return _lines_that_keep(sorted(kept), repair)
             verdict = repair.after
@@ -177,12 +176,11 @@ class Repairer:
         return stays
 
     def _error_of_whole_outputs(self, model: torch.nn.Module, dtype: torch.dtype) -> float:
+        """The mean over the samples. At its worst position, a sensitive model fails in any 16 bits."""
         with suppress(SampleError):
             runs = zip(Runner(model, dtype).all_outputs(self.samples), self.baseline.outputs, strict=True)
-            pairs = [(ours[name], theirs[name]) for ours, theirs in runs for name in theirs]
-            return max(
-                (relative_error(*pair) for pair in pairs if pair[1].dtype.kind == "f"), default=math.inf
-            )
+            errors = [[relative_error(a[k], b[k]) for k in b if b[k].dtype.kind == "f"] for a, b in runs]
+            return fmean(max(of_sample, default=math.inf) for of_sample in errors)
         return math.inf
 
     def _rounding_left(self, failed: Attempt) -> str | None:
@@ -200,8 +198,8 @@ class Repairer:
             return None
         return (
             f"That is past the tolerance of {percent(self.options.tolerance)}, but nothing overflows any "
-            f"more. What is left is rounding: whole outputs are {percent(ours)} off, and the original's are "
-            f"{percent(rival)} off in bfloat16."
+            f"more. What is left is rounding: whole outputs are {percent(ours)} off on average, and the "
+            f"original's are {percent(rival)} off in bfloat16."
         )
 
     def _is_usable(self, repair: Attempt) -> bool:
@@ -212,7 +210,8 @@ class Repairer:
         kept, others = self.options.keep_float32, (self.samples, self.baseline, self.options)
         after = confirmed(repair.after, repair.model, *others)
         if after.is_within:
-            return replace(repair, after=after)
+            model = copy_of(self.model) if repair.model is self.model else repair.model
+            return replace(repair, model=model, after=after)
         if note := self._rounding_left(repair):
             return replace(repair, notes=(note, *repair.notes))
         if after.may_be_right and not after.causes:

@@ -44,6 +44,8 @@ def trial(model: ov.Model, inputs: Any, keep_state: bool) -> tuple[list[str], st
     real = nbutils.compare_to_cpu(model, inputs, "GPU", keep_state=keep_state)
     outcomes = {(True, True): "right", (False, False): "flagged", (True, False): "MISSED"}
     events = [outcomes.get((verdict.ok, real.ok), "false alarm")]
+    if verdict.status == "inconclusive":
+        events = [f"inconclusive, and {'right' if real.ok else 'wrong'} on the GPU"]
     if events == ["MISSED"] and not is_right_in_float32(model, inputs):
         events = ["wrong in float32 too"]
     figures = f"emulated {percent(verdict.relative_error)}, GPU {percent(real.relative_error)}"

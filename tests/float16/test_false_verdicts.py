@@ -8,6 +8,7 @@ import torch
 from nbutils import check_float16, repair_float16
 
 from tests.float16.pytorch.models import Lines, linear, sample
+from tests.float16.random_graphs import random_graph
 from tests.helpers import graph
 
 both = pytest.mark.parametrize("runtime", ["pytorch", "openvino"])
@@ -94,6 +95,11 @@ def test_a_metric_cannot_accept_nan_or_be_a_score(runtime):
         check(runtime, model, inputs, metric=lambda ours, theirs: (ours == theirs).mean())
     with pytest.raises(TypeError, match="metric must be a function"):
         check(runtime, model, inputs, metric="snr")
+
+
+def test_a_predicted_plugin_bug_cannot_make_a_model_right():
+    """The emulation expects the plugin to skip an exp that overflows. The plugin runs it, and gives NaN."""
+    assert check_float16(*random_graph(3073)).status == "wrong"
 
 
 def test_a_graph_draws_the_same_random_numbers_in_every_run():

@@ -8,6 +8,7 @@ from typing import Any
 import openvino as ov
 from nbutils.errors import InputError, RepairError, UnavailableError
 from nbutils.float16.openvino.check import check_model
+from nbutils.float16.openvino.emulation import Emulator
 from nbutils.float16.openvino.overflow import find_overflow
 from nbutils.float16.openvino.release import release_warning
 from nbutils.float16.openvino.repair import repair_model
@@ -33,7 +34,9 @@ _REPAIR_KEY = ["nbutils", "float16_repair"]  # in a model's runtime info
 
 
 def _fusion_warning(part: Part, options: Options) -> list[str]:
-    plain = check_model(part.model, part.samples, options, final=False, as_written=True)
+    plain = check_model(
+        part.model, part.samples, options, final=False, emulator=Emulator(part.model, as_written=True)
+    )
     return [
         f"It is right only because the plugin fuses {cause.operation} {cause.name!r}, or keeps it in "
         f"float32. Other runtimes will {cause.kind} there, unless they do the same: {cause.detail}."

@@ -155,10 +155,15 @@ class _Checker:
 
 
 def check_model(
-    model: ov.Model, samples: list[Sample], options: Options, *, final: bool = True, as_written: bool = False
+    model: ov.Model,
+    samples: list[Sample],
+    options: Options,
+    *,
+    final: bool = True,
+    emulator: Emulator | None = None,
 ) -> Verdict:
     """Only a `final` check tries other roundings."""
-    emulator, tolerance = Emulator(model, as_written=as_written), options.tolerance
+    emulator, tolerance = emulator or Emulator(model), options.tolerance
     checker, interpreter = _Checker(emulator, tolerance), emulator.interpreter
 
     def outputs(sample: Sample, arrays: list[np.ndarray]) -> dict[str, np.ndarray]:
@@ -203,4 +208,7 @@ def check_model(
         unseen.append("the int8 activations that some GPUs use with compressed weights")
     causes = sorted(found.values(), key=lambda cause: order[cause.name])
     verdict = Verdict(errors, tolerance, causes, unseen, checker.trace, notes, resized)
+    if verdict.is_within and emulator.plan.skipped:  # the plugin's bug is not certain, so it must not help
+        emulator.plan = replace(emulator.plan, skipped=set())
+        return check_model(model, samples, options, final=final, emulator=emulator)
     return with_other_roundings(verdict, dithered_error) if final else verdict

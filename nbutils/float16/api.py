@@ -41,7 +41,7 @@ def _compare(backend: Backend, name: str, repair: Repair, saved: Path | None) ->
         summary = f"The repair {changes}. {subject} {likeness} in float32, and {result}."
     else:
         summary = f"Needs no repair: it {result}."
-    if doubts := verdict.doubts + ([str(inputs)] if inputs and inputs.guessed else []):
+    if doubts := verdict.doubts + ([str(inputs)] if inputs and (inputs.guessed or inputs.missing) else []):
         summary = summary if changes else f"Nothing was changed: it {result}."
         summary += f"\nThat is INCONCLUSIVE. {' '.join(doubts)}"
     return "\n".join([prefixed(name, summary), *repair.notes])

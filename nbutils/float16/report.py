@@ -24,7 +24,7 @@ def headroom_warning(peak: float, where: str) -> list[str]:
     if peak <= SAFE_PEAK:
         return []
     return [
-        f"A tensor reaches {peak:,.0f} in {where}. float16 holds {FLOAT16_MAX / peak:.2g} times that, "
+        f"A tensor reaches {peak:,.0f} in {where}. That is {peak / FLOAT16_MAX:.0%} of float16's range, "
         "so check your largest inputs too."
     ]
 
@@ -67,7 +67,7 @@ class Verdict(ErrorReport):
     def status(self) -> str:
         if not (self.is_within or self.may_be_right):
             return "wrong"
-        return "inconclusive" if self.doubts or self.inputs.guessed else "right"
+        return "inconclusive" if self.doubts or self.inputs.guessed or self.inputs.missing else "right"
 
     @property
     def ok(self) -> bool:

@@ -8,7 +8,7 @@ from nbutils.float16.report import Verdict
 from nbutils.report import percent
 
 _RUNS = 4
-_FAR = 8  # two runs that both stay this many times below the tolerance settle it
+_SAFE_MARGIN = 8  # two runs that both stay this many times below the tolerance settle it
 _NOISE_PERIOD = 4099  # a prime, so that it meets every channel
 
 
@@ -24,11 +24,12 @@ def with_other_roundings(verdict: Verdict, run: Callable[[np.random.Generator], 
         return verdict
     for seed in range(_RUNS):
         errors.append(run(np.random.default_rng(seed)))
-        if max(errors) < tolerance / _FAR:
+        if max(errors) < tolerance / _SAFE_MARGIN:
             return verdict
     least, most = min(errors), max(errors)
-    # So few runs miss the extremes, so a model is right only if twice their spread fits.
+    # So few runs miss the extremes, so their spread is added to the worst of them.
     if least > tolerance or most + (most - least) <= tolerance:
         return verdict
-    doubt = f"Other roundings give {percent(least)} to {percent(most)}, so a GPU may be past the tolerance."
+    spread = f"{percent(least)} to {percent(most)}"
+    doubt = f"With last digits rounded in other ways it is {spread} off, so a GPU may be past the tolerance."
     return replace(verdict, doubts=[*verdict.doubts, doubt], may_be_right=True)

@@ -35,12 +35,14 @@ def remove_adapter(model: Any) -> Any:
     """Returns the base model with its own layers back. It changes `model`."""
     from nbutils.models.transformers_internals import forget_adapter
     from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import AuxiliaryTrainingWrapper
+    from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
     base = base_model(model)
     for name, module in reversed(list(base.named_modules())):
         if isinstance(module, BaseTunerLayer):
             base.set_submodule(name, module.get_base_layer())
+        elif isinstance(module, ModulesToSaveWrapper):  # transformers takes these from the base's file
+            base.set_submodule(name, module.modules_to_save["default"])
         elif isinstance(module, AuxiliaryTrainingWrapper):
             base.set_submodule(name, module.original_module)
     forget_adapter(base)

@@ -11,10 +11,11 @@ Outputs = Mapping[str, np.ndarray]  # one sample's, by name
 Metric = Callable[[np.ndarray, np.ndarray], float]  # the error of an output, given it and its reference
 MASK_FILL = -8192  # libraries fill masks with -10,000, -65,504, -1e9 or the lowest float32
 _FILLS_PAST_FLOAT16 = np.float32(-(10.0 ** np.arange(6, 31)))
+_MIN_FILL = 32
 _FEWEST_VALUES = 64  # fewer can be near zero by chance, so they are measured against this many typical ones
 # Rounding has a long tail: in Whisper's healthy encoder, the worst position has up to 60 times the error
-# that nine in ten stay under. So a single position counts only far above that, or if it is all but lost.
-_ABOVE_NOISE, _LOST = 100, 0.9
+# that nine in ten stay under. So a single position counts only far above that, or if it has become zeros.
+_ABOVE_NOISE, _ALWAYS_COUNTS = 100, 0.9
 
 
 def _without_masks(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -40,10 +41,17 @@ def _norms_and_peaks(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)), np.maximum(rows.max(1), -rows.min(1))
 
 
-def _by_row(errors: np.ndarray, sizes: np.ndarray, width: int, least_share: float) -> np.ndarray:
-    """A row is measured against its own size, but against no less than that share of a typical row's."""
-    least_share = least_share if width >= _FEWEST_VALUES else math.sqrt(_FEWEST_VALUES / width)
-    return (errors / np.maximum(sizes, least_share * np.median(sizes[sizes > 0])))[sizes + errors > 0]
+def _by_row(errors: np.ndarray, sizes: np.ndarray, width: int, min_ratio: float) -> np.ndarray:
+    """A row is measured against its own size, but at least against `min_ratio` times a typical row's."""
+    min_ratio = min_ratio if width >= _FEWEST_VALUES else math.sqrt(_FEWEST_VALUES / width)
+    return errors / np.maximum(sizes, min_ratio * np.median(sizes[sizes > 0]))
+
+
+def _smallest_fill(expected: np.ndarray) -> float:
+    """Fills, such as -10,000, stand far above all other values. Infinite if there are none."""
+    powers = np.flatnonzero(np.bincount(np.frexp(expected)[1].clip(0).ravel()))
+    above_a_gap = powers[1:][(np.diff(powers) > 2) & (powers[1:] > math.log2(_MIN_FILL))]
+    return 2.0 ** (above_a_gap[-1] - 1) if above_a_gap.size else math.inf
 
 
 def _worst_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -57,29 +65,34 @@ def _worst_error(actual: np.ndarray, expected: np.ndarray) -> float:
         (errors, gaps), (sizes, peaks) = _norms_and_peaks(actual - expected), _norms_and_peaks(expected)
     if not (np.isfinite(errors).all() and sizes.any()):
         return relative_error(actual, expected)
-    whole = np.linalg.norm(errors) / np.linalg.norm(sizes)
-    # Fills, such as -10,000, stand far above the real values and would hide their errors.
-    if (peak := peaks.max()) >= 100:
-        real = np.where(is_fill := np.abs(expected) > peak / 2, 0, expected).reshape(batch, -1, width)
-        if 0 < np.abs(real).max() < peak / 16:
-            return max(float(whole), _worst_error(np.where(is_fill, 0, actual).reshape(real.shape), real))
+    whole = float(np.linalg.norm(errors) / np.linalg.norm(sizes))
+    if peaks.max() >= _MIN_FILL and (fill := _smallest_fill(expected)) < math.inf:
+        real = [np.where(np.abs(expected) < fill, x, 0).reshape(batch, -1, width) for x in (actual, expected)]
+        if real[1].any():
+            return max(whole, _worst_error(*real))
     sample_errors, sample_sizes = (np.linalg.norm(x.reshape(batch, -1), axis=1) for x in (errors, sizes))
     by_sample = _by_row(sample_errors, sample_sizes, expected.size // batch, 0.001)
     by_position = _by_row(errors, sizes, width, 1)
     # A pixel's channels lie in different rows, so single values count too.
     by_value = gaps / np.maximum(peaks, np.median(sizes[sizes > 0]) * math.sqrt(_FEWEST_VALUES / width))
-    above_noise = _ABOVE_NOISE * np.percentile(by_position, 90, method="lower")
-    outliers = *by_position[by_position > min(above_noise, _LOST)], *by_value[by_value > above_noise]
-    return float(max(whole, by_sample.max(), np.median(by_position), *outliers))
+    median, noise = np.percentile(by_position[sizes + errors > 0], (50, 90), method="lower")
+    counts = (by_position > min(_ABOVE_NOISE * noise, _ALWAYS_COUNTS)) | ~actual.any(1)
+    outliers = *by_position[counts], *by_value[by_value > _ABOVE_NOISE * noise]
+    return float(max(whole, by_sample.max(), median, *outliers))
+
+
+def _by_metric(actual: np.ndarray, expected: np.ndarray, metric: Metric) -> float:
+    if (same := metric(expected, expected)) is None or np.ndim(same) or not abs(same) < 1e-4:
+        raise InputError(f"metric must return one number, which is 0 for equal outputs, not {same!s:.40}")
+    is_finite = (actual < math.inf).all() and (np.isfinite(actual).all() or not np.isfinite(expected).all())
+    error = abs(float(metric(actual, expected))) if is_finite else math.inf
+    return math.inf if math.isnan(error) else error
 
 
 def _error(actual: np.ndarray, expected: np.ndarray, metric: Metric | None) -> float:
     """For tokens, indices and flags, it is the share that differ. Bytes count as the pixels of an image."""
     if metric and expected.dtype.kind == "f":
-        if not abs(same := float(metric(expected, expected))) < 1e-4:
-            raise InputError(f"metric must return an error, which is 0 for equal outputs, not {same:g}")
-        error = float(metric(actual, expected)) if (actual < math.inf).all() else math.inf
-        return math.inf if math.isnan(error) else abs(error)
+        return _by_metric(actual, expected, metric)
     if expected.dtype.kind == "f" or expected.dtype == np.uint8 or actual.shape != expected.shape:
         return _worst_error(actual, expected)
     differs = np.atleast_2d(actual != expected)
@@ -116,7 +129,7 @@ def without_padding(outputs: Outputs, inputs: Mapping[str, Any]) -> dict[str, np
         if not isinstance(mask, np.ndarray) or mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
             continue
         axis = 2 if values.ndim == 4 else 1  # attention weights and caches have their heads first
-        if values.ndim in (2, 3, 4) and (len(values), values.shape[axis]) == mask.shape and mask.any(1).all():
+        if values.ndim in (3, 4) and (len(values), values.shape[axis]) == mask.shape and mask.any(1).all():
             result[name] = values.copy()
             np.moveaxis(result[name], axis, 1)[mask == 0] = 0
     return result

@@ -16,10 +16,14 @@ class InputSource:
     generated: tuple[str, ...] = ()
     guessed: tuple[str, ...] = ()
     held_back: int = 0
+    missing: tuple[str, ...] = ()  # optional inputs that could not be generated
 
     def __str__(self) -> str:
         guesses = f"GUESSED at random for {', '.join(self.guessed)}, so give real ones to be sure"
-        parts = [*self.generated, guesses] if self.guessed else self.generated
+        parts = [*self.generated, *([guesses] if self.guessed else [])]
+        parts += [
+            f"NO {name}, as the folder has no processor for it, so give your own" for name in self.missing
+        ]
         return f"Inputs: {'; '.join(parts) or 'yours'}."
 
 

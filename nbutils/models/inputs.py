@@ -27,7 +27,7 @@ _HELD_BACK_TEXTS = (
     "EUR 1,250.00. Merci beaucoup, et à bientôt ! Re: re: FWD: lunch??",
 )
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
-_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions")
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
 _LONG_TEXT, _MOST_LOGITS = (512, 4096), 2**24  # a small vocabulary leaves memory for more tokens
 
 
@@ -77,6 +77,10 @@ class InputGenerator:
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / "config.json") if self.folder and self.has("config.json") else {}
 
+    @property
+    def has_segments(self) -> bool:
+        return (self.config.get("type_vocab_size") or 0) > 1
+
     @cached_property
     def tokenizer(self) -> Any:
         return self._load("AutoTokenizer") if any(map(self.has, _TOKENIZER_FILES)) else None
@@ -86,7 +90,7 @@ class InputGenerator:
         """Two paragraphs, a long text, and then the texts that a repair is verified on."""
         if self.tokenizer is None:
             return []
-        config = self.config.get("text_config") or self.config
+        config = self.config.get("text_config") or self.config.get("encoder") or self.config
         limits = [self.tokenizer.model_max_length, *(config.get(key) for key in _LENGTH_KEYS)]
         limits.append(np.clip(_MOST_LOGITS // (config.get("vocab_size") or _MOST_LOGITS), *_LONG_TEXT))
         longest = int(min(limit for limit in limits if limit and limit > 2)) - 2  # room for a start token
@@ -104,7 +108,13 @@ class InputGenerator:
             token = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "")
             prompt = f"{token} {question}"
         picture = other_picture() if held_back else photograph()
-        return dict(processor(images=[picture], text=[prompt], return_tensors="pt"))
+        try:
+            inputs = processor(images=[picture], text=[prompt], return_tensors="pt")
+        except (TypeError, ValueError, KeyError) as error:
+            raise InputError(
+                f"the processor in {self.folder} fails on a picture: {last_line(error)}"
+            ) from None
+        return {name: value for name, value in inputs.items() if name != "labels"}
 
     def media(self, names: Set[str], *, held_back: bool = False) -> tuple[dict[str, np.ndarray], str]:
         if not (self.has("preprocessor_config.json") or self.has("processor_config.json")):
@@ -128,10 +138,13 @@ class InputGenerator:
         mask = np.array([np.arange(length) < len(row) for row in rows])[:, :: -1 if is_left else 1]
         ids = np.full(mask.shape, next(fill for fill in fills if fill is not None), np.int64)
         ids[mask] = np.concatenate(rows)
+        segments = np.zeros_like(ids)
+        if self.has_segments:  # each row after the first is a pair of texts
+            segments[1:] = (mask & (2 * mask.cumsum(1) > mask.sum(1, keepdims=True)))[1:]
         return {
             "input_ids": ids[:, start:],
             "attention_mask": mask.astype(np.int64),
-            "token_type_ids": np.zeros_like(ids[:, start:]),
+            "token_type_ids": segments[:, start:],
             "position_ids": (mask.cumsum(1) - 1).clip(0)[:, start:],
             "cache_position": np.arange(start, length),
         }

@@ -64,8 +64,8 @@ def as_samples(inputs: Any) -> list[Sample]:
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    """Such as `tolist` gives."""
-    if type(value) is not list or not value:
+    """Such as `tolist` gives. A short tuple more likely holds unrelated numbers."""
+    if not ((type(value) is list and value) or (type(value) is tuple and len(value) > 4)):
         return False
     if all(isinstance(item, Number) for item in value):
         return True
@@ -78,13 +78,12 @@ def outputs_of(returned: Any) -> tuple[dict[str, np.ndarray], set[str]]:
     for path, leaf in flatten(returned, "output", _is_list_of_numbers):
         name = path.replace("[", ".").replace("]", "")
         if isinstance(leaf, torch.Tensor):
-            leaf = (torch.view_as_real(leaf) if leaf.is_complex() else leaf).detach().cpu().to_dense()
-            arrays[name] = (leaf.float() if leaf.is_floating_point() else leaf).numpy().copy()
-        elif leaf is None or is_cache(leaf):  # a cache's values have already reached the other outputs
-            continue
-        elif (array := np.array(leaf)).dtype.kind in "fiubU":
-            arrays[name] = array
-        else:
+            leaf = (leaf.float() if leaf.is_floating_point() else leaf).to_dense().numpy(force=True)
+        is_array = isinstance(leaf, Number | str | list | tuple) or hasattr(leaf, "__array_interface__")
+        if is_array and (array := np.array(leaf)).dtype.kind in "fiubcU":
+            arrays[name] = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        # A cache's values have already reached the other outputs.
+        elif not (leaf is None or is_cache(leaf) or isinstance(leaf, torch.dtype | torch.device)):
             opaque.add(type(leaf).__name__)
     return arrays, opaque
 

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from bisect import bisect_left
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -82,10 +82,8 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, may_l
     if not (name == "AutoModel" or torch.nn.Module in getattr(model_class, "__mro__", ())):
         raise InputError(f"{library} has no model {name}, and remote code is not run: load it yourself")
     has_adapter = source.has_adapter() and not is_diffusers
-    sizes: Counter[str] = Counter()
-    for tensor in _stored_tensors(path, source.weights):
-        sizes[FLOATS.get(tensor.dtype, "float32")] += tensor.nbytes
-    dtype = dtype or getattr(torch, max(sizes, key=sizes.__getitem__, default="float32"))
+    stored = {FLOATS[t.dtype] for t in _stored_tensors(path, source.weights) if t.dtype in FLOATS}
+    dtype = dtype or getattr(torch, stored.pop() if len(stored) == 1 else "float32")  # which rounds none
     options: dict[str, Any] = {} if is_diffusers else {"dtype": dtype, "trust_remote_code": False}
     options |= {"use_safetensors": True, "output_loading_info": True}
     try:
@@ -144,7 +142,7 @@ def _changed(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_stored(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
-    """Undoes what loading does to a number. EmbeddingGemma's window would be halved at each load."""
+    """With the numbers to store so that these are loaded. EmbeddingGemma halves its window at each load."""
 
     def loaded(key: str, value: int) -> int:
         return getattr(config_class.from_dict(copy.deepcopy(config) | {key: value}), key)

@@ -1,6 +1,8 @@
 """Generates the inputs that users send to a transformers model, or to a diffusers VAE."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from nbutils.models.pytorch_inputs import Sample, as_samples, copy_inputs
 
 _IMAGE_SIDES = (160, 96)  # a VAE's error varies more on smaller images
 _GENERATED_TOKENS = 3
+_MEDIA = ("pixel_values", "input_features", "input_values")
 
 
 def _encode(images: torch.Tensor, vae: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -53,6 +56,11 @@ def _generate(prompt: dict[str, Any], token: int, model: Any, dtype: torch.dtype
     return {"generated_logits": torch.stack(result.logits, 1)}
 
 
+def _halved(row: list[int]) -> list[int]:
+    """It keeps the last token, which some classifiers look for."""
+    return row[: max(1, len(row) // 2)] + row[-1:]
+
+
 class _Samples:
     """Builds keyword arguments for a transformers model."""
 
@@ -69,12 +77,17 @@ class _Samples:
         sample: dict[str, Any] = dict(media, use_cache=False)
         if rows and "input_ids" in self.names:
             text = self.generator.text(list(rows), side=side)
-            sample |= {name: text[name] for name in ("input_ids", "attention_mask")}
-        if rows and (start := getattr(self.model.config, "decoder_start_token_id", None)) is not None:
-            # Summaries and translations are short, whatever the length of their source.
-            targets = self.generator.text(
-                [[start, *row[: len(self.tokens[0])]] for row in rows], side="right"
+            names = (
+                "input_ids",
+                "attention_mask",
+                *(["token_type_ids"] if self.generator.has_segments else []),
             )
+            sample |= {name: text[name] for name in names}
+        if rows and (self.generates or "labels" not in self.names):  # a classifier feeds its own decoder
+            starts = getattr(self.model.config, "decoder_start_token_id", None), rows[0][0]
+            start, length = next(token for token in starts if token is not None), len(self.tokens[0])
+            # Summaries and translations are short, whatever the length of their source.
+            targets = self.generator.text([[start, *row[:length]] for row in rows], side="right")
             sample |= {f"decoder_{name}": targets[name] for name in ("input_ids", "attention_mask")}
         return {name: value for name, value in sample.items() if name in self.names}
 
@@ -84,26 +97,32 @@ class _Samples:
         media = self.generator.media({*self.names}, held_back=True)[0] if held_back else self.media
         return self.text(*(self.tokens[-1:] if held_back else self.tokens[:1]), media=media)
 
-    def through_cache(self, prompt: dict[str, Any]) -> list[Sample]:
-        """Empty for a model that cannot generate from this prompt, as one that has no cache."""
+    def optional(self) -> Iterator[tuple[str, Any]]:
+        """Further samples with their descriptions. Not every model takes each of them."""
+        prompt = self.with_media()
+        if "input_ids" in self.names and self.tokens:
+            first, second, long, *_ = self.tokens
+            media = () if self.has_image_tokens else self.media
+            yield f"a text of {len(long)} tokens", self.text(long, media=media)
+            is_decoder, shorter = self.generates and "decoder_input_ids" not in self.names, _halved(second)
+            for side in sorted({self.generator.tokenizer.padding_side, *(["left"] if is_decoder else [])}):
+                yield f"a batch padded on the {side}", self.text(first, shorter, side=side, media=media)
+            if not self.media:
+                prompt = self.text(_halved(first), _halved(shorter), side="left" if is_decoder else "")
         if self.generates:
             prompt = {name: x[:, :1] if name.startswith("decoder_") else x for name, x in prompt.items()}
-            return self._if_it_runs(partial(_generate, prompt, self.tokens[0][len(self.tokens[0]) // 2]))
-        return []
-
-    def with_masked_patches(self) -> list[Sample]:
-        """Only these reach a vision transformer's mask token, which a repair must scale with the patches."""
+            yield "steps through the cache", partial(_generate, prompt, _halved(self.tokens[0])[-2])
         patch, pixels = getattr(self.model.config, "patch_size", None), self.media.get("pixel_values")
-        if "bool_masked_pos" not in self.names or pixels is None or not isinstance(patch, int):
-            return []
-        masked = np.arange((pixels.shape[-2] // patch) * (pixels.shape[-1] // patch))[None] % 7 == 0
-        return self._if_it_runs(*as_samples(self.media | {"bool_masked_pos": masked}))
+        if "bool_masked_pos" in self.names and pixels is not None and isinstance(patch, int):
+            # Only these reach a vision transformer's mask token, which a repair must scale with the patches.
+            masked = np.arange((pixels.shape[-2] // patch) * (pixels.shape[-1] // patch))[None] % 7 == 0
+            yield "masked patches", self.media | {"bool_masked_pos": masked}
 
-    def _if_it_runs(self, sample: Sample) -> list[Sample]:
+    def runs(self, sample: Sample) -> bool:
         with suppress(Exception), torch.no_grad():  # each architecture rejects inputs in its own way
             sample(self.model, self.model.dtype)
-            return [sample]
-        return []
+            return True
+        return False
 
     def refusal(self) -> InputError:
         return InputError(
@@ -138,23 +157,19 @@ def generate_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, lis
     samples = _Samples(model, folder)
     if not (samples.media or samples.tokens):
         raise samples.refusal()
-    seen, held_back, origins = [], [], [samples.origin]
-    if samples.media:
-        seen.append(prompt := samples.with_media())
-        held_back.append(samples.with_media(held_back=True))
-    if samples.has_image_tokens or not samples.media:
-        first, second, long, *others = samples.tokens
-        is_decoder = samples.generates and "decoder_input_ids" not in samples.names
-        sides = {samples.generator.tokenizer.padding_side, *(["left"] if is_decoder else [])}
-        seen += [samples.text(first, second[:-2], side=side) for side in sorted(sides)]
-        seen += [samples.text(first), samples.text(long)]
-        held_back += [samples.text(*others[:-1]), samples.text(others[-1])]
-        short = first[: max(2, len(long) - _GENERATED_TOKENS)]
-        prompt = samples.text(short, second[: len(short) // 2], side="left" if is_decoder else "")
-        origins.append(
-            f"sample texts of up to {len(long)} tokens, padded on the {' and '.join(sorted(sides))}"
-        )
-    steps = samples.through_cache(prompt)
-    origins.append("steps through the cache" if steps else "")
-    ordered = [*as_samples(seen), *steps, *samples.with_masked_patches(), *as_samples(held_back)]
-    return {"": ordered}, generated_from(*origins, held_back=len(held_back))
+    seen, origins = (
+        as_samples(samples.with_media()),
+        [samples.origin, "sample text" if samples.tokens else ""],
+    )
+    for description, given in samples.optional():
+        [sample] = [given] if callable(given) else as_samples(given)
+        if samples.runs(sample):
+            seen.append(sample)
+            origins.append(description)
+    others = [samples.with_media(held_back=True)]
+    if samples.tokens and (samples.has_image_tokens or not samples.media):
+        others.insert(0, samples.text(*samples.tokens[3:-1]))
+    held_back = list(filter(samples.runs, as_samples(others)))
+    missing = () if samples.media else tuple(name for name in _MEDIA if name in samples.names)
+    source = generated_from(*origins, held_back=len(held_back))
+    return {"": seen + held_back}, replace(source, missing=missing)

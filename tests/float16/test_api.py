@@ -54,7 +54,7 @@ def test_the_tolerance_decides_and_a_slow_drift_has_a_cause():
     model, inputs = converted("ok_mask_1e4")
     error = check_float16(model, inputs).relative_error
     close = check_float16(model, inputs, tolerance=1.02 * error)
-    assert (close.status, "Other roundings give" in str(close)) == ("inconclusive", True)
+    assert (close.status, "rounded in other ways" in str(close)) == ("inconclusive", True)
     assert check_float16(
         repair_float16(model, inputs, tolerance=1.02 * error), inputs, tolerance=1.02 * error
     ).ok
@@ -101,6 +101,7 @@ def test_inputs_are_guessed_aloud_or_read_from_files(tmp_path):
         "generated": [],
         "guessed": ["x"],
         "held_back": 0,
+        "missing": [],
     }
     assert (guessed.status, guessed.ok) == ("inconclusive", False)
     np.savez(tmp_path / "x.npz", **X)

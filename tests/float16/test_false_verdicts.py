@@ -41,7 +41,7 @@ def test_one_token_that_becomes_zeros(runtime):
 def test_a_mask_fill_hides_nothing(runtime, fill):
     model = Lines(lambda _, x: unit_length(x).masked_fill(torch.arange(16) > 13, fill))
     assert check(runtime, model, {"x": sample()}).ok
-    assert check(runtime, model, {"x": 1000 * sample()}).status == "wrong"
+    assert check(runtime, model, {"x": 1000 * sample()}).causes[0].kind == "overflow"
 
 
 class Masked(torch.nn.Module):
@@ -63,6 +63,13 @@ def test_python_numbers_lists_and_arrays_count(convert):
     model = Lines(lambda _, x: {"tensor": x, "other": convert(x * x)})
     assert check_float16(model, sample()).ok
     assert check_float16(model, 1000 * sample()).status == "wrong"
+
+
+def test_other_kinds_of_output_are_no_alarm():
+    def outputs(_, x):
+        return tuple(x.flatten().tolist()), torch.complex(x.float(), x.float()).conj(), x.dtype, "text", None
+
+    assert check_float16(Lines(outputs), sample() * 1.1).ok
 
 
 @both

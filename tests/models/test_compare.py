@@ -14,6 +14,7 @@ LOWEST = np.finfo(np.float32).min
     [
         ([3.0, 3.5], [3.0, 4.0], 0.1),
         ([3.0, 3.5, -1e4], [3.0, 4.0, -1e4], 0.1),
+        ([3.0, 3.5, -50, -1e4, -2e4], [3.0, 4.0, -50, -1e4, -2e4], 0.1),
         ([3.0, 3.5, -math.inf], [3.0, 4.0, -1e9], 0.1),
         ([3.0, 3.5, -65504], [3.0, 4.0, LOWEST], 0.1),  # a masked logit hides nothing
         ([1.0, -math.inf], [1.0, -math.inf], 0),
@@ -64,13 +65,13 @@ def test_values_near_zero_and_the_tail_of_rounding_are_no_alarm():
     actual, expected = noisy((1, 1500, 384), 0.007)
     actual[0, 9] *= 1.4  # as in Whisper's encoder
     assert error_of(actual, expected) < 0.02
-    actual[0, 9] = 0
-    assert error_of(actual, expected) > 0.9
+    actual[0, 9], expected[0, 9] = 0, expected[0, 9] / 2
+    assert error_of(actual, expected) > 0.4
 
 
 def test_padding_is_left_out_by_the_mask_of_its_own_side():
     ones, mask = np.ones((2, 3, 4)), np.array([[0, 1, 1], [1, 1, 1]])
-    outputs = {"logits": ones, "encoder_states": ones, "pooled": ones[:, 0]}
+    outputs = {"logits": ones, "encoder_states": ones, "pooled": ones[..., 0]}
     for inputs, masked in [
         ({}, {"logits", "encoder_states"}),
         ({"decoder_input_ids": mask}, {"encoder_states"}),

@@ -28,8 +28,9 @@ class StepAnalysis:
     results: list[np.ndarray]
 
     def error(self, results: list[np.ndarray]) -> float:
+        masks = self.step.outputs if self.step.kind == "Select" else self.before_softmax
         return max(
-            0.0 if got is wanted else error_of(got, wanted, may_hold_mask=name in self.before_softmax)
+            0.0 if got is wanted else error_of(got, wanted, may_hold_mask=name in masks)
             for name, got, wanted in zip(self.step.outputs, results, self.results, strict=True)
         )
 

@@ -9,7 +9,13 @@ import torch
 from nbutils.errors import InputError, RepairError
 from nbutils.float16.options import Options
 from nbutils.float16.pytorch.arithmetic import check_names, copy_of
-from nbutils.float16.pytorch.check import check_model, confirmed, error_in, run_in_float32, sdpa_advice
+from nbutils.float16.pytorch.check import (
+    check_model,
+    check_repeatability,
+    error_in,
+    run_in_float32,
+    sdpa_advice,
+)
 from nbutils.float16.pytorch.repair import repair_model
 from nbutils.float16.pytorch.runner import Runner
 from nbutils.float16.pytorch.upcast import needs_upcast
@@ -45,7 +51,9 @@ class PyTorchBackend:
         check_names(self.model, options.keep_float32)
         if self.folder and not self.samples:
             with quiet_libraries():
-                self.samples, origin = generate_inputs(self.model, self.folder.path)
+                self.samples, origin = generate_inputs(
+                    copy_of(self.model, torch.float32, share=True), self.folder.path
+                )
         self.inputs = dict.fromkeys(self.samples, origin)
         device = device_of(self.model)
         self.where = "emulated on the CPU" if device.type == "cpu" else f"run on {device}"
@@ -57,7 +65,7 @@ class PyTorchBackend:
         samples, options = self.samples[part], self.options
         baseline = run_in_float32(copy_of(self.model, torch.float32), samples)
         verdict, _ = check_model(self.model, samples, baseline, options)
-        verdict = confirmed(verdict, self.model, samples, baseline, options)
+        verdict = check_repeatability(verdict, self.model, samples, baseline, options)
         if verdict.status == "wrong":
             verdict.notes.extend(sdpa_advice(self.model, samples, baseline, options))
         if not self.folder:
@@ -116,7 +124,8 @@ class PyTorchBackend:
         loaded = load_saved(repair.model, saved).to(device_of(repair.model))
         weights = repair.model.state_dict()
         for name, weight in loaded.state_dict().items():  # also those that no sample reaches
-            if name not in weights or not torch.equal(weight.float(), weights[name].float()):
+            is_same = name in weights and torch.equal(weight.float(), weights[name].float())
+            if not (is_same or ".original_module." in name):
                 raise RepairError(f"{name} has another value once from_pretrained has loaded it again")
         return error_in(Runner(loaded, torch.float32), self.repairer.samples, self.repairer.baseline.outputs)
 

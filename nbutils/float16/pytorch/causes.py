@@ -32,14 +32,14 @@ _RECOVERED = 0.1  # of the tolerance; a fault that falls below this has done no 
 
 
 def _subsample_error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    if theirs[-2] > -1e8 and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
+    if theirs[-2] > MASK_FILL and math.isfinite(sum([*ours[-2:].tolist(), *theirs[-2:].tolist()])):
         # Nearly every step has no mask and no infinity, and the general case costs a tenth of a repair.
         gap, size = np.square(np.subtract(ours, theirs, dtype=float)), np.square(theirs, dtype=float)
         parts = slice(-2), slice(-2, None)
         return math.sqrt(max(gap[part].sum() / (size[part].sum() or 1.0) for part in parts))
     # A mask is ignored, because the softmax after it shows any harm.
     is_mask = (theirs < -1e8) & (ours < MASK_FILL) & (theirs[-1] > -1e8)
-    ignored = is_mask | ~np.isfinite(theirs)
+    ignored = is_mask | ((theirs < MASK_FILL) & (ours == theirs)) | ~np.isfinite(theirs)
     ours, theirs = np.where(ignored, 0, ours), np.where(ignored, 0, theirs)
     return max(relative_error(ours[:-2], theirs[:-2]), relative_error(ours[-2:], theirs[-2:]))
 
@@ -111,7 +111,7 @@ class CauseFinder(Observer):
         self.peak = (0.0, "")
         self.trace: dict[str, float] = {}
         self.in_float32: set[Location] = set()
-        self.wrong_samples: set[int] = set()
+        self.sample_errors: list[float] = []
         self.unseen = {_OWN_CASTS} if reference.uses_16_bits else set()
 
     def _causes_of(self, tensors: list[torch.Tensor]) -> set[Cause]:

@@ -1,7 +1,6 @@
 """Checks a PyTorch model after `.half()`, by comparing a float16 run with a float32 run."""
 
 import math
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -57,7 +56,7 @@ def _causes_of(failure: SampleError, finder: CauseFinder) -> set[Cause]:
         return {
             Cause("overflow", name, failure.module or "", "constant", "its code has a number past 65,504")
         }
-    if finder.latest and not re.search("type|Half", words):
+    if finder.latest:
         return finder.latest
     raise SampleError(
         f"{failure}. It runs in float32, so a float32 tensor may be used with a float16 one: "
@@ -80,19 +79,20 @@ def check_model(
     run = Runner(half_except(model, options.keep_float32), torch.float16, finder)
     errors: dict[str, float] = {}
     found: set[Cause] = set()
-    notes, resized = [], []
+    notes: list[str] = []
+    resized = []
     for number, (sample, expected) in enumerate(zip(samples, baseline.outputs, strict=True)):
         try:
             actual, causes = run.outputs(number, sample), finder.latest
         except SampleError as failure:
             actual, causes = {}, _causes_of(failure, finder)
-            notes.append(f"It raises: {str(failure).rstrip('.')}.")
+            notes = notes or [f"It raises: {str(failure).rstrip('.')}."]
         now = compare_outputs([actual], [expected], options.metric)
         resized += [] if options.metric else changed_shapes(actual, expected)
         errors |= {name: max(error, errors.get(name, 0.0)) for name, error in now.items()}
+        finder.sample_errors.append(max(now.values()))
         if not is_within(max(now.values()), tolerance):
             found |= causes or ({finder.steepest[1]} if finder.steepest else set())
-            finder.wrong_samples.add(number)
     order = {name: index for index, name in enumerate(finder.trace)}
     distinct: dict[tuple[str, str, str], Cause] = {}
     for cause in sorted(found, key=lambda cause: (order[cause.name], cause.detail)):
@@ -107,14 +107,14 @@ def check_model(
     return Verdict(errors, tolerance, causes_in_order, unseen, finder.trace, notes, resized, doubts), finder
 
 
-def confirmed(
+def check_repeatability(
     verdict: Verdict,
     model: torch.nn.Module,
     samples: Sequence[Sample],
     baseline: Float32Run,
     options: Options,
 ) -> Verdict:
-    """Runs the model again, to see whether the verdict is owed to chance."""
+    """Runs the model again, to see whether random numbers or the rounding decide the verdict."""
 
     def dithered_error(rng: np.random.Generator) -> float:
         run = Runner(half_except(model, options.keep_float32), torch.float16)

@@ -20,7 +20,7 @@ from nbutils.pytorch.tracing import nested_tensors
 Exponent = tuple[tuple[int, float], ...]  # a variable's index, and its multiple
 UNSCALED: Exponent = ()
 _EPSILON_SHARE = 1e-3  # an epsilon that is not scaled with its variance must stay small beside it
-# With w near -1, 1 + w loses digits as a subnormal does. This factor puts 1/8 at the solver's lower floor.
+# With w near -1, 1 + w loses digits as a subnormal does. Times this, a sum below 1/8 counts as one.
 _AS_SUBNORMAL = 2.0**-16
 
 # Scaling all the operands of one of these scales its result alike.
@@ -29,7 +29,8 @@ _LINEAR = {
     *("add", "sub", "rsub", "neg", "abs", "relu", "leaky_relu", "clamp", "clamp_min", "maximum", "minimum"),
     *("sum", "mean", "cumsum", "std", "linalg_vector_norm", "max", "min", "amax", "amin", "sort", "topk"),
     *("embedding", "index", "index_select", "gather", "where", "masked_fill", "fill", "zero", "tril", "triu"),
-    *("index_put", "index_add", "index_copy", "scatter", "scatter_add", "im2col", "col2im"),
+    *("index_put", "index_add", "index_copy", "scatter", "scatter_add", "masked_scatter"),
+    *("im2col", "col2im"),
     *("eq", "ne", "gt", "ge", "lt", "le", "isinf", "isnan"),
 }
 _LINEAR_FAMILIES = ("upsample_", "_pool", "_pad", "shuffle")
@@ -96,7 +97,7 @@ class Exponents(Observer):
     def fixed(self) -> set[Exponent]:
         """All that must be zero, with the offsets and slices of weights that have more than one use."""
         mixed = [index for index in self.offsets if len(self.uses[index]) > 1]
-        return self.must_be_zero | {((variable, 1.0),) for variable in mixed + self.slices.fixed(self.uses)}
+        return self.must_be_zero | {((index, 1.0),) for index in mixed} | self.slices.constraints(self.uses)
 
     def _known(self, values: object) -> list[Exponent]:
         found = []

@@ -12,7 +12,7 @@ from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.options import Options
 from nbutils.float16.pytorch.arithmetic import copy_of, half_except, is_inside
-from nbutils.float16.pytorch.check import check_model, confirmed, run_in_float32, sdpa_advice
+from nbutils.float16.pytorch.check import check_model, check_repeatability, run_in_float32, sdpa_advice
 from nbutils.float16.pytorch.exponents import Exponents
 from nbutils.float16.pytorch.runner import Runner, SampleError
 from nbutils.float16.pytorch.solver import limiting_epsilon, solve, value_of
@@ -28,25 +28,25 @@ _MOST_ROUNDING = 0.3  # of a whole output. Past it, being as good as bfloat16 is
 
 @dataclass(frozen=True)
 class Attempt:
-    """`wrong_samples` are those on which it fails, in float16 or by a `change` in float32."""
+    """`errors` has one for each sample, which is infinite if scaling would change it in float32."""
 
     model: torch.nn.Module
     kept: Collection[str]
     before: Verdict
     after: Verdict
     peak: float
-    wrong_samples: set[int]
+    errors: list[float]
     scaling: Scaling = field(default_factory=Scaling)
     change: float = 0.0
     notes: tuple[str, ...] = ()
 
 
-def _lines_that_keep(names: list[str], repair: Attempt) -> str:
+def _keep_float32_advice(names: list[str], repair: Attempt) -> str:
     needs_scaling = not repair.before.is_within
     error = (repair.after if needs_scaling else repair.before).relative_error
-    left = " at worst, by rounding that is less than bfloat16's" if repair.wrong_samples else ""
+    left = "" if repair.after.is_within else " at worst, by rounding that is less than bfloat16's"
     lines = [
-        f"Keep {listed(names)} in float32, which leaves it {percent(error)} off{left}:",
+        f"Keep {listed(names)} in float32, which leaves the model {percent(error)} off{left}:",
         f"kept = {names}",
         *(["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] if needs_scaling else []),
         "model = nbutils.half_except(model, kept)",
@@ -67,7 +67,7 @@ class Repairer:
         )
         self.baseline = run_in_float32(float32_copy, samples, self.found)
         self.unreached = self.weights.unreached(self.found, self.baseline.ran, options.unused)
-        self.visible = self.weights.with_visible_values()
+        self.visible = self.weights.user_visible_modules()
         self._is_tightened = False
 
     def _what_differs(self, solution: list[int]) -> tuple[str, ...]:
@@ -75,8 +75,10 @@ class Repairer:
         for name, kind in self.visible.items():
             if any(value_of(exponent, solution) for exponent in self.found.passed[name]):
                 modules.setdefault(kind, []).append(name)
-        places = " and ".join(f"the {kind} of {listed(names, 2)}" for kind, names in modules.items())
-        return (f"Its outputs are the same, but {places} now differ by powers of two.",) if places else ()
+        return tuple(
+            f"Its {kind} are now scaled by powers of two, in {listed(names, 2)}."
+            for kind, names in modules.items()
+        )
 
     def attempt(self, kept: Collection[str], unreached: dict[str, int]) -> Attempt:
         options = replace(self.options, keep_float32=kept)
@@ -89,16 +91,17 @@ class Repairer:
             in_config={((variable, 1.0),) for variable in self.weights.epsilons},
             lift=any(cause.kind == "underflow" for cause in before.causes),
         )
-        unchanged = Attempt(self.model, kept, before, before, finder.peak[0], finder.wrong_samples)
+        unchanged = Attempt(self.model, kept, before, before, finder.peak[0], finder.sample_errors)
         if not any(solution):
             return unchanged
         model, scaling = self.weights.scaled(self.found, solution)
         baseline = run_in_float32(copy_of(model, torch.float32, share=True), self.samples)
         pairs = zip(baseline.outputs, self.baseline.outputs, strict=True)
         changes = [max(compare_outputs([ours], [theirs]).values()) for ours, theirs in pairs]
-        if changed := {number for number, change in enumerate(changes) if change > SAME_FUNCTION}:
+        if max(changes) > SAME_FUNCTION:
             if self._is_tightened:
-                return unchanged if before.is_within else replace(unchanged, wrong_samples=changed)
+                errors = [math.inf if change > SAME_FUNCTION else 0 for change in changes]
+                return unchanged if before.is_within else replace(unchanged, errors=errors)
             # The effects of the epsilons add up, over many layers.
             self.found.epsilons = {e: (most - 7, name) for e, (most, name) in self.found.epsilons.items()}
             self._is_tightened = True
@@ -109,7 +112,7 @@ class Repairer:
         )
         if before.is_within and not after.is_within:
             return unchanged
-        repair = Attempt(model, kept, before, after, left.peak[0], left.wrong_samples, scaling, max(changes))
+        repair = Attempt(model, kept, before, after, left.peak[0], left.sample_errors, scaling, max(changes))
         return replace(repair, notes=self._what_differs(solution))
 
     def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
@@ -148,7 +151,7 @@ class Repairer:
                 few = {name for name in kept if name in given or any(is_inside(m, [name]) for m in at_fault)}
                 if few != kept and is_enough(narrow := self.attempt(few, self.unreached)):
                     kept, repair = few, narrow
-                return _lines_that_keep(sorted(kept), repair)
+                return _keep_float32_advice(sorted(kept), repair)
             verdict = repair.after
         is_own = any(not cause.module for cause in failed.after.causes)
         hint = ", or move that line into a module of its own and try again" if is_own else ""
@@ -193,23 +196,27 @@ class Repairer:
             ours := self._error_of_whole_outputs(half_except(failed.model, failed.kept), torch.float16)
         ) > _MOST_ROUNDING:
             return None
-        rival = self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
-        if not ours <= rival < math.inf:
+        in_bfloat16 = self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
+        if not ours <= in_bfloat16 < math.inf:
             return None
         return (
             f"That is past the tolerance of {percent(self.options.tolerance)}, but nothing overflows any "
             f"more. What is left is rounding: whole outputs are {percent(ours)} off on average, and the "
-            f"original's are {percent(rival)} off in bfloat16."
+            f"original's are {percent(in_bfloat16)} off in bfloat16."
         )
 
     def _is_usable(self, repair: Attempt) -> bool:
-        return not repair.wrong_samples or bool(self._rounding_left(repair))
+        return repair.after.is_within or bool(self._rounding_left(repair))
 
     def finished(self, repair: Attempt) -> Attempt:
         """The repair with its final verdict, or `RepairError` with what to do instead."""
         kept, others = self.options.keep_float32, (self.samples, self.baseline, self.options)
-        after = confirmed(repair.after, repair.model, *others)
+        after = check_repeatability(repair.after, repair.model, *others)
         if after.is_within:
+            least, most = min(repair.errors), max(repair.errors)
+            if self.held_back and repair.scaling.exponents and most + (most - least) > self.options.tolerance:
+                spread = f"{percent(least)} to {percent(most)}"
+                after.doubts.append(f"Its inputs are {spread} off, so another may be past the tolerance.")
             model = copy_of(self.model) if repair.model is self.model else repair.model
             return replace(repair, model=model, after=after)
         if note := self._rounding_left(repair):
@@ -233,6 +240,7 @@ def repair_model(
     repairer = Repairer(model, samples, options, held_back)
     repair = repairer.attempt(options.keep_float32, repairer.unreached)
     is_only_rounding = repair.scaling.exponents and all(c.kind == "rounding" for c in repair.after.causes)
-    if min(repair.wrong_samples, default=-1) >= len(samples) - held_back and not is_only_rounding:
+    failed = [number for number, error in enumerate(repair.errors) if error > options.tolerance]
+    if min(failed, default=-1) >= len(samples) - held_back and not is_only_rounding:
         return repair_model(model, samples, options, held_back - 1)
     return repairer.finished(repair), repairer

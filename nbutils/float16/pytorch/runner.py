@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -115,6 +115,13 @@ def _repeatable(device: torch.device) -> Iterator[None]:
             yield
 
 
+def _without_image_features(output: Any) -> Any:
+    """A vision-language model always returns these hidden states, which scale with its stream."""
+    if isinstance(output, Mapping) and "image_hidden_states" in output:
+        return {name: value for name, value in output.items() if name != "image_hidden_states"}
+    return output
+
+
 class Runner(Arithmetic):
     """It leaves hooks on `model`. `ran` gets the names of the modules that were called."""
 
@@ -145,7 +152,7 @@ class Runner(Arithmetic):
         self._cross((args, kwargs))
 
     def _leave(self, _module: torch.nn.Module, _args: Any, output: Any) -> None:
-        self._cross(output)
+        self._cross(_without_image_features(output))
         self._stack.pop()
 
     def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -169,7 +176,7 @@ class Runner(Arithmetic):
         self._calls.clear()
         try:
             with _repeatable(device_of(self.model)), self:
-                returned = sample(self.model, self.dtype)
+                returned = _without_image_features(sample(self.model, self.dtype))
         except Exception as error:  # the user's code can raise anything
             words = " ".join(str(error).split())[:300]
             dtype = str(self.dtype).removeprefix("torch.")

@@ -68,15 +68,13 @@ class Slices:
         ):
             self._read_whole.add(layer)
 
-    def fixed(self, uses: Mapping[int, set[object]]) -> list[int]:
-        """The variables of layers that are also read as a whole, or whose weights serve something else."""
-        channels: defaultdict[Layer, list[int]] = defaultdict(list)
-        for layer, some in self.variables:
-            channels[layer] += some
-        return [
-            variable
-            for (layer, _), variable in self.variables.items()
-            if layer in self._read_whole
-            or len(channels[layer]) > len(set(channels[layer]))
-            or any(uses[index] != {layer} for index, _ in layer.axes)
-        ]
+    def constraints(self, uses: Mapping[int, set[object]]) -> set[tuple[tuple[int, float], ...]]:
+        """Sums that must be zero. Slices that overlap are equal, and a layer with any other use has none."""
+        sums: set[tuple[tuple[int, float], ...]] = set()
+        owners: defaultdict[Layer, dict[int, int]] = defaultdict(dict)
+        for (layer, channels), variable in self.variables.items():
+            if layer in self._read_whole or any(uses[index] != {layer} for index, _ in layer.axes):
+                sums.add(((variable, 1),))
+            others = {owners[layer].setdefault(channel, variable) for channel in channels} - {variable}
+            sums.update(((other, 1), (variable, -1)) for other in others)
+        return sums

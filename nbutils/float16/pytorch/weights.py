@@ -43,7 +43,7 @@ def _by_channel(found: Exponents, solution: Sequence[int]) -> dict[int, tuple[in
     for (layer, channels), variable in found.slices.variables.items():
         for index, axis in layer.axes if solution[variable] else ():
             _, exponents = result.setdefault(index, (axis, torch.full((layer.width,), solution[index])))
-            exponents[list(channels)] += solution[variable]
+            exponents[list(channels)] = solution[index] + solution[variable]
     return result
 
 
@@ -96,7 +96,7 @@ class Weights:
                     setattr(result.get_submodule(module), attribute, value)
         return result, scaling
 
-    def with_visible_values(self) -> dict[str, str]:
+    def user_visible_modules(self) -> dict[str, str]:
         """The modules whose inputs or outputs users read or replace, and what those are called."""
         kinds = {}
         has_hidden_states = any(hasattr(module, "get_input_embeddings") for module in self._modules.values())

@@ -54,6 +54,15 @@ def flux():
     return model
 
 
+def phi3():
+    """Only the values in its fused weight overflow. Its rotary embedding splits the other slices again."""
+    model = tf.Phi3ForCausalLM(tf.Phi3Config(num_hidden_layers=1, pad_token_id=0, **SIZES))
+    attention = model.model.layers[0].self_attn
+    attention.qkv_proj.weight[128:] *= 2**20
+    attention.o_proj.weight /= 2**10
+    return model
+
+
 def experts(model):
     """ROCm/hip-ep pull 168: the down projections grow with depth."""
     model.model.embed_tokens.weight.normal_(0, 4)
@@ -77,6 +86,7 @@ FAMILIES = {
     "Gemma 3": gemma3,
     "Gemma 3 with small embeddings": lambda: gemma3(0.002),
     "EmbeddingGemma": embedding_gemma,
+    "Phi-3": phi3,
     "mT5": mt5,
     "Flux": flux,
     "Qwen3-MoE": lambda: experts(

@@ -50,7 +50,7 @@ def test_the_record_leads_back_to_the_original(tmp_path, capsys):
     model.save_pretrained(tmp_path / "source")
     folder = repair_float16(tmp_path / "source", inputs_for(model, 24), save_to=tmp_path / "out")
     said, record = capsys.readouterr().out, record_of(folder)
-    assert "set rms_norm_eps to" in said and "the embeddings of model.embed_tokens now differ" in said
+    assert "set rms_norm_eps to" in said and "Its embeddings are now scaled" in said
     assert tf.AutoConfig.from_pretrained(folder).rms_norm_eps == record["config"]["rms_norm_eps"] < 1e-6
     for name, weight in load_file(folder / "model.safetensors").items():
         offset, exponent = record["offsets"].get(name, 0), record["exponents"].get(name, 0)
@@ -68,6 +68,7 @@ def test_a_bfloat16_checkpoint_keeps_the_digits_of_its_norms(tmp_path):
     )
     assert stock.dtype == torch.float16
     assert error(run(stock, inputs, torch.float16), run(original, inputs)) < 0.015
+    assert error(run(nbutils.load_model(folder).model, inputs), run(original, inputs)) < 1e-3
 
 
 def llama():
@@ -89,7 +90,7 @@ def test_hidden_states_stay_unscaled_if_they_can(capsys):
         torch.stack(one(**inputs, output_hidden_states=True).hidden_states) for one in (model, repaired)
     )
     assert before.abs().max() > 8192 and torch.equal(before, after)
-    assert "The repair scaled" in (said := capsys.readouterr().out) and "now differ" not in said
+    assert "The repair scaled" in (said := capsys.readouterr().out) and "now scaled" not in said
 
 
 @pytest.mark.parametrize("source", ["model", "folder"])
@@ -115,6 +116,16 @@ def test_a_peft_model_is_repaired_whole(source, tmp_path):
         tf.LlamaForCausalLM.from_pretrained(folder), tmp_path / "base"
     )
     assert error(run(with_old_adapter, unseen), truth) > 0.05, "which is why both are saved"
+
+
+def test_a_head_that_peft_trains_is_loaded_by_transformers_too(tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    base = tf.LlamaForSequenceClassification.from_pretrained(tmp_path / "base", pad_token_id=0)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], task_type="SEQ_CLS")).eval()
+    base.score.modules_to_save.default.weight.data.normal_()
+    folder = repair_float16(model, inputs := inputs_for(model, 24), save_to=tmp_path / "out")
+    for loader in (tf.AutoModelForSequenceClassification, peft.AutoPeftModelForSequenceClassification):
+        assert error(run(loader.from_pretrained(folder), inputs), run(model, inputs)) < 1e-3
 
 
 def test_a_second_adapter_is_refused_before_the_work(tmp_path):

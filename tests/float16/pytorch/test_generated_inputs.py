@@ -11,7 +11,7 @@ from nbutils.models.pytorch_inputs import as_samples
 
 from tests.checkpoint.models import VISION, edit_json
 from tests.float16.pytorch.families import SIZES
-from tests.float16.pytorch.models import linear, sample
+from tests.float16.pytorch.models import Lines, linear, sample, spiked
 
 pytestmark = pytest.mark.slow
 LETTERS = ["<pad>", "<unk>", "<image>", *map(chr, range(32, 127))]
@@ -88,7 +88,26 @@ def test_a_picture_with_its_image_tokens(tmp_path):
     model.model.vision_tower.encoder.layers[0].self_attn.out_proj.weight.data /= 2**22
     model.save_pretrained(tmp_path / "llava")
     assert "vision_tower" in check_float16(tmp_path / "llava").causes[0].module
+    model.model.language_model.embed_tokens.weight.data *= 1000  # and now its residual stream overflows too
+    model.model.language_model.layers[0].mlp.down_proj.weight.data *= 2**23
+    model.save_pretrained(tmp_path / "llava")
     assert check_float16(repair_float16(tmp_path / "llava", save_to=tmp_path / "out")).ok
+    (tmp_path / "out" / "processor_config.json").unlink()
+    report = check_float16(tmp_path / "out")
+    assert (report.status, "NO pixel_values" in str(report)) == ("inconclusive", True)
+
+
+def test_a_pair_of_texts(tmp_path):
+    model = tf.BertModel(tf.BertConfig(num_hidden_layers=1, **SIZES))
+    model.embeddings.token_type_embeddings.weight.data[1, 0] = 1e5
+    assert check_float16(saved(model, tmp_path)).status == "wrong"
+
+
+def test_an_input_that_the_model_rejects_is_left_out(tmp_path):
+    """Without a pad token, GPT-2's classifier takes no batch."""
+    model = tf.GPT2ForSequenceClassification(tf.GPT2Config(vocab_size=128, n_embd=8, n_layer=1, n_head=1))
+    report = check_float16(saved(model, tmp_path))
+    assert report.ok and "batch" not in str(report)
 
 
 def test_a_repair_is_verified_on_inputs_that_it_never_saw(tmp_path, capsys):
@@ -104,6 +123,14 @@ def test_a_held_back_input_that_overflows_is_given_to_the_solver():
         samples = as_samples([sample() * 1e-3, sample(1) * size, sample(2) * size])
         repair, repairer = repair_model(model, samples, Options(0.05), held_back=2)
         assert (repair.after.ok, repairer.held_back) == (True, still_held_back)
+
+
+def test_a_repair_whose_inputs_differ_widely_is_inconclusive():
+    model = torch.nn.Sequential(spiked(), Lines(lambda _, x: x if len(x) == 32 else (x + 50) - 50))
+    samples = as_samples([sample(), sample(1)[:31]])
+    error = repair_model(model, samples, Options(0.5), held_back=1)[0].after.relative_error
+    verdict = repair_model(model, samples, Options(1.7 * error), held_back=1)[0].after
+    assert (verdict.status, "another may be past the tolerance" in str(verdict)) == ("inconclusive", True)
 
 
 def test_the_libraries_print_nothing_and_a_healthy_model_is_not_copied(tmp_path, capfd):

@@ -30,6 +30,8 @@ _ON_NEWEST = (
     "tests/releases",
     "tests/checkpoint",
     "tests/float16/pytorch/test_check.py",
+    "tests/float16/pytorch/test_families.py",
+    "tests/float16/pytorch/test_generated_inputs.py",
     "tests/float16/pytorch/test_repair.py",
     "tests/audit/placement",
     "tests/audit/shapes",

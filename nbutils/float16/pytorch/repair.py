@@ -1,7 +1,6 @@
-"""Rescales a module's weights and checks the result. If that fails, it finds modules to keep in float32."""
+"""Rescales a module's weights and checks the result."""
 
 import math
-import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,18 +10,19 @@ import torch
 from nbutils.errors import RepairError
 from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.options import Options
-from nbutils.float16.pytorch.arithmetic import copy_of, half_except, is_inside
-from nbutils.float16.pytorch.check import check_model, check_repeatability, run_in_float32, sdpa_advice
+from nbutils.float16.pytorch.arithmetic import copy_of, half_except
+from nbutils.float16.pytorch.check import check_model, check_repeatability, run_in_float32
 from nbutils.float16.pytorch.exponents import Exponents
+from nbutils.float16.pytorch.refusal import refusal
 from nbutils.float16.pytorch.runner import Runner, SampleError
-from nbutils.float16.pytorch.solver import limiting_epsilon, solve, value_of
-from nbutils.float16.pytorch.weights import Scaling, Weights, fixed_around, nearest_that_ran
+from nbutils.float16.pytorch.solver import solve, value_of
+from nbutils.float16.pytorch.weights import Scaling, Weights, fixed_around
 from nbutils.float16.report import Verdict
 from nbutils.models.compare import compare_outputs, relative_error
 from nbutils.models.pytorch_inputs import Sample
 from nbutils.report import TOLERANCE, listed, percent
 
-_TRIES = 6
+_TIGHTER = 7  # powers of two, by which an epsilon must be smaller on a second try
 _MOST_ROUNDING = 0.3  # of a whole output. Past it, being as good as bfloat16 is no use
 
 
@@ -39,19 +39,6 @@ class Attempt:
     scaling: Scaling = field(default_factory=Scaling)
     change: float = 0.0
     notes: tuple[str, ...] = ()
-
-
-def _keep_float32_advice(names: list[str], repair: Attempt) -> str:
-    needs_scaling = not repair.before.is_within
-    error = (repair.after if needs_scaling else repair.before).relative_error
-    left = "" if repair.after.is_within else " at worst, by rounding that is less than bfloat16's"
-    lines = [
-        f"Keep {listed(names)} in float32, which leaves the model {percent(error)} off{left}:",
-        f"kept = {names}",
-        *(["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] if needs_scaling else []),
-        "model = nbutils.half_except(model, kept)",
-    ]
-    return "\n    ".join(lines)
 
 
 class Repairer:
@@ -103,7 +90,9 @@ class Repairer:
                 errors = [math.inf if change > SAME_FUNCTION else 0 for change in changes]
                 return unchanged if before.is_within else replace(unchanged, errors=errors)
             # The effects of the epsilons add up, over many layers.
-            self.found.epsilons = {e: (most - 7, name) for e, (most, name) in self.found.epsilons.items()}
+            self.found.epsilons = {
+                e: (most - _TIGHTER, name) for e, (most, name) in self.found.epsilons.items()
+            }
             self._is_tightened = True
             return self.attempt(kept, unreached)
         # Its own tensors show where it goes wrong, but the original's outputs say whether it does.
@@ -114,69 +103,6 @@ class Repairer:
             return unchanged
         repair = Attempt(model, kept, before, after, left.peak[0], left.sample_errors, scaling, max(changes))
         return replace(repair, notes=self._what_differs(solution))
-
-    def _widened(self, kept: set[str], verdict: Verdict | None) -> set[str]:
-        """Adds the modules at fault, in every layer, or else the parents of those that are kept.
-
-        The model itself is the empty name.
-        """
-        wider = set(kept)
-        for module in {cause.module for cause in verdict.causes} if verdict and verdict.causes else kept:
-            inside = {name for name in kept if is_inside(module, [name])}
-            for name in {nearest_that_ran(name, self.baseline.ran) or "" for name in inside} or {module}:
-                pattern = re.sub(r"(?<=\.)\d+\b|^\d+(?=\\\.)", r"\\d+", re.escape(name))
-                wider |= {name, *(other for other in self.baseline.ran if re.fullmatch(pattern, other))}
-        return {name for name in wider if not is_inside(name, wider - {name})} or {""}
-
-    def _advice(self, failed: Attempt, kept: set[str]) -> str:
-        """Suggests only a set of float32 modules that it has tested."""
-        verdict: Verdict | None = failed.after
-        given, at_fault = set(kept), set()
-        is_rounding = all(cause.kind == "rounding" for cause in failed.after.causes)
-
-        def is_enough(repair: Attempt) -> bool:
-            return repair.after.is_within if is_rounding else self._is_usable(repair)
-
-        for _ in range(_TRIES):
-            at_fault |= {cause.module for cause in verdict.causes} if verdict else set()
-            if "" in (kept := self._widened(kept, verdict)):
-                break
-            try:
-                repair = self.attempt(kept, self.unreached)
-            except SampleError:  # other modules use its weights directly
-                verdict = None
-                continue
-            if is_enough(repair):
-                # The same modules in the other layers may not need it.
-                few = {name for name in kept if name in given or any(is_inside(m, [name]) for m in at_fault)}
-                if few != kept and is_enough(narrow := self.attempt(few, self.unreached)):
-                    kept, repair = few, narrow
-                return _keep_float32_advice(sorted(kept), repair)
-            verdict = repair.after
-        is_own = any(not cause.module for cause in failed.after.causes)
-        hint = ", or move that line into a module of its own and try again" if is_own else ""
-        return f"Keeping single modules in float32 did not help. Use model.float() for all of it{hint}."
-
-    def _why(self, failed: Attempt) -> str:
-        error = failed.after.relative_error
-        stays = f"What is left: {failed.after.result}"
-        if not failed.after.causes:
-            return f"{stays}."
-        cause, own = failed.after.causes[0], "the model's own forward"
-        stays += f", from {cause.kind} at {cause.operation} in {cause.module or own}: {cause.detail}."
-        if cause.kind == "overflow":
-            fixed = fixed_around(self.unreached, self.found, self.baseline.ran)
-            norm = limiting_epsilon(self.found, fixed, cause.name)
-            if norm is not None:
-                return f"{stays} Scaled down, it would be changed by the epsilon in {norm or own}."
-        if (
-            cause.kind == "rounding"
-            and failed.scaling.exponents
-            and error < min(failed.before.relative_error, 0.5)
-        ):
-            enough = math.ceil(error * 120) / 100
-            return f"{stays} Rescaling does help: to accept what is left, give a tolerance of {enough}."
-        return stays
 
     def _error_of_whole_outputs(self, model: torch.nn.Module, dtype: torch.dtype) -> float:
         """The mean over the samples. At its worst position, a sensitive model fails in any 16 bits."""
@@ -192,12 +118,9 @@ class Repairer:
         is_strict = self.options.tolerance < TOLERANCE or self.options.metric
         if after or not before or failed.after.relative_error == math.inf or is_strict:
             return None
-        if (
-            ours := self._error_of_whole_outputs(half_except(failed.model, failed.kept), torch.float16)
-        ) > _MOST_ROUNDING:
-            return None
+        ours = self._error_of_whole_outputs(half_except(failed.model, failed.kept), torch.float16)
         in_bfloat16 = self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
-        if not ours <= in_bfloat16 < math.inf:
+        if ours > min(in_bfloat16, _MOST_ROUNDING) or in_bfloat16 == math.inf:
             return None
         return (
             f"That is past the tolerance of {percent(self.options.tolerance)}, but nothing overflows any "
@@ -205,13 +128,12 @@ class Repairer:
             f"original's are {percent(in_bfloat16)} off in bfloat16."
         )
 
-    def _is_usable(self, repair: Attempt) -> bool:
+    def is_usable(self, repair: Attempt) -> bool:
         return repair.after.is_within or bool(self._rounding_left(repair))
 
     def finished(self, repair: Attempt) -> Attempt:
         """The repair with its final verdict, or `RepairError` with what to do instead."""
-        kept, others = self.options.keep_float32, (self.samples, self.baseline, self.options)
-        after = check_repeatability(repair.after, repair.model, *others)
+        after = check_repeatability(repair.after, repair.model, self.samples, self.baseline, self.options)
         if after.is_within:
             least, most = min(repair.errors), max(repair.errors)
             if self.held_back and repair.scaling.exponents and most + (most - least) > self.options.tolerance:
@@ -223,14 +145,7 @@ class Repairer:
             return replace(repair, notes=(note, *repair.notes))
         if after.may_be_right and not after.causes:
             raise RepairError(f"no repair can be verified. {after.doubts[-1]}")
-        if self.unreached and self._is_usable(self.attempt(kept, {})):
-            raise RepairError(
-                f"the repair changes values that may flow into weights which no sample reaches: "
-                f"{listed(self.unreached)}. Add a sample that runs them, or if you never do, "
-                "name them or their modules in unused=[...]"
-            )
-        [advice] = sdpa_advice(self.model, *others) or [self._advice(repair, set(kept))]
-        raise RepairError(f"weights alone cannot repair this model. {self._why(repair)}\n{advice}")
+        raise refusal(self, repair)
 
 
 def repair_model(

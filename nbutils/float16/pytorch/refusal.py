@@ -1,0 +1,110 @@
+"""Explains why a repair failed, and finds a cure that it can test: sdpa, or modules to keep in float32."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from nbutils.errors import RepairError
+from nbutils.float16.pytorch.arithmetic import is_inside
+from nbutils.float16.pytorch.check import sdpa_advice
+from nbutils.float16.pytorch.runner import SampleError
+from nbutils.float16.pytorch.solver import limiting_epsilon
+from nbutils.float16.pytorch.weights import fixed_around, nearest_that_ran
+from nbutils.float16.report import Verdict
+from nbutils.report import listed, percent
+
+if TYPE_CHECKING:
+    from nbutils.float16.pytorch.repair import Attempt, Repairer
+
+_TRIES = 6
+
+
+def _keep_float32_advice(names: list[str], repair: "Attempt") -> str:
+    needs_scaling = not repair.before.is_within
+    error = (repair.after if needs_scaling else repair.before).relative_error
+    left = "" if repair.after.is_within else " at worst, by rounding that is less than bfloat16's"
+    lines = [
+        f"Keep {listed(names)} in float32, which leaves the model {percent(error)} off{left}:",
+        f"kept = {names}",
+        *(["model = nbutils.repair_float16(model, inputs, keep_float32=kept)"] if needs_scaling else []),
+        "model = nbutils.half_except(model, kept)",
+    ]
+    return "\n    ".join(lines)
+
+
+def _widened(ran: set[str], kept: set[str], verdict: Verdict | None) -> set[str]:
+    """Adds the modules at fault, in every layer, or else the parents of those that are kept.
+
+    The model itself is the empty name.
+    """
+    wider = set(kept)
+    for module in {cause.module for cause in verdict.causes} if verdict and verdict.causes else kept:
+        inside = {name for name in kept if is_inside(module, [name])}
+        for name in {nearest_that_ran(name, ran) or "" for name in inside} or {module}:
+            pattern = re.sub(r"(?<=\.)\d+\b|^\d+(?=\\\.)", r"\\d+", re.escape(name))
+            wider |= {name, *(other for other in ran if re.fullmatch(pattern, other))}
+    return {name for name in wider if not is_inside(name, wider - {name})} or {""}
+
+
+def _modules_to_keep(repairer: "Repairer", failed: "Attempt", kept: set[str]) -> str:
+    """Suggests only a set of float32 modules that it has tested."""
+    verdict: Verdict | None = failed.after
+    given, at_fault = set(kept), set()
+    is_rounding = all(cause.kind == "rounding" for cause in failed.after.causes)
+
+    def is_enough(repair: "Attempt") -> bool:
+        return repair.after.is_within if is_rounding else repairer.is_usable(repair)
+
+    for _ in range(_TRIES):
+        at_fault |= {cause.module for cause in verdict.causes} if verdict else set()
+        if "" in (kept := _widened(repairer.baseline.ran, kept, verdict)):
+            break
+        try:
+            repair = repairer.attempt(kept, repairer.unreached)
+        except SampleError:  # other modules use its weights directly
+            verdict = None
+            continue
+        if is_enough(repair):
+            # The same modules in the other layers may not need it.
+            few = {name for name in kept if name in given or any(is_inside(m, [name]) for m in at_fault)}
+            if few != kept and is_enough(narrow := repairer.attempt(few, repairer.unreached)):
+                kept, repair = few, narrow
+            return _keep_float32_advice(sorted(kept), repair)
+        verdict = repair.after
+    is_own = any(not cause.module for cause in failed.after.causes)
+    hint = ", or move that line into a module of its own and try again" if is_own else ""
+    return f"Keeping single modules in float32 did not help. Use model.float() for all of it{hint}."
+
+
+def _why(repairer: "Repairer", failed: "Attempt") -> str:
+    error = failed.after.relative_error
+    stays = f"What is left: {failed.after.result}"
+    if not failed.after.causes:
+        return f"{stays}."
+    cause, own = failed.after.causes[0], "the model's own forward"
+    stays += f", from {cause.kind} at {cause.operation} in {cause.module or own}: {cause.detail}."
+    if cause.kind == "overflow":
+        fixed = fixed_around(repairer.unreached, repairer.found, repairer.baseline.ran)
+        norm = limiting_epsilon(repairer.found, fixed, cause.name)
+        if norm is not None:
+            return f"{stays} Scaled down, it would be changed by the epsilon in {norm or own}."
+    if (
+        cause.kind == "rounding"
+        and failed.scaling.exponents
+        and error < min(failed.before.relative_error, 0.5)
+    ):
+        enough = math.ceil(error * 120) / 100
+        return f"{stays} Rescaling does help: to accept what is left, give a tolerance of {enough}."
+    return stays
+
+
+def refusal(repairer: "Repairer", failed: "Attempt") -> RepairError:
+    if repairer.unreached and repairer.is_usable(repairer.attempt(failed.kept, {})):
+        return RepairError(
+            f"the repair changes values that may flow into weights which no sample reaches: "
+            f"{listed(repairer.unreached)}. Add a sample that runs them, or if you never do, "
+            "name them or their modules in unused=[...]"
+        )
+    with_sdpa = sdpa_advice(repairer.model, repairer.samples, repairer.baseline, repairer.options)
+    [advice] = with_sdpa or [_modules_to_keep(repairer, failed, set(failed.kept))]
+    return RepairError(f"weights alone cannot repair this model. {_why(repairer, failed)}\n{advice}")

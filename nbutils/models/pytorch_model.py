@@ -141,19 +141,17 @@ def _changed(config: Any, changes: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _as_stored(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
-    """With the numbers to store so that these are loaded. EmbeddingGemma halves its window at each load."""
+def _as_stored(current: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """`config` with numbers that load as `current`'s. In 5.15, each load halves EmbeddingGemma's window."""
 
     def loaded(key: str, value: int) -> int:
-        return getattr(config_class.from_dict(copy.deepcopy(config) | {key: value}), key)
+        return getattr(current.from_dict(copy.deepcopy(config) | {key: value}), key)
 
-    again = vars(config_class.from_dict(copy.deepcopy(config)))
-    moved = {
-        key: value for key, value in config.items() if type(value) is int and again.get(key, value) != value
-    }
-    return config | {
-        key: bisect_left(range(4 * value), value, key=partial(loaded, key)) for key, value in moved.items()
-    }
+    again, result = vars(current.from_dict(copy.deepcopy(config))), dict(config)
+    for key, value in vars(current).items():
+        if type(value) is int and key in config and again.get(key, value) != value:
+            result[key] = bisect_left(range(4 * value), value, key=partial(loaded, key))
+    return result
 
 
 def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, changes: dict) -> list[LeftOut]:
@@ -164,7 +162,7 @@ def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, chang
         head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
-        config = config if hasattr(model, "register_to_config") else _as_stored(type(model.config), config)
+        config = config if hasattr(model, "register_to_config") else _as_stored(model.config, config)
         write_config(folder, _changed(config, changes))
         return []
     for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used

@@ -107,7 +107,7 @@ class _Samples:
             is_decoder, shorter = self.generates and "decoder_input_ids" not in self.names, _halved(second)
             for side in sorted({self.generator.tokenizer.padding_side, *(["left"] if is_decoder else [])}):
                 yield f"a batch padded on the {side}", self.text(first, shorter, side=side, media=media)
-            if not self.media:
+            if not media:
                 prompt = self.text(_halved(first), _halved(shorter), side="left" if is_decoder else "")
         if self.generates:
             prompt = {name: x[:, :1] if name.startswith("decoder_") else x for name, x in prompt.items()}

@@ -21,6 +21,7 @@ from nbutils.torch_internals import schema
 
 Location = tuple[int, str | None, str, int]  # the sample, the module, the operation and its count there
 _SUBSAMPLE_SIZE = 256
+_IMAGE_FEATURES = {"image_hidden_states", "image_outputs"}  # the second in newer transformers
 
 
 @lru_cache(256)
@@ -117,8 +118,8 @@ def _repeatable(device: torch.device) -> Iterator[None]:
 
 def _without_image_features(output: Any) -> Any:
     """A vision-language model always returns these hidden states, which scale with its stream."""
-    if isinstance(output, Mapping) and "image_hidden_states" in output:
-        return {name: value for name, value in output.items() if name != "image_hidden_states"}
+    if isinstance(output, Mapping) and output.keys() & _IMAGE_FEATURES:
+        return {name: value for name, value in output.items() if name not in _IMAGE_FEATURES}
     return output
 
 

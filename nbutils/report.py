@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from enum import Enum
 from html import escape
@@ -14,6 +14,7 @@ from nbutils.errors import InputError, InputTypeError
 from tabulate import tabulate
 
 Rows = Sequence[Sequence[str]]
+Metric = Callable[[Any, Any], float]  # the error of an output array, given it and its reference
 TOLERANCE = 0.05  # the default for the relative error of an output that still counts as right
 
 

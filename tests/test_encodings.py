@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import openvino as ov
 import pytest
+from nbutils.models.inputs import _HELD_BACK_TEXTS
 
 from tests.helpers import ROOT, X, overflowing_model
 
@@ -41,12 +42,12 @@ def test_a_name_that_the_code_page_lacks_is_escaped_in_a_file(tmp_path, encoding
 
 
 def test_our_own_text_fits_every_code_page():
-    """So that `print(report)` works in a user's script. Only `ui/` is never printed."""
+    """So that `print(report)` works in a user's script. `ui/` and a model's inputs are never printed."""
     found = []
     for path in (ROOT / "nbutils").rglob("*.py"):
         nodes = [*ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
         docstrings = [node.value for node in nodes if isinstance(node, ast.Expr)]
         texts = [n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
-        if path.parent.name != "ui" and path.parts[-2:] != ("results", "export.py"):  # which writes UTF-8
+        if path.parent.name != "ui":
             found += [(path.name, text) for text in texts if isinstance(text, str) and not text.isascii()]
-    assert not found
+    assert not [(name, text) for name, text in found if text not in _HELD_BACK_TEXTS]

@@ -22,6 +22,7 @@ def loaded_by(code):
 
 def test_frameworks_load_only_when_needed():
     assert loaded_by("nbutils.device_config('AUTO', {}); nbutils.resolve_device('GPU', ['GPU'])") == []
+    assert loaded_by("import nbutils.__main__") == []
     assert "torch" not in loaded_by("nbutils.compare_to_cpu, nbutils.configure_pipeline")
     assert "openvino" not in loaded_by("nbutils.device_selector('torch')")
     assert loaded_by("nbutils.load_results, nbutils.explore_results") == ["numpy", "ipywidgets"]

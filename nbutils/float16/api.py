@@ -11,9 +11,8 @@ from nbutils.float16.limits import SAME_FUNCTION
 from nbutils.float16.options import Options
 from nbutils.float16.report import CommandReport, Float16Report, Repair
 from nbutils.float16.runtime import Backend, is_model_file, open_backend
-from nbutils.models.compare import Metric
 from nbutils.models.files import LeftOut, describe_left_out
-from nbutils.report import TOLERANCE, percent, prefixed, say
+from nbutils.report import TOLERANCE, Metric, percent, prefixed, say
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.names import Name, as_path
 from nbutils.store.writing import check_new, free_name

@@ -4,8 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from nbutils.errors import InputError, InputTypeError
-from nbutils.models.compare import Metric
-from nbutils.report import check_tolerance
+from nbutils.report import Metric, check_tolerance
 
 RUNTIMES = ("auto", "pytorch", "openvino")
 

@@ -1,14 +1,14 @@
 """Compares a model's outputs with reference outputs. Every tool's verdict rests on this."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from nbutils.errors import InputError
+from nbutils.report import Metric
 
 Outputs = Mapping[str, np.ndarray]  # one sample's, by name
-Metric = Callable[[np.ndarray, np.ndarray], float]  # the error of an output, given it and its reference
 MASK_FILL = -8192  # libraries fill masks with -10,000, -65,504, -1e9 or the lowest float32
 _FILLS_PAST_FLOAT16 = np.float32(-(10.0 ** np.arange(6, 31)))
 _MIN_FILL = 32

@@ -58,7 +58,7 @@ def test_flan_t5_is_as_good_as_with_the_best_factor():
     repaired = error_on_gpu(repair_overflow(encoder, scanned), unseen)
     print(f"flan-t5: by factor {by_factor}, repaired {repaired}")
     assert error_on_gpu(encoder, unseen) == math.inf
-    assert by_factor[smallest] < 0.1  # float16 costs the padding positions several percent either way
+    assert by_factor[smallest] < 0.01
     assert repaired <= 1.5 * min(by_factor.values())
 
 

@@ -123,13 +123,14 @@ def test_a_norm_of_zeros_over_the_channels_is_right(shape):
 
 
 def test_t5s_position_buckets_shift_once_its_shapes_are_fixed():
-    encoder, inputs = flan_t5("encoder", "Which river flows through Paris, and where does it end?")
-    assert check_float16(encoder, inputs).ok
+    question = "Which river flows through Paris, where does it end, and how many bridges cross it on the way?"
+    encoder, inputs = flan_t5("encoder", question)  # the fault needs two real tokens that are 16 apart
+    assert check_float16(encoder, inputs).relative_error < 0.005
     encoder.reshape({name: [1, 32] for name in inputs})
-    verdict = check_float16(encoder, inputs)
+    verdict = check_float16(encoder, inputs, tolerance=0.01)
     assert verdict.relative_error == pytest.approx(on_gpu(encoder, inputs).relative_error, rel=0.1)
     assert (verdict.causes[0].kind, verdict.causes[0].operation) == ("rounding", "Convert")
-    assert on_gpu(repair_float16(encoder, inputs), inputs).relative_error < 0.01
+    assert on_gpu(repair_float16(encoder, inputs, tolerance=0.01), inputs).relative_error < 0.01
 
 
 def test_the_advice_of_a_refusal_works():

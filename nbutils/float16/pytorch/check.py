@@ -16,16 +16,9 @@ from nbutils.float16.pytorch.causes import CauseFinder, Reference
 from nbutils.float16.pytorch.runner import Observer, Runner, SampleError
 from nbutils.float16.report import Cause, Verdict, headroom_warning
 from nbutils.float16.roundings import with_other_roundings
-from nbutils.models.compare import (
-    Metric,
-    Outputs,
-    changed_shapes,
-    compare_outputs,
-    require_finite,
-    require_values,
-)
+from nbutils.models.compare import Outputs, changed_shapes, compare_outputs, require_finite, require_values
 from nbutils.models.pytorch_inputs import Sample
-from nbutils.report import is_within, percent
+from nbutils.report import Metric, is_within, percent
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Infers shapes, and computes the parts of a graph that depend only on them and on constants."""
+"""Computes the parts of a graph that depend only on constants and on shapes."""
 
 import math
 from collections.abc import Mapping
@@ -7,70 +7,20 @@ import numpy as np
 import openvino as ov
 from nbutils.openvino.graph import kind
 from nbutils.openvino.models import as_numbers
+from nbutils.openvino.sizes import Size, sizes_of
 
 Shape = tuple[int, ...]
 Shapes = Mapping[ov.Output, Shape]
-Size = int | tuple[ov.Output, int]  # a number, or the tensor and the axis where a dynamic size first appears
 
 # Nothing here compares or clamps, so a shape that is right for large unrelated sizes is right for all.
 _FOLDABLE = {
     *("Constant", "Convert", "Reshape", "Squeeze", "Unsqueeze", "Broadcast", "Concat", "Gather", "Slice"),
     *("StridedSlice", "Range", "Add", "Subtract", "Multiply", "Divide", "ReduceProd"),
 }
-_KEEP_THE_SHAPE = {
-    *("Convert", "GroupNormalization", "MVN", "Softmax", "Clamp", "Swish", "Sigmoid", "Tanh", "Relu", "Gelu"),
-    *("Elu", "HSwish", "Mish", "SoftPlus", "Exp", "Abs", "Negative", "Sqrt"),
-}
-_BROADCASTING = {"Add", "Subtract", "Multiply", "Divide"}
-_FARTHEST = 200  # operations back, which keeps within Python's limit on recursion
 
 
 class NotConstantError(Exception):
     """The tensor depends on the model's inputs."""
-
-
-def _keeps_the_size(convolution: ov.Node, axis: int) -> bool:
-    settings, kernel = convolution.get_attributes(), convolution.input_value(1).partial_shape[axis + 2]
-    if kernel.is_dynamic or settings["strides"][axis] != 1:
-        return False
-    padding = settings["pads_begin"][axis] + settings["pads_end"][axis]
-    return padding == (kernel.get_length() - 1) * settings["dilations"][axis]
-
-
-def _inherited(node: ov.Node, axis: int, seen: dict[ov.Output, list[Size]], depth: int) -> Size | None:
-    given, rank = node.input_values(), len(node.output(0).partial_shape)
-    if not given or depth > _FARTHEST or any(tensor.partial_shape.rank.is_dynamic for tensor in given):
-        return None
-    if kind(node) == "Reshape" and kind(given[1].node) == "ShapeOf":
-        given = given[1].node.input_values()
-    elif kind(node) in _BROADCASTING:
-        back = axis - rank
-        operands = [tensor for tensor in given if len(tensor.partial_shape) >= -back]
-        never_one = [tensor for tensor in operands if tensor.partial_shape[back].get_min_length() > 1]
-        sizes = {sizes_of(tensor, seen, depth + 1)[back] for tensor in never_one[:1] or operands} - {1}
-        return sizes.pop() if len(sizes) == 1 else None
-    elif kind(node) == "Convolution":
-        if axis == 1 or (axis > 1 and not _keeps_the_size(node, axis - 2)):
-            return None
-    elif kind(node) not in _KEEP_THE_SHAPE:
-        return None
-    return next(iter(sizes_of(given[0], seen, depth + 1)[axis:]), None)
-
-
-def sizes_of(tensor: ov.Output, seen: dict[ov.Output, list[Size]], depth: int = 0) -> list[Size]:
-    """Shows which dynamic sizes are sure to be equal. Empty if the rank is unknown. `seen` is a cache.
-
-    OpenVINO's converter knows the same, and uses it to take a tensor's shape from some earlier tensor.
-    """
-    if tensor not in seen:
-        dimensions = list(tensor.partial_shape) if tensor.partial_shape.rank.is_static else []
-        seen[tensor] = [
-            size.get_length()
-            if size.is_static
-            else _inherited(tensor.node, axis, seen, depth) or (tensor, axis)
-            for axis, size in enumerate(dimensions)
-        ]
-    return seen[tensor]
 
 
 def _shape(tensor: ov.Output, shapes: Shapes) -> Shape:

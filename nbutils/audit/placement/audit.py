@@ -8,8 +8,9 @@ import torch
 from nbutils.audit.call import Call, Run, own_copy, same_random_state
 from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
+from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies
-from nbutils.audit.placement.device_alias import CapturedTensors, show_as_accelerator
+from nbutils.audit.placement.device_alias import show_as_accelerator
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
 from nbutils.audit.undo_writes import UndoWrites

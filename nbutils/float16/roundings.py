@@ -17,6 +17,15 @@ def dither(size: int, rng: np.random.Generator) -> np.ndarray:
     return np.resize(1 + rng.uniform(-(2.0**-12), 2.0**-12, _NOISE_PERIOD).astype(np.float32) * 0.99, size)
 
 
+def borderline_range(errors: list[float], tolerance: float) -> str | None:
+    """The range of the errors as text, if another run could fall on either side of the tolerance."""
+    least, most = min(errors), max(errors)
+    # So few runs miss the extremes, so their spread is added to the worst of them.
+    if least > tolerance or most + (most - least) <= tolerance:
+        return None
+    return f"{percent(least)} to {percent(most)}"
+
+
 def with_other_roundings(verdict: Verdict, run: Callable[[np.random.Generator], float]) -> Verdict:
     """`run` gives the error of a dithered run. A fault that is not rounding needs no such run."""
     errors, tolerance = [verdict.relative_error], verdict.tolerance
@@ -26,10 +35,7 @@ def with_other_roundings(verdict: Verdict, run: Callable[[np.random.Generator], 
         errors.append(run(np.random.default_rng(seed)))
         if max(errors) < tolerance / _SAFE_MARGIN:
             return verdict
-    least, most = min(errors), max(errors)
-    # So few runs miss the extremes, so their spread is added to the worst of them.
-    if least > tolerance or most + (most - least) <= tolerance:
+    if not (spread := borderline_range(errors, tolerance)):
         return verdict
-    spread = f"{percent(least)} to {percent(most)}"
     doubt = f"With last digits rounded in other ways it is {spread} off, so a GPU may be past the tolerance."
     return replace(verdict, doubts=[*verdict.doubts, doubt], may_be_right=True)

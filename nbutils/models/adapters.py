@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nbutils.errors import InputError
+from nbutils.models.arguments import is_diffusers_model
 from nbutils.models.files import ADAPTER_CONFIG
 from nbutils.store.folders import read_json, write_json
 
@@ -15,7 +16,7 @@ def base_model(model: Any) -> Any:
 
 def check_adapter(model: Any) -> None:
     if adapters := list(getattr(model, "peft_config", None) or ()):
-        if hasattr(model, "register_to_config"):
+        if is_diffusers_model(model):
             raise InputError(
                 "a diffusers model's LoRA cannot be saved; call fuse_lora() and unload_lora() first"
             )

@@ -53,6 +53,10 @@ def call_with_keywords(model: Any, keywords: Mapping[str, Any]) -> Any:
         raise
 
 
+def is_diffusers_model(model: Any) -> bool:
+    return hasattr(model, "register_to_config")
+
+
 def cast_floats(values: Any, dtype: torch.dtype) -> Any:
     """Casts the floating-point tensors in a nest of tuples, lists and dicts."""
     return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)

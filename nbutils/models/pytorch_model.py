@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from nbutils.errors import InputError, last_line
 from nbutils.models.adapters import base_model
-from nbutils.models.arguments import cast_floats, describe_arguments
+from nbutils.models.arguments import cast_floats, describe_arguments, is_diffusers_model
 from nbutils.models.files import USUAL_WEIGHTS, LeftOut
 from nbutils.models.folder import ModelFolder, open_model
 from nbutils.models.input_source import InputSource
@@ -105,7 +105,7 @@ def load_pretrained(source: ModelFolder, dtype: torch.dtype | None = None, may_l
 def load_saved(model: Any, folder: Path) -> Any:
     """`model` as its own class loads it from `folder`, in float32. The class may be the user's."""
     if not getattr(model, "peft_config", None):
-        dtype = {} if hasattr(model, "register_to_config") else {"dtype": torch.float32}
+        dtype = {} if is_diffusers_model(model) else {"dtype": torch.float32}
         return type(model).from_pretrained(folder, **dtype)
     source, base = open_model(folder, "The repair", TRANSFORMERS), base_model(model)
     loaded = _load_without_adapter(type(base), source, {"dtype": torch.float32})
@@ -162,7 +162,7 @@ def write_pretrained(model: Any, folder: Path, source: ModelFolder | None, chang
         head = model.get_output_embeddings() if config.get("tie_word_embeddings") else None
         if head is not None and head.weight is not model.get_input_embeddings().weight:
             config["tie_word_embeddings"] = False  # T5 always says true, and transformers 4 believes it
-        config = config if hasattr(model, "register_to_config") else _as_stored(model.config, config)
+        config = config if is_diffusers_model(model) else _as_stored(model.config, config)
         write_config(folder, _changed(config, changes))
         return []
     for path in folder.iterdir():  # save_pretrained rewrites the configs, so the source's are used

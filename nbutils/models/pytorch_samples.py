@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from nbutils.errors import InputError
-from nbutils.models.arguments import argument_names, describe_arguments
+from nbutils.models.arguments import argument_names, describe_arguments, is_diffusers_model
 from nbutils.models.input_source import InputSource, generated_from
 from nbutils.models.inputs import InputGenerator, as_pixels, other_picture, photograph
 from nbutils.models.pytorch_inputs import Sample, as_samples, copy_inputs
@@ -31,7 +31,7 @@ def _decode(latents: torch.Tensor, vae: Any, dtype: torch.dtype) -> torch.Tensor
 
 def autoencoder_samples(vae: Any, pictures: list[Any]) -> dict[str, list[Sample]]:
     """Empty unless the model is a VAE for pictures."""
-    if all(hasattr(vae, name) for name in ("encode", "decode", "register_to_config")):
+    if is_diffusers_model(vae) and hasattr(vae, "encode") and hasattr(vae, "decode"):
         with suppress(RuntimeError, ValueError, IndexError), torch.no_grad():  # it is for video or sound
             images = [torch.from_numpy(as_pixels(picture)) for picture in pictures]
             return {
@@ -68,7 +68,7 @@ class _Samples:
         self.model, self.names, self.generator = model, argument_names(model), InputGenerator(folder)
         self.tokens = self.generator.tokens if any("input_ids" in name for name in self.names) else []
         self.media, self.origin = self.generator.media({*self.names})
-        self.generates = bool(self.tokens) and getattr(model, "can_generate", bool)()
+        self.generates = bool(self.tokens) and hasattr(model, "can_generate") and model.can_generate()
         self.has_image_tokens = bool(self.tokens and self.media) and any(
             getattr(model.config, key, None) is not None for key in ("image_token_id", "image_token_index")
         )
@@ -77,12 +77,9 @@ class _Samples:
         sample: dict[str, Any] = dict(media, use_cache=False)
         if rows and "input_ids" in self.names:
             text = self.generator.text(list(rows), side=side)
-            names = (
-                "input_ids",
-                "attention_mask",
-                *(["token_type_ids"] if self.generator.has_segments else []),
-            )
-            sample |= {name: text[name] for name in names}
+            sample |= {name: text[name] for name in ("input_ids", "attention_mask")}
+            if self.generator.has_segments:
+                sample["token_type_ids"] = text["token_type_ids"]
         if rows and (self.generates or "labels" not in self.names):  # a classifier feeds its own decoder
             starts = getattr(self.model.config, "decoder_start_token_id", None), rows[0][0]
             start, length = next(token for token in starts if token is not None), len(self.tokens[0])
@@ -150,19 +147,17 @@ def first_sample(model: Any, folder: Path) -> tuple[dict[str, Any], InputSource]
 
 def generate_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, list[Sample]], InputSource]:
     """By part. A VAE has two, and any other model one, with an empty name."""
-    if hasattr(model, "register_to_config"):
+    if is_diffusers_model(model):
         pictures = zip((photograph(), other_picture()), _IMAGE_SIDES, strict=True)
         if parts := autoencoder_samples(model, [picture.resize((side, side)) for picture, side in pictures]):
             return parts, generated_from(f"pictures of up to {max(_IMAGE_SIDES)} px", held_back=1)
     samples = _Samples(model, folder)
     if not (samples.media or samples.tokens):
         raise samples.refusal()
-    seen, origins = (
-        as_samples(samples.with_media()),
-        [samples.origin, "sample text" if samples.tokens else ""],
-    )
+    seen = as_samples(samples.with_media())
+    origins = [samples.origin, "sample text" if samples.tokens else ""]
     for description, given in samples.optional():
-        [sample] = [given] if callable(given) else as_samples(given)
+        sample = given if callable(given) else as_samples(given)[0]
         if samples.runs(sample):
             seen.append(sample)
             origins.append(description)

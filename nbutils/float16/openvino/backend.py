@@ -34,9 +34,8 @@ _REPAIR_KEY = ["nbutils", "float16_repair"]  # in a model's runtime info
 
 
 def _fusion_warning(part: Part, options: Options) -> list[str]:
-    plain = check_model(
-        part.model, part.samples, options, final=False, emulator=Emulator(part.model, as_written=True)
-    )
+    emulator = Emulator(part.model, as_written=True)
+    plain = check_model(part.model, part.samples, options, other_roundings=False, emulator=emulator)
     return [
         f"It is right only because the plugin fuses {cause.operation} {cause.name!r}, or keeps it in "
         f"float32. Other runtimes will {cause.kind} there, unless they do the same: {cause.detail}."

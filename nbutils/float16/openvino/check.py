@@ -159,10 +159,10 @@ def check_model(
     samples: list[Sample],
     options: Options,
     *,
-    final: bool = True,
+    other_roundings: bool = True,
     emulator: Emulator | None = None,
 ) -> Verdict:
-    """Only a `final` check tries other roundings."""
+    """With `other_roundings`, it also measures whether the verdict depends on the last digits."""
     emulator, tolerance = emulator or Emulator(model), options.tolerance
     checker, interpreter = _Checker(emulator, tolerance), emulator.interpreter
 
@@ -210,5 +210,5 @@ def check_model(
     verdict = Verdict(errors, tolerance, causes, unseen, checker.trace, notes, resized)
     if verdict.is_within and emulator.plan.skipped:  # the plugin's bug is not certain, so it must not help
         emulator.plan = replace(emulator.plan, skipped=set())
-        return check_model(model, samples, options, final=final, emulator=emulator)
-    return with_other_roundings(verdict, dithered_error) if final else verdict
+        return check_model(model, samples, options, other_roundings=other_roundings, emulator=emulator)
+    return with_other_roundings(verdict, dithered_error) if other_roundings else verdict

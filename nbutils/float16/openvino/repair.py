@@ -76,7 +76,7 @@ class _Repairer:
         self.samples, self.options, self.tolerance = samples, options, options.tolerance
 
     def checked(self, model: ov.Model, *changes: str) -> Repair:
-        return Repair(model, check_model(model, self.samples, self.options, final=False), changes)
+        return Repair(model, check_model(model, self.samples, self.options, other_roundings=False), changes)
 
     def rescale(self, before: Repair) -> Repair:
         """A model that is right gains headroom from it, too."""

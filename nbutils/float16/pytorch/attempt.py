@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 
 import torch
@@ -110,14 +111,18 @@ class Repairer:
             return fmean(max(of_sample, default=math.inf) for of_sample in errors)
         return math.inf
 
-    def _rounding_left(self, failed: Attempt) -> str | None:
-        """Describes it, if it is all that is left and no worse than bfloat16's, unless the user is strict."""
+    @cached_property
+    def _bfloat16_error(self) -> float:
+        return self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
+
+    def acceptable_rounding(self, failed: Attempt) -> str | None:
+        """A note for the summary, if only rounding is left and it is no worse than bfloat16's."""
         before, after = ({c.kind for c in one.causes} - {"rounding"} for one in (failed.before, failed.after))
         is_strict = self.options.tolerance < TOLERANCE or self.options.metric
         if after or not before or failed.after.relative_error == math.inf or is_strict:
             return None
         ours = self._error_of_whole_outputs(half_except(failed.model, failed.kept), torch.float16)
-        in_bfloat16 = self._error_of_whole_outputs(copy_of(self.model, torch.bfloat16), torch.bfloat16)
+        in_bfloat16 = self._bfloat16_error
         if ours > min(in_bfloat16, _MOST_ROUNDING) or in_bfloat16 == math.inf:
             return None
         return (
@@ -127,4 +132,4 @@ class Repairer:
         )
 
     def is_usable(self, repair: Attempt) -> bool:
-        return repair.after.is_within or bool(self._rounding_left(repair))
+        return repair.after.is_within or bool(self.acceptable_rounding(repair))

@@ -136,10 +136,8 @@ class PyTorchBackend:
         if scaling.offsets and repair.model.dtype == torch.bfloat16:  # which cannot hold a scaled 1 + w
             changes |= dict.fromkeys(("dtype", "torch_dtype"), "float16")
         if getattr(getattr(self.model, "config", None), "force_upcast", False):
-            stays, why = (
-                True,
-                "the samples did not run all of it in float16",
-            )  # pipelines read it for both halves
+            # Pipelines read it for both halves.
+            stays, why = True, "the samples did not run all of it in float16"
             if not (self.repairer.unreached or options.unused or options.keep_float32):
                 stays, why = needs_upcast(repair.model)
             changes["force_upcast"] = stays

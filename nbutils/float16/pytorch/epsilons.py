@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from nbutils.models.adapters import base_model
+from nbutils.models.arguments import is_diffusers_model
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def _epsilons_in(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[
 
 
 def set_in_config(model: Any, key: str, value: float) -> None:
-    if hasattr(model, "register_to_config"):  # diffusers' configs are frozen
+    if is_diffusers_model(model):  # diffusers' configs are frozen
         model.register_to_config(**{key: value})
     else:
         *parents, name = key.split(".")
@@ -39,7 +40,7 @@ def set_in_config(model: Any, key: str, value: float) -> None:
 def _rebuilt(model: Any, values: dict[str, float]) -> torch.nn.Module:
     """The model as its class builds it from a config with these values, without weights."""
     with torch.device("meta"):
-        if hasattr(model, "register_to_config"):
+        if is_diffusers_model(model):
             return type(model).from_config({**model.config, **values})
         holder = copy.copy(model)
         holder.config = copy.deepcopy(model.config)

@@ -15,6 +15,7 @@ from nbutils.float16.pytorch.runner import SampleError
 from nbutils.float16.pytorch.solver import limiting_epsilon
 from nbutils.float16.pytorch.weights import fixed_around, nearest_that_ran
 from nbutils.float16.report import Verdict
+from nbutils.float16.roundings import borderline_range
 from nbutils.models.pytorch_inputs import Sample
 from nbutils.report import listed, percent
 
@@ -118,17 +119,12 @@ def _finished(repairer: Repairer, repair: Attempt) -> Attempt:
         repair.after, repair.model, repairer.samples, repairer.baseline, repairer.options
     )
     if after.is_within:
-        least, most = min(repair.errors), max(repair.errors)
-        if (
-            repairer.held_back
-            and repair.scaling.exponents
-            and most + (most - least) > repairer.options.tolerance
-        ):
-            spread = f"{percent(least)} to {percent(most)}"
+        spread = borderline_range(repair.errors, repairer.options.tolerance)
+        if spread and repairer.held_back and repair.scaling.exponents:
             after.doubts.append(f"Its inputs are {spread} off, so another may be past the tolerance.")
         model = copy_of(repairer.model) if repair.model is repairer.model else repair.model
         return replace(repair, model=model, after=after)
-    if note := repairer._rounding_left(repair):
+    if note := repairer.acceptable_rounding(repair):
         return replace(repair, notes=(note, *repair.notes))
     if after.may_be_right and not after.causes:
         raise RepairError(f"no repair can be verified. {after.doubts[-1]}")

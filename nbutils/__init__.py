@@ -16,7 +16,7 @@ _EXTRAS = {
     ),
     **dict.fromkeys(("SANA_MODELS", "Sana", "convert_sana", "export_model", "find_sana"), "sana"),
     **dict.fromkeys(("fetch_model", "load_model", "patch_swin"), "swin"),
-    **dict.fromkeys(("convert_checkpoint", "load_quantized"), "int8"),
+    **dict.fromkeys(("check_quantized", "convert_checkpoint", "load_quantized"), "int8"),
 }
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

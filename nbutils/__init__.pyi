@@ -2,6 +2,7 @@ from .audit.placement.audit import audit_placement as audit_placement
 from .audit.shapes.audit import audit_shapes as audit_shapes
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .checkpoint.load import load_quantized as load_quantized
+from .checkpoint.quality import check_quantized as check_quantized
 from .errors import RepairError as RepairError, expect as expect
 from .extras import require as require
 from .float16.api import check_float16 as check_float16, repair_float16 as repair_float16

@@ -6,10 +6,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import nbutils
-from nbutils.errors import UserError
+from nbutils.errors import InputError, UserError
 from nbutils.extras import explain_missing_extra
 from nbutils.float16.api import run_command
 from nbutils.float16.options import RUNTIMES, Options
@@ -35,26 +35,34 @@ def _cache(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The other options keep the function's defaults."""
+    return {name: value for name in names if (value := getattr(arguments, name)) not in (None, [])}
+
+
 def _check(arguments: argparse.Namespace) -> int:
-    options = Options(arguments.tolerance, arguments.runtime, device=arguments.device, needs_inputs=True)
-    report = run_command(arguments.model, arguments.inputs, options, arguments.repair)
+    report: Any
+    if arguments.against is None:
+        tolerance = TOLERANCE if arguments.tolerance is None else arguments.tolerance
+        options = Options(tolerance, arguments.runtime, device=arguments.device, needs_inputs=True)
+        report = run_command(arguments.model, arguments.inputs, options, arguments.repair)
+    elif arguments.repair or arguments.runtime == "openvino":
+        raise InputError("--against compares two PyTorch checkpoints, and takes no --repair or --runtime")
+    else:
+        given = _given(arguments, "inputs", "tolerance", "device")
+        report = nbutils.check_quantized(arguments.against, arguments.model, **given)
     say(json.dumps(report.as_json(), indent=2, allow_nan=False) if arguments.json else report)
-    return {"right": 0, "wrong": 1, "inconclusive": 3}[report.status]
+    return {"right": 0, "good": 0, "wrong": 1, "bad": 1, "inconclusive": 3, "not checked": 3}[report.status]
 
 
 def _int8(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill cleans up as Ctrl-C does
     with explain_missing_extra("nbutils int8", "int8"):
         from nbutils.checkpoint.convert import convert_checkpoint
-    report = convert_checkpoint(
-        arguments.source,
-        arguments.target,
-        bits=arguments.bits,
-        group_size=arguments.group_size,
-        embeddings=arguments.embeddings,
-    )
-    say(report)
-    return 0
+    options = _given(arguments, "bits", "group_size", "embeddings", "calibration", "plain_rounding")
+    options |= _given(arguments, "check", "inputs", "tolerance", "device")
+    say(report := convert_checkpoint(arguments.source, arguments.target, **options))
+    return int(report.quality.status == "bad")
 
 
 def _parser() -> _Parser:
@@ -66,17 +74,18 @@ def _parser() -> _Parser:
 
     check = commands.add_parser(
         "check",
-        help="say whether a model is right in float16, and repair it; needs no GPU",
-        epilog="Exit status: 0 right, 1 wrong in float16 or on the device, 2 a mistake, 3 inconclusive.",
+        help="say whether a model is right in float16, and repair it, or judge a quantized one",
+        epilog="Exit status: 0 right, 1 wrong, 2 a mistake, 3 inconclusive or not checked.",
     )
     check.add_argument("model", metavar="MODEL", help="a folder, a hub id, or an .xml or .onnx file")
+    check.add_argument("--against", metavar="ORIGINAL", help="compare a quantized MODEL with its original")
     check.add_argument(
         "--inputs",
         type=as_path,
         action="append",
         default=[],
         metavar="FILE.npz",
-        help="one sample's arrays, by input name; repeat it for more. Only a file needs it",
+        help="one sample's arrays, by input name; repeat it for more. Only a file needs it. With --against, or a .txt file",
     )
     check.add_argument(
         "--runtime",
@@ -87,7 +96,9 @@ def _parser() -> _Parser:
     check.add_argument(
         "--device", help="OpenVINO's (GPU) is also compared with the CPU; PyTorch's (cuda) runs the check"
     )
-    check.add_argument("--tolerance", type=float, default=TOLERANCE, help="relative error (default 0.05)")
+    check.add_argument(
+        "--tolerance", type=float, help="relative error (default 0.05); with --against, as for int8"
+    )
     check.add_argument("--repair", type=as_path, metavar="OUT", help="write a repaired .xml file or folder")
     check.add_argument("--json", action="store_true", help="print the result as JSON")
     check.set_defaults(run=_check)
@@ -107,6 +118,17 @@ def _parser() -> _Parser:
         action="store_true",
         help="also the token embeddings and the output head; only nbutils.load_quantized loads the result",
     )
+    samples: dict[str, Any] = {"type": as_path, "action": "append", "metavar": "FILE"}
+    int8.add_argument("--calibration", **samples, help="a .txt or .npz file for 4 bits (default: our text)")
+    int8.add_argument("--inputs", **samples, help="a .txt or .npz file for the check (default: generated)")
+    int8.add_argument("--tolerance", type=float, help="of the KL divergence or relative error (default 0.15)")
+    int8.add_argument(
+        "--plain-rounding",
+        action="store_true",
+        help="no calibration, and no layer gets more bits; exits with 1 if the result is past the tolerance",
+    )
+    int8.add_argument("--no-check", dest="check", action="store_false", help="skip the quality check")
+    int8.add_argument("--device", help="for calibration and the check (default: a GPU if there is one)")
     int8.set_defaults(run=_int8)
 
     stored = commands.add_parser("cache", help="list or clear converted models")

@@ -11,6 +11,7 @@ from nbutils.errors import InputError, MissingExtraError
 _DISTRIBUTION = "accelerator-notebooks"
 _UI = ("ipywidgets", "IPython", "matplotlib", "numpy", "PIL")
 _HUB = ("huggingface_hub", "safetensors", "transformers")
+_SAMPLES = ("charset_normalizer", "matplotlib", "PIL")  # for the inputs of the quality check
 # What each extra makes importable. Where several hold a library, the first is named.
 LIBRARIES = {
     "openvino": ("openvino", "networkx", "numpy"),
@@ -18,7 +19,7 @@ LIBRARIES = {
     "ui": _UI,
     "results": (*_UI, "pandas"),
     "sana": ("openvino", "networkx", "torch", "torchvision", "diffusers", "nncf", "optimum", *_HUB, *_UI),
-    "int8": ("torch", "compressed_tensors", "llvmlite", "numba", "numpy", *_HUB),
+    "int8": ("torch", "compressed_tensors", "llvmlite", "numba", "numpy", *_HUB, *_SAMPLES),
     "group-norm": ("torch", "llvmlite", "numba", "numpy", "pyopencl"),
     "swin": (*_HUB, *_UI),
     "compare": ("torch", "pandas", "peft", "scipy", "sklearn", *_HUB, *_UI),

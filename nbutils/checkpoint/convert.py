@@ -1,62 +1,130 @@
 """`convert_checkpoint`: quantizes a safetensors checkpoint, a few megabytes at a time."""
 
+import math
+import shutil
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from nbutils.checkpoint.format import scheme_of, with_quantization
-from nbutils.checkpoint.layers import natural_order
+from nbutils.checkpoint.format import with_quantization
+from nbutils.checkpoint.layers import SENSITIVE, natural_order
 from nbutils.checkpoint.migrate import plan_upgrade
 from nbutils.checkpoint.plan import Plan, make_plan
+from nbutils.checkpoint.quality_report import TOLERANCE, QualityReport
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.checkpoint.source import Checkpoint, read_checkpoint, read_stored_tensors
-from nbutils.checkpoint.stream import convert_shard
+from nbutils.checkpoint.stream import Calibrated, convert_shard
 from nbutils.errors import InputError, StorageError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind, refusal
 from nbutils.models.save import check_outside, save_folder, write_config
+from nbutils.report import Metric, check_tolerance
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.folders import write_json
 from nbutils.store.names import as_path, as_text
 from nbutils.store.writing import check_new_or_empty
 
+if TYPE_CHECKING:
+    from nbutils.checkpoint.quality import Reference
+
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CALIBRATED = ".calibrated"  # inside the unfinished folder, so that it is removed with it
 
 
-def _write_shards(source: Checkpoint, plan: Plan, folder: Path, size: int) -> dict[str, float]:
+def _size(source: Checkpoint, plan: Plan) -> int:
+    return sum(output.nbytes for tensor in source.tensors for output in plan.outputs(tensor))
+
+
+def _write(source: Checkpoint, plan: Plan, calibrated: Calibrated, folder: Path) -> dict[str, float]:
     errors: dict[str, float] = {}
     weight_map: dict[str, str] = {}
     count = len(source.shards)
     with ProgressBar(total=source.nbytes, desc="Quantizing", unit="B", unit_scale=True) as bar:
         for number, tensors in enumerate(source.shards, start=1):
             name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _SINGLE
-            errors.update(convert_shard(tensors, folder / name, plan, bar.update))
+            errors.update(convert_shard(tensors, folder / name, plan, calibrated, bar.update))
             weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
-        write_json(folder / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        write_json(
+            folder / _INDEX, {"metadata": {"total_size": _size(source, plan)}, "weight_map": weight_map}
+        )
+    write_config(folder, with_quantization(source.folder.config, plan.descriptions))
     return errors
 
 
-def _open(source: str | Path, scheme: Scheme, embeddings: bool) -> tuple[Checkpoint, Plan]:
+def _open(
+    source: str | Path, scheme: Scheme, embeddings: bool, plain_rounding: bool
+) -> tuple[Checkpoint, Plan]:
     folder = open_model(source, "The converter", (*TRANSFORMERS, Kind.QUANTIZED))
     if folder.kind is not Kind.QUANTIZED:
         checkpoint = read_checkpoint(folder)
-        return checkpoint, make_plan(checkpoint, scheme, embeddings)
+        return checkpoint, make_plan(checkpoint, scheme, embeddings, plain_rounding)
     if not (folder.listing or embeddings) and (plan := plan_upgrade(old := read_checkpoint(folder), scheme)):
         return old, plan
     raise refusal("The converter", folder.name, folder.kind)
 
 
-def _verify(source: Checkpoint, plan: Plan, path: Path) -> None:
+def _reopen(source: Checkpoint, plan: Plan, path: Path) -> Checkpoint:
     """Opens the result as `load_quantized` does, up to the point where that needs torch."""
     saved = read_checkpoint(open_model(path, "load_quantized", (*TRANSFORMERS, Kind.QUANTIZED)))
     if plan.descriptions:
-        read_stored_tensors(saved, scheme_of(saved.folder.name, saved.folder.config))
+        read_stored_tensors(saved)
     planned = [output for tensor in source.tensors for output in plan.outputs(tensor)]
     if {(t.name, t.dtype, t.shape) for t in planned} != {(t.name, t.dtype, t.shape) for t in saved.tensors}:
         raise StorageError(f"the converted copy of {source.folder.name} lacks tensors, so it was not kept")
+    return saved
+
+
+@dataclass
+class _Conversion:
+    """The steps that `save_folder` runs. Those that need torch import it, which takes seconds."""
+
+    source: Checkpoint
+    plan: Plan
+    reference: "Reference | None" = None
+    quality: QualityReport = field(default_factory=QualityReport)
+    calibrate: Callable[[Path], tuple[Calibrated, str]] | None = None
+    calibrated: Calibrated = field(default_factory=dict)
+    calibration: str = ""
+    errors: dict[str, float] = field(default_factory=dict)
+
+    def write(self, path: Path) -> None:
+        if self.calibrate:
+            (path / _CALIBRATED).mkdir()
+            self.calibrated, self.calibration = self.calibrate(path / _CALIBRATED)
+        self.errors = _write(self.source, self.plan, self.calibrated, path)
+
+    def _write_again(self, path: Path, plan: Plan) -> Checkpoint:
+        self.plan, self.errors = plan, _write(self.source, plan, self.calibrated, path)
+        return _reopen(self.source, plan, path)
+
+    def verify(self, plain_rounding: bool, path: Path) -> None:
+        saved = _reopen(self.source, self.plan, path)
+        if self.reference and plain_rounding:
+            self.quality, _ = self.reference.check(saved)
+        elif self.reference:
+            from nbutils.checkpoint.mixed_bits import raise_bits
+
+            write = partial(self._write_again, path)
+            self.quality = raise_bits(self.reference, self.source, self.plan, saved, write)
+        if self.calibrate:
+            shutil.rmtree(path / _CALIBRATED)
+
+
+def _check_options(bits: int, check: bool, calibration: Any, plain_rounding: bool, *for_check: Any) -> None:
+    if calibration is True:
+        raise InputError(
+            "calibration is text, a file or model inputs; None uses our text, and False uses none"
+        )
+    if calibration is not None and calibration is not False and (bits != 4 or plain_rounding):
+        raise InputError("calibration is for 4 bits without plain rounding; leave it out, or change those")
+    if not check and any(option is not None for option in for_check):
+        raise InputError("inputs and a metric are for the quality check, which is turned off")
 
 
 def convert_checkpoint(
@@ -66,38 +134,80 @@ def convert_checkpoint(
     bits: int = 8,
     group_size: int | None = None,
     embeddings: bool = False,
+    check: bool = True,
+    calibration: Any = None,
+    plain_rounding: bool = False,
+    inputs: Any = None,
+    metric: Metric | None = None,
+    tolerance: float = TOLERANCE,
+    device: Any = "auto",
 ) -> ConversionReport:
     """Quantizes the linear layers of a hub id or a folder into `target`, a new or empty folder.
 
     Without `group_size`, int8 has a scale per channel, and int4 groups of 128, 64 or 32, whichever fits.
     `embeddings` adds the token embeddings and the output head, which only `load_quantized` can then load.
+    int4 is calibrated, on our text or on `calibration`. The result is checked as by `check_quantized`, and
+    layers get more bits until it passes. `plain_rounding` rounds every layer to `bits`, whatever the result.
     """
     if not as_text(target):  # it would mean the working folder
         raise InputError("the target is an empty string; name a new or empty folder")
     scheme, folder = Scheme(bits, group_size), as_path(target).resolve()
+    check_tolerance(tolerance)
+    _check_options(bits, check, calibration, plain_rounding, inputs, metric)
     check_new_or_empty(as_path(target).absolute())
     with explain_missing_extra("Converting this architecture", "int8"):
-        found, plan = _open(source, scheme, embeddings)
+        found, plan = _open(source, scheme, embeddings, plain_rounding)
     check_outside(folder, found.folder)
-    start, errors = time.perf_counter(), {}
-    size = sum(output.nbytes for tensor in found.tensors for output in plan.outputs(tensor))
+    start, job = time.perf_counter(), _Conversion(found, plan)
+    job.quality = QualityReport(
+        tolerance, reason="the check was turned off" if plan.schemes else "no weight changed"
+    )
+    with explain_missing_extra("Checking or calibrating a conversion", "int8"):
+        if (
+            bits == 4
+            and plan.scheme in plan.schemes.values()
+            and calibration is not False
+            and not plain_rounding
+        ):
+            from nbutils.checkpoint.calibrate import calibrate
+            from nbutils.checkpoint.samples import read_given
+            from nbutils.checkpoint.streamed import choose_device
 
-    def write(path: Path) -> None:
-        errors.update(_write_shards(found, plan, path, size))
-        write_config(path, with_quantization(found.folder.config, plan.descriptions))
+            job.calibrate = partial(calibrate, found, plan, read_given(calibration), choose_device(device))
+        if check and plan.schemes:
+            from nbutils.checkpoint.quality import make_reference
 
+            made = make_reference(found, inputs, metric, tolerance, device)
+            job.reference, job.quality = (
+                (None, made) if isinstance(made, QualityReport) else (made, job.quality)
+            )
+    space = _size(found, plan) * (2 if job.calibrate else 1)
     sources = [(found.folder, found.folder.weights)]
-    left_out = save_folder(folder, write, partial(_verify, found, plan), sources, size)
+    left_out = save_folder(folder, job.write, partial(job.verify, plain_rounding), sources, space)
+    plan, names = job.plan, sorted(job.errors, key=natural_order)
     kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
+    layers = [
+        tensor
+        for tensor in found.tensors
+        if tensor.name in plan.schemes or plan.left_alone[tensor.name] == SENSITIVE
+    ]
+    weights = sum(math.prod(tensor.shape) for tensor in layers)
     return ConversionReport(
         target=folder,
         bits=plan.scheme.bits,
         group_size=plan.scheme.group_size,
         source_bytes=found.nbytes,
-        target_bytes=size,
-        errors={name: errors[name] for name in sorted(errors, key=natural_order)},
+        target_bytes=_size(found, plan),
+        errors={name: job.errors[name] for name in names},
         left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
         seconds=time.perf_counter() - start,
-        embeddings=bool(errors.keys() & plan.model.tables),
+        quality=job.quality,
+        bits_per_weight=8 * sum(part.nbytes for t in layers for part in plan.outputs(t)) / weights
+        if weights
+        else None,
+        layer_bits={name: plan.schemes[name].bits for name in names},
+        calibrated=tuple(name for name in names if name in job.calibrated and plan.schemes[name].bits == 4),
+        calibration=job.calibration,
+        embeddings=bool(job.errors.keys() & plan.model.tables),
         left_out=tuple(left_out),
     )

@@ -1,7 +1,7 @@
 """Writes and reads the `quantization_config` in config.json, in compressed-tensors' format."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -49,19 +49,21 @@ def _weights(scheme: Scheme) -> dict[str, Any]:
     }
 
 
-def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
-    """None for a model that is not quantized. Refuses what we could not have written."""
+def schemes_of(name: str, config: Mapping[str, Any]) -> list[Scheme]:
+    """At most one for each number of bits. Refuses what we could not have written."""
     if not is_quantized_config(config):
-        return None
+        return []
     try:
         settings = config[KEY]
-        (group,) = settings["config_groups"].values()
-        scheme = Scheme(group["weights"]["num_bits"], group["weights"]["group_size"])
+        groups = settings["config_groups"].values()
+        schemes = [Scheme(group["weights"]["num_bits"], group["weights"]["group_size"]) for group in groups]
         others = [settings.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config")]
-        others += [group.get("input_activations"), group.get("output_activations")]
+        others += [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
         is_ours = settings["format"] in ("pack-quantized", "int-quantized") and not any(others)
-        if is_ours and _weights(scheme).items() <= group["weights"].items():
-            return scheme
+        is_ours &= 0 < len(schemes) == len({scheme.bits for scheme in schemes})
+        pairs = zip(schemes, groups, strict=True)
+        if is_ours and all(_weights(scheme).items() <= group["weights"].items() for scheme, group in pairs):
+            return schemes
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
     raise InputError(
@@ -73,7 +75,7 @@ def scheme_of(name: str, config: Mapping[str, Any]) -> Scheme | None:
 def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list[str], list[str]]:
     """Targets are names, not the class Linear, so that a new head is not taken for quantized.
 
-    Each class puts the layers under a prefix of its own choice.
+    Each class puts the layers under a prefix of its own choice. Also returns the other layers that match.
     """
 
     def pattern(module: str, prefix: str = r"\w+") -> str:
@@ -99,33 +101,48 @@ def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list
     return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
 
 
-def _groups_that_fail_after_saving(group: Mapping[str, Any]) -> dict[str, Any]:
+def _disjoint(targets: Sequence[str], exceptions: Sequence[str]) -> list[str]:
+    """`ignore` applies to every group, so a target must itself exclude the layers of the other group."""
+    wanted, unwanted = ("|".join(one.removeprefix("re:") for one in part) for part in (targets, exceptions))
+    return [f"re:(?!{unwanted})({wanted})" if unwanted else f"re:{wanted}"]
+
+
+def _numbered(groups: Sequence[Mapping[str, Any]], start: int = 0) -> dict[str, Any]:
+    return {f"group_{number}": group for number, group in enumerate(groups, start)}
+
+
+def _groups_that_fail_after_saving(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """A tower's groups, which make loading fail after transformers has saved the model again.
 
     Up to 5.15 it saves floats, keeps each tower's description, and would then load random weights. Saving
     also sorts the keys, and only that puts the impossible group last. 5.15 uses the last group that matches
     a layer, and later releases the first.
     """
-    impossible = {**group, "weights": group["weights"] | {"num_bits": 32}, "format": "pack-quantized"}
-    return {"group_1": group, "only_after_save_pretrained": impossible, "group_0": group}
+    targets = [target for group in groups for target in group["targets"]]
+    weights = groups[0]["weights"] | {"num_bits": 32}
+    impossible = {"targets": targets, "weights": weights, "format": "pack-quantized"}
+    return _numbered(groups, len(groups)) | {"only_after_save_pretrained": impossible} | _numbered(groups)
 
 
-def describe(model: LayerMap, keys: set[str], scheme: Scheme) -> dict[ConfigPath, Any]:
+def describe(model: LayerMap, keys: Mapping[str, Scheme]) -> dict[ConfigPath, Any]:
     """A tower that is loaded alone reads only its own part of config.json, so each part is complete."""
     stored_as, settings = "pack-quantized" if model.packable else "int-quantized", {}
     # In 5.15 the top level also serves an Auto class's text model, and a lone CLIP tower that has no prefix.
     lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
     for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
-        targets, ignore = _selection(model, keys, tower.module)
-        status = _NEEDS_OUR_LOADER if keys & model.tables.keys() else "compressed"
-        group = {"targets": targets, "weights": _weights(scheme), "format": stored_as}
+        (targets, ignore), groups = _selection(model, keys, tower.module), []
+        for scheme in sorted(set(keys.values()), key=lambda scheme: scheme.bits):
+            if len(members := [key for key in keys if keys[key] == scheme]) < len(keys):
+                targets = _disjoint(*_selection(model, members, tower.module))
+            groups.append({"targets": targets, "weights": _weights(scheme), "format": stored_as})
+        status = _NEEDS_OUR_LOADER if keys.keys() & model.tables.keys() else "compressed"
         settings[place] = {
             "quant_method": "compressed-tensors",
             "format": stored_as,
             "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
             # Otherwise weights are dequantized in the first forward(), which generate() can bypass.
             "run_compressed": False,
-            "config_groups": _groups_that_fail_after_saving(group) if place else {"group_0": group},
+            "config_groups": _groups_that_fail_after_saving(groups) if place else _numbered(groups),
             "ignore": ignore,
         }
     return settings

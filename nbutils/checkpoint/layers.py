@@ -11,6 +11,7 @@ from nbutils.store.tensor_files import Tensor
 EMBEDDING = "embedding: a table that is looked up, not multiplied"
 HEAD = "output head: often tied to the embedding, and its error goes straight into the result"
 VECTOR = "norm, bias or other vector: small and sensitive"
+SENSITIVE = "sensitive: at 8 bits it took the model past the quality limit"
 CONVERTED = "converted before"
 COPY = "tied: a copy of the embedding, so it is not stored again"
 UNUSED = "not a weight that this architecture loads"

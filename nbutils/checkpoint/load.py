@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import torch
 import transformers
-from nbutils.checkpoint.format import scheme_of, without_quantization
+from nbutils.checkpoint.format import schemes_of, without_quantization
 from nbutils.checkpoint.keys import check_keys
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.plan import find_layers
 from nbutils.checkpoint.skeleton import build, configs, parse_config
-from nbutils.checkpoint.source import StoredLayer, read_checkpoint, read_stored_tensors
+from nbutils.checkpoint.source import Checkpoint, StoredLayer, read_checkpoint, read_stored_tensors
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError, last_line
 from nbutils.models.folder import ModelFolder, open_model
@@ -65,7 +65,7 @@ def _finish(model: Any, source: ModelFolder) -> None:
         )
 
 
-def _from_pretrained(model_class: Any, folder: ModelFolder, stored: Mapping[str, Any], **options: Any) -> Any:
+def _from_pretrained(model_class: Any, folder: ModelFolder, state: Mapping[str, Any], **options: Any) -> Any:
     """Some classes extend `from_pretrained` to read other files, and so need the folder. The base class
     refuses a folder together with a state dict, so a class between the two takes the folder away again.
     """
@@ -73,19 +73,47 @@ def _from_pretrained(model_class: Any, folder: ModelFolder, stored: Mapping[str,
     class FromStateDict(transformers.PreTrainedModel):
         @classmethod
         def from_pretrained(cls, *_arguments: Any, **_options: Any) -> Any:
-            state = {name: LazyTensor(tensor) for name, tensor in stored.items()}
             reporting = {"ignore_mismatched_sizes": True, "output_loading_info": True}
             load = transformers.PreTrainedModel.from_pretrained.__func__
             try:
-                model, info = load(model_class, None, state_dict=state, **options, **reporting)
+                model, info = load(model_class, None, state_dict=dict(state), **options, **reporting)
             except RuntimeError as error:  # such as experts that cannot be stacked
                 raise ExecutionError(f"transformers cannot load {folder.name}: {last_line(error)}") from error
-            check_keys(folder, model, info, [key for key in stored if isinstance(stored[key], StoredLayer)])
+            quantized = [key for key, lazy in state.items() if isinstance(lazy.stored, StoredLayer)]
+            check_keys(folder, model, info, quantized)
             _finish(model, folder)
             return model
 
     combined: Any = type(model_class.__name__, (model_class, FromStateDict), {})
     return combined.from_pretrained(str(folder.path))
+
+
+def load_lazy_tensors(
+    folder: ModelFolder, state: Mapping[str, LazyTensor], model_class: Any, config: Any, dtype: torch.dtype
+) -> Any:
+    if folder.listing:  # downloads the other files, since the class may read any of them
+        files_to_copy(folder, ())
+    has_adapter = folder.has_adapter()
+    model_class, config = _choose(folder, config, model_class)
+    with ExitStack() as undo, torch.inference_mode(False):
+        undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()  # hides its table of keys; `check_keys` reports them
+        model = _from_pretrained(model_class, folder, state, config=config, dtype=dtype)
+        if has_adapter:
+            load_adapter(model, folder)
+    return model
+
+
+def open_quantized(source: str | Path, tool: str) -> Checkpoint:
+    folder = open_model(source, tool, (Kind.QUANTIZED, *TRANSFORMERS))
+    is_quantized, checkpoint = schemes_of(folder.name, folder.config), read_checkpoint(folder)
+    if not is_quantized:
+        read_stored_tensors(checkpoint)  # refuses integers that config.json does not describe
+        if find_layers(folder.config, checkpoint.tensors).linear:  # without any, converting only copies
+            raise InputError(
+                f"{folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint"
+            )
+    return checkpoint
 
 
 def load_quantized(
@@ -106,22 +134,9 @@ def load_quantized(
         given = model_class if isinstance(model_class, str | type) else type(model_class).__name__ + "(...)"
         raise InputTypeError(f"model_class must be a class such as transformers.AutoModel, not {given!r}")
 
-    folder = open_model(source, "load_quantized", (Kind.QUANTIZED, *TRANSFORMERS))
-    scheme, plain = scheme_of(folder.name, folder.config), without_quantization(folder.config)
-    checkpoint = read_checkpoint(folder)
-    stored = read_stored_tensors(checkpoint, scheme)
-    if not scheme and find_layers(plain, checkpoint.tensors).linear:  # without any, converting only copies
-        raise InputError(f"{folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint")
-    if folder.listing:  # downloads the other files, since the class may read any of them
-        files_to_copy(folder, ())
-    has_adapter, config = folder.has_adapter(), parse_config(plain)
+    checkpoint = open_quantized(source, "load_quantized")
+    state = {name: LazyTensor(stored) for name, stored in read_stored_tensors(checkpoint).items()}
+    config = parse_config(without_quantization(checkpoint.folder.config))
     stored_dtype = next((FLOATS[t.dtype] for t in checkpoint.tensors if t.dtype in FLOATS), "float32")
     model_dtype = getattr(torch, named, config.dtype or getattr(torch, stored_dtype))
-    model_class, config = _choose(folder, config, model_class)
-    with ExitStack() as undo, torch.inference_mode(False):
-        undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()  # hides its table of keys; `check_keys` reports them
-        model = _from_pretrained(model_class, folder, stored, config=config, dtype=model_dtype)
-        if has_adapter:
-            load_adapter(model, folder)
-    return model.to(place)
+    return load_lazy_tensors(checkpoint.folder, state, model_class, config, model_dtype).to(place)

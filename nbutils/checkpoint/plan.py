@@ -1,11 +1,11 @@
 """Decides for each tensor whether it is quantized, copied, renamed or stacked."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbutils.checkpoint.format import describe
-from nbutils.checkpoint.layers import COPY, LLAMA_LIKE, ConfigPath, LayerMap, layers_from_names
+from nbutils.checkpoint.layers import COPY, LLAMA_LIKE, SENSITIVE, ConfigPath, LayerMap, layers_from_names
 from nbutils.checkpoint.source import Checkpoint, refuse_quantized_tensors
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
@@ -14,10 +14,23 @@ from nbutils.store.tensor_files import FLOATS, Tensor, same_bytes
 
 @dataclass(frozen=True)
 class Plan:
-    scheme: Scheme
+    scheme: Scheme  # as asked
     model: LayerMap
     left_alone: Mapping[str, str]  # reasons by tensor name
     descriptions: Mapping[ConfigPath, Any]  # for config.json; none when every tensor is left alone
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)  # by the name of each tensor to quantize
+
+    def with_more_bits(self, keys: Iterable[str]) -> "Plan":
+        """These layers go from 4 bits to 8, or from 8 to floating point."""
+        schemes, left_alone = dict(self.schemes), dict(self.left_alone)
+        for key in keys:
+            if schemes[key].bits == 4:
+                schemes[key] = Scheme(8)
+            else:
+                del schemes[key]
+                left_alone[key] = SENSITIVE
+        descriptions = describe(self.model, schemes) if schemes else {}
+        return Plan(self.scheme, self.model, left_alone, descriptions, schemes)
 
     def outputs(self, tensor: Tensor) -> list[Tensor]:
         """What is stored in its place: the values first, and then their scale."""
@@ -26,8 +39,8 @@ class Plan:
         name = self.model.renamed.get(tensor.name, tensor.name)
         if tensor.name in self.left_alone:
             return [replace(tensor, name=name)]
-        rows, inputs = tensor.shape
-        groups, words = self.scheme.groups(inputs), -(-inputs * self.scheme.bits // 32)
+        (rows, inputs), scheme = tensor.shape, self.schemes[tensor.name]
+        groups, words = scheme.groups(inputs), -(-inputs * scheme.bits // 32)
         scale = Tensor(f"{name}_scale", tensor.dtype, (rows, groups), tensor.nbytes // inputs * groups)
         if not self.model.packable:
             return [Tensor(name, "I8", tensor.shape, rows * inputs), scale]
@@ -68,15 +81,19 @@ def _with_tables(model: LayerMap, tensors: Mapping[str, Tensor]) -> LayerMap:
     )
 
 
-def make_plan(source: Checkpoint, asked: Scheme, embeddings: bool) -> Plan:
+def make_plan(source: Checkpoint, asked: Scheme, embeddings: bool, plain_rounding: bool) -> Plan:
     refuse_quantized_tensors(source)
     config = source.folder.config
     model = find_layers(config, source.tensors)
     if embeddings:
         model = _with_tables(model, {tensor.name: tensor for tensor in source.tensors})
     layers = [tensor for tensor in source.tensors if tensor.name in model.linear]
-    scheme = Scheme(4, _int4_group(layers)) if asked == Scheme(4) else asked
-    unfit = {layer.name: reason for layer in layers if (reason := _why_not(layer, scheme.group_size))}
+    # At 4 bits, a tied embedding does more harm than all other layers together.
+    at_8_bits = model.tables if asked.bits == 4 and not plain_rounding else {}
+    narrow = [layer for layer in layers if layer.name not in at_8_bits]
+    scheme = Scheme(4, _int4_group(narrow)) if asked == Scheme(4) else asked
+    schemes = {layer.name: Scheme(8) if layer.name in at_8_bits else scheme for layer in layers}
+    unfit = {t.name: reason for t in layers if (reason := _why_not(t, schemes[t.name].group_size))}
     if layers and len(unfit) == len(layers):
         raise InputError(f"no layer can be quantized as asked: {layers[0].name} has {unfit[layers[0].name]}")
     if scheme.bits == 4 and not model.packable:
@@ -84,7 +101,7 @@ def make_plan(source: Checkpoint, asked: Scheme, embeddings: bool) -> Plan:
             f"not every transformers can load a {config['model_type']} model from packed weights, and "
             "unpacked int4 would take as much space as int8; use 8 bits"
         )
-    chosen = model.linear.keys() - unfit
+    chosen = {key: schemes[key] for key in schemes if key not in unfit}
     if not chosen:
         return Plan(scheme, replace(model, renamed={}, stacked={}), model.left_alone, {})
-    return Plan(scheme, model, {**model.left_alone, **unfit}, describe(model, chosen, scheme))
+    return Plan(scheme, model, {**model.left_alone, **unfit}, describe(model, chosen), chosen)

@@ -1,13 +1,13 @@
 """The report of a conversion: sizes, errors by layer, and what was not quantized or not copied."""
 
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbutils.checkpoint.layers import CONVERTED
+from nbutils.checkpoint.layers import CONVERTED, SENSITIVE
+from nbutils.checkpoint.quality_report import QualityReport
 from nbutils.models.files import LeftOut, describe_left_out
-from nbutils.report import Report, Rows, byte_size, html_table, listed, text_table
+from nbutils.report import Report, Rows, byte_size, counted, html_table, listed, text_table
 
 _HOW_TO_LOAD = {
     False: "nbutils.load_quantized keeps the integers in memory. transformers alone loads it too, as floats.",
@@ -34,10 +34,16 @@ class ConversionReport(Report):
     errors: Mapping[str, float]
     left_alone: tuple[LeftAlone, ...]
     seconds: float
+    quality: QualityReport
+    bits_per_weight: float | None  # of the layers that could be quantized, with their scales
+    layer_bits: Mapping[str, int]
+    calibrated: tuple[str, ...]  # layers
+    calibration: str  # what they were calibrated on, or else why none was
     embeddings: bool = False  # whether any were quantized
     left_out: tuple[LeftOut, ...] = ()  # files of the source
     _json = (
-        *("target", "bits", "group_size", "embeddings"),
+        *("target", "bits", "group_size", "embeddings", "quality", "bits_per_weight", "layer_bits"),
+        *("calibrated", "calibration"),
         *("source_bytes", "target_bytes", "errors", "left_alone", "left_out"),
     )
 
@@ -51,19 +57,30 @@ class ConversionReport(Report):
         if not self.errors:
             return [f"Nothing was quantized, so nothing shrank: {self.target} is a copy, of {after}."]
         grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
-        worst = max(self.errors, key=self.errors.__getitem__)
+        as_asked = sum(bits == self.bits for bits in self.layer_bits.values())
+        wider = {"8 bits": len(self.errors) - as_asked}
+        wider["floating point"] = sum(tensor.reason == SENSITIVE for tensor in self.left_alone)
+        kept = " and ".join(f"{count} in {form}" for form, count in wider.items() if count)
+        done = (
+            f"Calibrated {counted(len(self.calibrated), 'layer')} on"
+            if self.calibrated
+            else "Not calibrated:"
+        )
         return [
-            f"Quantized {len(self.errors)} layers to int{self.bits} {grouping}, on the CPU in "
-            f"{self.seconds:.1f} s. The weights went from {before} to {after} "
-            f"({self.target_bytes / self.source_bytes:.0%} of the original's size).",
-            f"Relative error: median {statistics.median(self.errors.values()):.2%}, "
-            f"worst {self.errors[worst]:.2%} in {worst}.",
+            *self.quality.findings(),
+            f"Quantized {counted(as_asked, 'layer')} to int{self.bits} {grouping}"
+            + (f", and kept {kept} for quality" if kept else "")
+            + f": {self.bits_per_weight:.2f} bits per weight, with the scales.",
+            *([f"{done} {self.calibration}."] if self.calibration else []),
+            f"The weights went from {before} to {after} ({self.target_bytes / self.source_bytes:.0%} of the "
+            f"original's size), in {self.seconds:.1f} s.",
             f"Wrote {self.target}",
             _HOW_TO_LOAD[self.embeddings],
         ]
 
     def _error_rows(self) -> Rows:
-        return [("Layer", "Relative error"), *((name, f"{error:.2%}") for name, error in self.errors.items())]
+        rows = [(name, str(self.layer_bits[name]), f"{error:.2%}") for name, error in self.errors.items()]
+        return [("Layer", "Bits", "Weight error"), *rows]
 
     def _rows(self) -> Rows:
         by_reason: dict[str, list[LeftAlone]] = {}

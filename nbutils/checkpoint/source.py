@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from nbutils.checkpoint.format import schemes_of
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.models.folder import ModelFolder
@@ -64,9 +65,9 @@ class StoredLayer:
     inputs: int
 
 
-def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> StoredLayer | None:
+def find_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme) -> StoredLayer | None:
     """None unless its tensors are all there and fit each other."""
-    plain, packed, scale, shape = (tensors.pop(name + end, None) for end in _SUFFIXES)
+    plain, packed, scale, shape = (tensors.get(name + end) for end in _SUFFIXES)
     if packed and not plain and shape and (shape.dtype, shape.shape) in (("I64", (2,)), ("I32", (2,))):
         rows, inputs = next(read_blocks(shape)).view(DTYPES[shape.dtype]).tolist()
         values, expected = packed, ("I32", (rows, -(-inputs * scheme.bits // 32)))
@@ -80,9 +81,10 @@ def _take_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme) -> Stored
     return None
 
 
-def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, StoredLayer | Tensor]:
-    """Layers and tensors, by their original names."""
+def read_stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredLayer | Tensor]:
+    """Layers and tensors, by their original names. A layer's shapes tell which scheme it has."""
     tensors, source = {tensor.name: tensor for tensor in checkpoint.tensors}, checkpoint.folder.name
+    schemes = schemes_of(source, checkpoint.folder.config)
     layers: dict[str, StoredLayer] = {}
     for tensor in checkpoint.tensors:
         module, _, part = tensor.name.rpartition(".")
@@ -92,7 +94,7 @@ def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[s
         is_quantized = part in ("weight_packed", "weight_scale") or (part, tensor.dtype) == ("weight", "I8")
         if not is_quantized or name in layers:
             continue
-        if not (scheme and (layer := _take_layer(name, tensors, scheme))):
+        if not (layer := next(filter(None, (find_layer(name, tensors, scheme) for scheme in schemes)), None)):
             raise InputError(
                 f"{source} is damaged: the integers and the scale of {module} are incomplete, or "
                 "do not fit each other and config.json; convert the original again"
@@ -103,4 +105,5 @@ def read_stored_tensors(checkpoint: Checkpoint, scheme: Scheme | None) -> dict[s
                 f"{source} is damaged: {layer.scale.name} holds NaN or infinity; convert the original again"
             )
         layers[name] = layer
-    return {**layers, **tensors}
+    parts = {name + end for name in layers for end in _SUFFIXES}
+    return {**layers, **{name: tensor for name, tensor in tensors.items() if name not in parts}}

@@ -1,18 +1,22 @@
 """Quantizes one safetensors shard, with one block of rows in memory at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from nbutils.checkpoint.plan import Plan
+from nbutils.checkpoint.source import StoredLayer, find_layer
 from nbutils.errors import InputError
 from nbutils.kernels.floats import CARRIERS
 from nbutils.kernels.int8.numba_loops import quantize_rows, squared_sums
-from nbutils.store.tensor_files import FLOATS, Tensor, Writer, as_floats, read_blocks
+from nbutils.kernels.int8.scheme import Scheme
+from nbutils.store.tensor_files import FLOATS, Tensor, Writer, as_floats, read_blocks, read_header
 
 # The least magnitude that rounds to infinity.
 _TOO_LARGE = {"F16": 65520.0, "BF16": 2.0**128 - 2.0**119, "F32": 2.0**128 - 2.0**103}
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # some rows' weights, integers and scales
+Calibrated = Mapping[str, tuple[StoredLayer, float]]  # with the relative error, by tensor name
 
 
 def _check_range(tensor: Tensor, first_row: int, weight: np.ndarray, scale: np.ndarray, top: int) -> None:
@@ -35,39 +39,76 @@ def _packed(values: np.ndarray, bits: int) -> np.ndarray:
     return (pairs | pairs >> 4).astype(np.uint8)
 
 
-def _quantize(tensor: Tensor, writer: Writer, plan: Plan) -> float:
-    """Returns the relative error, in the L2 norm."""
-    scheme, inputs = plan.scheme, tensor.shape[1]
-    stored_values, stored_scale, *stored_shape = plan.outputs(tensor)
-    sums, done = np.zeros(2), 0
+def _weight_blocks(tensor: Tensor) -> Iterator[np.ndarray]:
     for block in read_blocks(tensor, unit=tensor.nbytes // tensor.shape[0]):
-        weight = block.view(CARRIERS[FLOATS[tensor.dtype]]).reshape(-1, inputs)
+        yield block.view(CARRIERS[FLOATS[tensor.dtype]]).reshape(-1, tensor.shape[1])
+
+
+def _rounded(tensor: Tensor, scheme: Scheme) -> Iterator[Rows]:
+    inputs, done = tensor.shape[1], 0
+    for weight in _weight_blocks(tensor):
         values = np.empty(weight.shape, np.int8)
         scale = np.empty((len(weight), scheme.groups(inputs)), weight.dtype)
         quantize_rows(weight, values, scale, scheme.width(inputs), scheme.bits, False)
         _check_range(tensor, done, weight, scale, scheme.top)
-        sums += squared_sums(weight, values, scale, scheme.width(inputs))
+        done += len(weight)
+        yield weight, values, scale
+
+
+def _write_layer(tensor: Tensor, blocks: Iterable[Rows], writer: Writer, plan: Plan) -> float:
+    """Returns the relative error, in the L2 norm."""
+    scheme, sums = plan.schemes[tensor.name], np.zeros(2)
+    stored_values, stored_scale, *stored_shape = plan.outputs(tensor)
+    for weight, values, scale in blocks:
+        sums += squared_sums(weight, values, scale, scheme.width(tensor.shape[1]))
         writer.append(stored_values.name, _packed(values, scheme.bits) if plan.model.packable else values)
         writer.append(stored_scale.name, scale)
-        done += len(weight)
     for shape in stored_shape:
         writer.append(shape.name, np.array(tensor.shape, np.int64))
     return math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
 
 
+def store_layer(
+    tensor: Tensor, values: np.ndarray, scale: np.ndarray, folder: Path, plan: Plan
+) -> tuple[StoredLayer, float]:
+    """Writes a calibrated layer to a file of its own. `scale` holds the bytes of the tensor's dtype."""
+
+    def blocks(done: int = 0) -> Iterator[Rows]:
+        for weight in _weight_blocks(tensor):
+            rows = slice(done, done := done + len(weight))
+            yield weight, values[rows], scale[rows].view(weight.dtype)
+
+    target = folder / f"{list(plan.schemes).index(tensor.name)}.safetensors"
+    with target.open("wb") as writing:
+        error = _write_layer(tensor, blocks(), Writer(writing, plan.outputs(tensor)), plan)
+    parts = {part.name: part for part in read_header(target)}
+    layer = find_layer(plan.model.renamed.get(tensor.name, tensor.name), parts, plan.scheme)
+    assert layer is not None
+    return layer, error
+
+
 def convert_shard(
-    tensors: Sequence[Tensor], target: Path, plan: Plan, advance: Callable[[int], object]
+    tensors: Sequence[Tensor],
+    target: Path,
+    plan: Plan,
+    calibrated: Calibrated,
+    advance: Callable[[int], object],
 ) -> dict[str, float]:
     """Returns the errors by tensor name. `advance` gets each finished tensor's size."""
     errors = {}
     with target.open("wb") as writing:
         writer = Writer(writing, [output for tensor in tensors for output in plan.outputs(tensor)])
         for tensor in tensors:
-            if tensor.name in plan.left_alone:
-                for stored in plan.outputs(tensor):
-                    for block in read_blocks(stored):
-                        writer.append(stored.name, block)
+            name, copied = tensor.name, []
+            if name in plan.left_alone:
+                copied = plan.outputs(tensor)
+            elif name in calibrated and plan.schemes[name] == plan.scheme:
+                layer, errors[name] = calibrated[name]
+                copied = read_header(layer.values.spans[0][0])
             else:
-                errors[tensor.name] = _quantize(tensor, writer, plan)
+                errors[name] = _write_layer(tensor, _rounded(tensor, plan.schemes[name]), writer, plan)
+            for stored in copied:
+                for block in read_blocks(stored):
+                    writer.append(stored.name, block)
             advance(tensor.nbytes)
     return errors

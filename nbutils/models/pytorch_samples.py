@@ -61,7 +61,7 @@ def _halved(row: list[int]) -> list[int]:
     return row[: max(1, len(row) // 2)] + row[-1:]
 
 
-class _Samples:
+class SampleBuilder:
     """Builds keyword arguments for a transformers model."""
 
     def __init__(self, model: Any, folder: Path) -> None:
@@ -131,7 +131,7 @@ class _Samples:
 
 def first_sample(model: Any, folder: Path) -> tuple[dict[str, Any], InputSource]:
     """Images and tokens for which the folder has no processor or tokenizer are guessed."""
-    samples, config = _Samples(model, folder), model.config
+    samples, config = SampleBuilder(model, folder), model.config
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     size, ids = getattr(vision, "image_size", None) or 224, np.arange(4, 20)[None]
     shape = (1, getattr(vision, "num_channels", 3), *np.broadcast_to(size, 2))
@@ -151,7 +151,7 @@ def generate_inputs(model: torch.nn.Module, folder: Path) -> tuple[dict[str, lis
         pictures = zip((photograph(), other_picture()), _IMAGE_SIDES, strict=True)
         if parts := autoencoder_samples(model, [picture.resize((side, side)) for picture, side in pictures]):
             return parts, generated_from(f"pictures of up to {max(_IMAGE_SIDES)} px", held_back=1)
-    samples = _Samples(model, folder)
+    samples = SampleBuilder(model, folder)
     if not (samples.media or samples.tokens):
         raise samples.refusal()
     seen = as_samples(samples.with_media())

@@ -23,6 +23,13 @@ class Tensor:
     nbytes: int
     spans: tuple[Span, ...] = ()  # where it is read from
 
+    def rows(self, ranges: Sequence[range]) -> "Tensor":
+        """Those rows of a tensor that is stored in one piece."""
+        [(path, start, _)], size = self.spans, self.nbytes // self.shape[0]
+        spans = tuple((path, start + rows.start * size, len(rows) * size) for rows in ranges)
+        count = sum(map(len, ranges))
+        return Tensor(self.name, self.dtype, (count, *self.shape[1:]), count * size, spans)
+
 
 def read_header(path: Path) -> list[Tensor]:
     """The file's tensors in stored order. Refuses a file that is damaged."""

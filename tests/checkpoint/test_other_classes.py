@@ -93,7 +93,7 @@ def test_a_tower_whose_own_head_is_quantized():
     model = LayerMap(
         "model", {"voice.lm_head.weight": "voice.lm_head"}, {}, towers={("voice",): Tower("voice")}
     )
-    said = describe(model, {*model.linear}, Scheme())
+    said = describe(model, dict.fromkeys(model.linear, Scheme()))
     assert (said[()]["ignore"], said["voice",]["ignore"]) == (["lm_head"], [])
 
 

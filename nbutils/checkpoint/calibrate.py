@@ -1,0 +1,116 @@
+"""Calibrates a checkpoint's int4 layers in the order in which they run, with one stage in memory at a time."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from nbutils.checkpoint import gptq
+from nbutils.checkpoint.file_weight import FileWeight
+from nbutils.checkpoint.plan import Plan
+from nbutils.checkpoint.replay import Progress, Replay
+from nbutils.checkpoint.samples import Given, calibration_samples
+from nbutils.checkpoint.source import Checkpoint, StoredLayer
+from nbutils.checkpoint.stream import Calibrated, store_layer
+from nbutils.checkpoint.streamed import load_streamed, original_weights, repeatable
+from nbutils.errors import InputError, last_line
+from nbutils.models.pytorch_inputs import Sample
+from nbutils.store.exporting import ProgressBar
+from nbutils.store.tensor_files import FLOATS
+
+_TOKENS = 512  # at a time, in float32
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    features = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+    return torch.bfloat16 if features.get("avx512_bf16") else torch.float32
+
+
+def _statistics(stage: Sequence[Any], runs: Iterator[list[list[torch.Tensor]]]) -> tuple[torch.Tensor, ...]:
+    """With x the inputs in the quantized model: x.T @ x, and error.T @ x for the error of the outputs."""
+    width, sizes = stage[0].weight.shape[1], [len(layer.weight) for layer in stage]
+    hessian = torch.zeros(width, width, device=stage[0].weight.device)
+    drift = hessian.new_zeros(width, sum(sizes))
+    for original, quantized in runs:
+        if not (original and quantized and original[0].shape == quantized[0].shape):
+            continue
+        x, *residual = quantized
+        errors = [F.linear(original[0] - x, layer.weight) for layer in stage]
+        if residual and residual[0].shape == errors[0].shape:  # this layer can undo the residual's error too
+            errors[0] += original[1] - residual[0]
+        # Every token counts the same. A few have inputs a thousand times the others'.
+        x = x.reshape(-1, width)
+        norms = x.norm(dim=1, keepdim=True)
+        norms.clamp_(min=norms.mean().item() / 100 + 1e-20)
+        x = x / norms
+        for part, error in zip(drift.split(sizes, dim=1), errors, strict=True):
+            error = error.reshape(len(x), -1).div_(norms)
+            for rows, columns in zip(part.split(_TOKENS), x.split(_TOKENS, dim=1), strict=True):
+                rows += columns.T @ error
+        for tokens in x.split(_TOKENS):
+            gptq.add_products(hessian, tokens.float())
+    return hessian, drift.T
+
+
+def _round_stage(stage: Sequence[Any], runs: Any, plan: Plan, folder: Path) -> Calibrated:
+    hessian, target = _statistics(stage, runs)
+    order, tensors, done = gptq.factorize(hessian), [layer.weight.stored for layer in stage], 0
+    gptq.correct(target, hessian, order)
+    for tensor in tensors:
+        for rows in FileWeight(tensor, torch.float32, target.device).chunks():
+            target[done : (done := done + len(rows))] += rows
+    dtype, sizes = getattr(torch, FLOATS[tensors[0].dtype]), [tensor.shape[0] for tensor in tensors]
+    values, scale = gptq.round_with_compensation(target, hessian, order, plan.scheme.width(len(order)), dtype)
+    if not (8 * scale).isfinite().all():
+        raise InputError(f"{tensors[0].name} or its inputs are not finite")
+    parts = zip(tensors, values.cpu().split(sizes), scale.cpu().view(torch.uint8).split(sizes), strict=True)
+    return {tensor.name: store_layer(tensor, v.numpy(), s.numpy(), folder, plan) for tensor, v, s in parts}
+
+
+def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) -> Iterator[Calibrated]:
+    """Each sample runs through the original and through the model as it has been quantized so far."""
+    weights = {key: x for key, x in original_weights(model).items() if plan.schemes.get(key) == plan.scheme}
+    chosen = {id(weights[key]) for key in weights if key not in plan.model.tables}
+    layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and id(m.weight) in chosen]
+    replay, originals = Replay(model, layers, samples[0]), {key: weights[key].stored for key in weights}
+    quantized: dict[str, StoredLayer] = {}
+    pairs = [(Progress(sample), Progress(sample)) for sample in samples]
+
+    def run(stage: Sequence[Any], progress: Progress, version: Any) -> list[torch.Tensor]:
+        for key in quantized:
+            weights[key].stored = version[key]
+        return replay.run_to(stage, progress)
+
+    sizes = [sum(layer.weight.numel() for layer in stage) for stage in replay.stages]
+    with ProgressBar(
+        total=sum(sizes), desc="Calibrating", unit="weight", unit_scale=True, smoothing=0
+    ) as bar:
+        for stage, size in zip(replay.stages, sizes, strict=True):
+            runs = ([run(stage, one, originals), run(stage, other, quantized)] for one, other in pairs)
+            yield (done := _round_stage(stage, runs, plan, folder))
+            quantized |= {key: layer for key, (layer, _) in done.items()}
+            bar.update(size)
+
+
+def calibrate(
+    source: Checkpoint, plan: Plan, given: Given, device: torch.device, folder: Path
+) -> tuple[Calibrated, str]:
+    """Stores each layer in `folder`. Also returns what it was calibrated on, or else why it was not."""
+    done: dict[str, tuple[StoredLayer, float]] = {}
+    try:
+        with repeatable(device):
+            model = load_streamed(source, device, _fastest_dtype(device))
+            samples, description = calibration_samples(model, source.folder.path, given)
+            if not samples:
+                return {}, "it is not a text model with a tokenizer, so give inputs as the calibration"
+            for layers in _calibrate(model, samples, plan, folder):
+                done |= layers
+    except OSError:
+        raise
+    except Exception as error:  # each architecture fails in its own way, and the check judges the result
+        if any(given):
+            raise InputError(f"cannot calibrate on your inputs: {last_line(error)}") from None
+        failure = f"calibration failed ({last_line(error)})"
+        return done, f"{description} on {device}, until {failure}" if done else failure
+    return done, f"{description}, on {device}" if done else "the inputs reach none of its layers"

@@ -1,0 +1,69 @@
+"""Loads and runs a transformers model whose matrices stay in their files, so that its depth costs no memory."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from nbutils.checkpoint.file_weight import FileWeight
+from nbutils.checkpoint.format import without_quantization
+from nbutils.checkpoint.lazy_tensors import LazyTensor
+from nbutils.checkpoint.load import load_lazy_tensors
+from nbutils.checkpoint.loading_rules import LoadingRules
+from nbutils.checkpoint.skeleton import build, parse_config
+from nbutils.checkpoint.source import Checkpoint, read_stored_tensors
+from nbutils.models.pytorch_model import quiet_libraries
+from nbutils.pytorch.devices import torch_device
+from nbutils.store.tensor_files import FLOATS, Tensor
+
+
+class _InFile(LazyTensor):
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        stored = self.stored
+        if isinstance(stored, Tensor) and not (stored.shape[1:] and stored.nbytes and stored.dtype in FLOATS):
+            return super().to(device, dtype)
+        return FileWeight(stored, dtype or torch.float32)
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    """`"auto"` avoids HPU and MPS: each new shape is compiled there, or an operator may be missing."""
+    device = torch_device(name)
+    return torch.device("cpu") if name == "auto" and device.type in ("hpu", "mps") else device
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Two models get the same random numbers, as for a new head or for masking. The caller's are restored."""
+    devices = [] if device.type == "cpu" else [device]
+    with (
+        torch.random.fork_rng(devices, device_type=device.type),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        quiet_libraries(),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        if devices:
+            torch.get_device_module(device).manual_seed(0)
+        yield
+
+
+def load_streamed(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    stored = read_stored_tensors(checkpoint)
+    with repeatable(device):
+        config = parse_config(without_quantization(checkpoint.folder.config))
+        skeleton = build(config)
+        # transformers would stack the experts in memory.
+        stacked = LoadingRules(skeleton).stack([t for t in stored.values() if isinstance(t, Tensor)])
+        state = {name: _InFile(one) for name, one in stored.items() if name not in stacked}
+        state |= {tensor.name: _InFile(tensor) for group in stacked.values() for tensor in group}
+        model = load_lazy_tensors(checkpoint.folder, state, type(skeleton), config, dtype)
+        return model.requires_grad_(False).to(device)
+
+
+def original_weights(model: Any) -> dict[str, FileWeight]:
+    """By their names in the checkpoint."""
+    weights = (weight for weight in model.parameters() if isinstance(weight, FileWeight))
+    return {weight.stored.name: weight for weight in weights if isinstance(weight.stored, Tensor)}

@@ -27,6 +27,11 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if features.get("avx512_bf16") else torch.float32
 
 
+def _relative_norms(values: torch.Tensor) -> torch.Tensor:
+    norms = values.reshape(-1, values.shape[-1]).norm(dim=1, keepdim=True)
+    return norms / (norms.median() + 1e-3 * norms.mean() + 1e-20)
+
+
 def _statistics(stage: Sequence[Any], runs: Iterator[list[list[torch.Tensor]]]) -> tuple[torch.Tensor, ...]:
     """With x the inputs in the quantized model: x.T @ x, and error.T @ x for the error of the outputs."""
     width, sizes = stage[0].weight.shape[1], [len(layer.weight) for layer in stage]
@@ -39,11 +44,9 @@ def _statistics(stage: Sequence[Any], runs: Iterator[list[list[torch.Tensor]]]) 
         errors = [F.linear(original[0] - x, layer.weight) for layer in stage]
         if residual and residual[0].shape == errors[0].shape:  # this layer can undo the residual's error too
             errors[0] += original[1] - residual[0]
-        # Every token counts the same. A few have inputs a thousand times the others'.
-        x = x.reshape(-1, width)
-        norms = x.norm(dim=1, keepdim=True)
-        norms.clamp_(min=norms.mean().item() / 100 + 1e-20)
-        x = x / norms
+        # A few tokens have inputs or errors a thousand times the others', and would decide the fit alone.
+        norms = torch.hypot(_relative_norms(x), _relative_norms(errors[0])).clamp_(min=0.01)
+        x = x.reshape(-1, width) / norms
         for part, error in zip(drift.split(sizes, dim=1), errors, strict=True):
             error = error.reshape(len(x), -1).div_(norms)
             for rows, columns in zip(part.split(_TOKENS), x.split(_TOKENS, dim=1), strict=True):

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from numbers import Number
 from typing import Any
 
@@ -25,7 +26,7 @@ _FORMS = (
 
 
 def device_of(model: torch.nn.Module) -> torch.device:
-    return next((t.device for t in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    return next((t.device for t in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
 def copy_inputs(values: Any, model: torch.nn.Module, dtype: torch.dtype) -> Any:

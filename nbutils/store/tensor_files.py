@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,14 +58,15 @@ def read_header(path: Path) -> list[Tensor]:
 def read_blocks(tensor: Tensor, unit: int = 1, most: int = 0) -> Iterator[np.ndarray]:
     """The tensor's bytes, in multiples of `unit`. Each block overwrites the one before."""
     buffer = np.empty(max(1, min(most or _BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
-    for path, start, nbytes in tensor.spans:
+    for path, spans in groupby(tensor.spans, key=lambda span: span[0]):
         with path.open("rb") as file:
-            file.seek(start)
-            for done in range(0, nbytes, len(buffer)):
-                block = buffer[: nbytes - done]
-                if file.readinto(block.data) != len(block):
-                    raise InputError(f"{path} was truncated while it was being read")
-                yield block
+            for _, start, nbytes in spans:
+                file.seek(start)
+                for done in range(0, nbytes, len(buffer)):
+                    block = buffer[: nbytes - done]
+                    if file.readinto(block.data) != len(block):
+                        raise InputError(f"{path} was truncated while it was being read")
+                    yield block
 
 
 def as_floats(bits: np.ndarray, dtype: str) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""The whole `nbutils int8` command: against optimum-cli, and on checkpoints of up to ten times the size.
+"""`nbutils int8 --no-check`: against optimum-cli, and on checkpoints of up to ten times the size.
 
 Usage: python benchmarks/int8_checkpoint.py [versus] [scaling]. Linux only; it needs 8 GB of disk.
-Notebook 05 measures the perplexity.
+int4_quality.py measures the check and the calibration.
 """
 
 import dataclasses
@@ -20,28 +20,31 @@ from pathlib import Path
 from nbutils.checkpoint.source import Checkpoint, read_checkpoint
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import TRANSFORMERS
+from nbutils.models.save import files_to_copy
 from nbutils.store.tensor_files import Writer, read_blocks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 5
-OURS = ["-m", "nbutils", "int8"]
+OURS = ["-m", "nbutils", "int8", "--no-check"]
 
 
 def original() -> Checkpoint:
     return read_checkpoint(open_model(MODEL, "This benchmark", TRANSFORMERS))
 
 
-def whole_process(arguments: Sequence[str | Path], target: Path) -> tuple[float, float]:
+def whole_process(
+    arguments: Sequence[str | Path], target: Path, python: str = sys.executable
+) -> tuple[float, float]:
     """Wall seconds and peak resident megabytes of `python ARGUMENTS TARGET`."""
+    shutil.rmtree(target, ignore_errors=True)
     start = time.perf_counter()
     # The child's peak includes this process's size, so this one imports little.
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen([sys.executable, *arguments, target], stdout=quiet, stderr=quiet)
+    process = subprocess.Popen([python, *arguments, target], stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     if status:
         raise RuntimeError(f"{arguments} failed")
-    shutil.rmtree(target, ignore_errors=True)
     return seconds, usage.ru_maxrss * 1024 / 1e6
 
 
@@ -82,6 +85,9 @@ def synthesize(folder: Path, times: int, shards: int) -> None:
             tensors.append(dataclasses.replace(t, name=re.sub(r"\d+", str(index), t.name, count=1)))
 
     folder.mkdir()
+    files_to_copy(source.folder, ())  # downloads the tokenizer
+    for file in source.folder.path.glob("tokenizer*"):
+        shutil.copy(file, folder)
     (folder / "config.json").write_text(json.dumps({**source.folder.config, "num_hidden_layers": new_depth}))
     names = (
         [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]

@@ -113,7 +113,7 @@ def one_round() -> tuple[float, float]:
 def race(source: Path, passages: torch.Tensor, work: Path) -> None:
     folders = dict.fromkeys(("bfloat16", "float32", "torchao", "optimum-quanto"), source)
     for index, (name, (options, _)) in enumerate(OURS.items()):
-        folders[name] = nbutils.convert_checkpoint(source, work / str(index), **options).target
+        folders[name] = nbutils.convert_checkpoint(source, work / str(index), check=False, **options).target
     folders["OpenVINO int8"] = nbutils.export_model(source, "text-generation-with-past", weight_format="int8")
     pools, facts = {}, {}
     for name, folder in folders.items():

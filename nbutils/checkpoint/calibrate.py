@@ -1,6 +1,7 @@
 """Calibrates a checkpoint's int4 layers in the order in which they run, with one stage in memory at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,12 @@ from nbutils.checkpoint.stream import Calibrated, store_layer
 from nbutils.checkpoint.streamed import load_streamed, original_weights, repeatable
 from nbutils.errors import InputError, last_line
 from nbutils.models.pytorch_inputs import Sample
+from nbutils.pytorch.memory import trim_heap
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.tensor_files import FLOATS
 
-_TOKENS = 512  # at a time, in float32
+Inputs = Sequence[torch.Tensor]  # from `Replay.run_to`
+_STEP = 512  # rows or columns at a time
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
@@ -32,39 +35,41 @@ def _relative_norms(values: torch.Tensor) -> torch.Tensor:
     return norms / (norms.median() + 1e-3 * norms.mean() + 1e-20)
 
 
-def _statistics(stage: Sequence[Any], runs: Iterator[list[list[torch.Tensor]]]) -> tuple[torch.Tensor, ...]:
-    """With x the inputs in the quantized model: x.T @ x, and error.T @ x for the error of the outputs."""
+def _add_sample(
+    stage: Sequence[Any], original: Inputs, quantized: Inputs, hessian: torch.Tensor, drift: torch.Tensor
+) -> None:
+    """With x the inputs in the quantized model, adds x.T @ x, and x.T @ error for the outputs' error."""
+    if not (original and quantized and original[0].shape == quantized[0].shape):
+        return
+    x, *residual = quantized
+    errors = [F.linear(original[0] - x, layer.weight) for layer in stage]
+    if residual and residual[0].shape == errors[0].shape:  # this layer can undo the residual's error too
+        errors[0] += original[1] - residual[0]
+    # A few tokens have inputs or errors a thousand times the others', and would decide the fit alone.
+    norms = torch.hypot(_relative_norms(x), _relative_norms(errors[0])).clamp_(min=0.01)
+    x = x.reshape(-1, len(hessian)) / norms
+    for part, error in zip(drift.split([len(layer.weight) for layer in stage], dim=1), errors, strict=True):
+        error = error.reshape(len(x), -1).div_(norms)
+        for rows, columns in zip(part.split(_STEP), x.split(_STEP, dim=1), strict=True):
+            rows += columns.T @ error
+    for tokens in x.split(_STEP):
+        gptq.add_products(hessian, tokens.float())
+
+
+def _round_stage(stage: Sequence[Any], runs: Sequence[Any], plan: Plan, folder: Path) -> Calibrated:
+    """Each run is a function that gives one sample's inputs in the original and in the quantized model."""
     width, sizes = stage[0].weight.shape[1], [len(layer.weight) for layer in stage]
     hessian = torch.zeros(width, width, device=stage[0].weight.device)
-    drift = hessian.new_zeros(width, sum(sizes))
-    for original, quantized in runs:
-        if not (original and quantized and original[0].shape == quantized[0].shape):
-            continue
-        x, *residual = quantized
-        errors = [F.linear(original[0] - x, layer.weight) for layer in stage]
-        if residual and residual[0].shape == errors[0].shape:  # this layer can undo the residual's error too
-            errors[0] += original[1] - residual[0]
-        # A few tokens have inputs or errors a thousand times the others', and would decide the fit alone.
-        norms = torch.hypot(_relative_norms(x), _relative_norms(errors[0])).clamp_(min=0.01)
-        x = x.reshape(-1, width) / norms
-        for part, error in zip(drift.split(sizes, dim=1), errors, strict=True):
-            error = error.reshape(len(x), -1).div_(norms)
-            for rows, columns in zip(part.split(_TOKENS), x.split(_TOKENS, dim=1), strict=True):
-                rows += columns.T @ error
-        for tokens in x.split(_TOKENS):
-            gptq.add_products(hessian, tokens.float())
-    return hessian, drift.T
-
-
-def _round_stage(stage: Sequence[Any], runs: Any, plan: Plan, folder: Path) -> Calibrated:
-    hessian, target = _statistics(stage, runs)
+    target = hessian.new_zeros(width, sum(sizes)).T
+    for run in runs:
+        _add_sample(stage, *run(), hessian, target.T)
     order, tensors, done = gptq.factorize(hessian), [layer.weight.stored for layer in stage], 0
     gptq.correct(target, hessian, order)
     for tensor in tensors:
         for rows in FileWeight(tensor, torch.float32, target.device).chunks():
             target[done : (done := done + len(rows))] += rows
-    dtype, sizes = getattr(torch, FLOATS[tensors[0].dtype]), [tensor.shape[0] for tensor in tensors]
-    values, scale = gptq.round_with_compensation(target, hessian, order, plan.scheme.width(len(order)), dtype)
+    dtype = getattr(torch, FLOATS[tensors[0].dtype])
+    values, scale = gptq.round_with_compensation(target, hessian, order, plan.scheme.width(width), dtype)
     if not (8 * scale).isfinite().all():
         raise InputError(f"{tensors[0].name} or its inputs are not finite")
     parts = zip(tensors, values.cpu().split(sizes), scale.cpu().view(torch.uint8).split(sizes), strict=True)
@@ -85,14 +90,18 @@ def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) 
             weights[key].stored = version[key]
         return replay.run_to(stage, progress)
 
+    def run_both(stage: Sequence[Any], one: Progress, other: Progress) -> tuple[Inputs, Inputs]:
+        return run(stage, one, originals), run(stage, other, quantized)
+
     sizes = [sum(layer.weight.numel() for layer in stage) for stage in replay.stages]
     with ProgressBar(
         total=sum(sizes), desc="Calibrating", unit="weight", unit_scale=True, smoothing=0
     ) as bar:
         for stage, size in zip(replay.stages, sizes, strict=True):
-            runs = ([run(stage, one, originals), run(stage, other, quantized)] for one, other in pairs)
+            runs = [partial(run_both, stage, *pair) for pair in pairs]
             yield (done := _round_stage(stage, runs, plan, folder))
             quantized |= {key: layer for key, (layer, _) in done.items()}
+            trim_heap()
             bar.update(size)
 
 

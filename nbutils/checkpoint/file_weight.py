@@ -13,7 +13,7 @@ from nbutils.store.tensor_files import Tensor
 from nbutils.torch_internals import make_wrapper_subclass, pytree, schema, without_subclass_torch_function
 
 aten = torch.ops.aten
-_CHUNK = 2**21  # weights: a product never holds a whole output head
+_CHUNK = 2**20  # weights: a product never holds a whole output head
 
 
 class FileWeight(torch.Tensor):

@@ -31,7 +31,8 @@ Comparison = tuple[dict[str, float], Mapping[str, float]]  # a sample's errors, 
 
 
 def _arrays(values: Any) -> dict[str, np.ndarray]:
-    return {name.removeprefix("output."): array for name, array in outputs_of(values)[0].items()}
+    arrays, _ = outputs_of(values, np.asarray)  # logits are too large to copy
+    return {name.removeprefix("output."): array for name, array in arrays.items()}
 
 
 def run_sample(model: Any, sample: Sample) -> Run:

@@ -111,6 +111,8 @@ class Replay:
             progress.sample(self.model, self.model.dtype)
         except _Stop as stopped:
             return [self._inputs[0], *stopped.args]
+        else:
+            return self._inputs
         finally:
             del stage[0].forward
-        return self._inputs
+            self._inputs = []

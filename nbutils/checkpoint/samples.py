@@ -15,7 +15,7 @@ from nbutils.models.pytorch_samples import SampleBuilder, generate_inputs
 from nbutils.store.names import as_path
 
 Given = tuple[list[str], list[Sample]]  # the user's texts, and the user's other inputs
-_WINDOW, _BATCH = 256, 4  # tokens, and windows
+_WINDOW, _BATCH = 256, 2  # tokens, and windows
 _MOST_CHARACTERS, _FEWEST_TOKENS = 1_000_000, 1024
 _MOST_CHECK_WINDOWS, _MOST_CALIBRATION_WINDOWS = 32, 128
 

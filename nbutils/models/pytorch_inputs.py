@@ -73,7 +73,7 @@ def _is_list_of_numbers(value: Any) -> bool:
     return all(map(_is_list_of_numbers, value)) and len({np.shape(item) for item in value}) == 1
 
 
-def outputs_of(returned: Any) -> tuple[dict[str, np.ndarray], set[str]]:
+def outputs_of(returned: Any, as_array: Any = np.array) -> tuple[dict[str, np.ndarray], set[str]]:
     """Tensors, arrays, numbers and text by name, and the classes of the objects that cannot be compared."""
     arrays, opaque = {}, set()
     for path, leaf in flatten(returned, "output", _is_list_of_numbers):
@@ -81,7 +81,7 @@ def outputs_of(returned: Any) -> tuple[dict[str, np.ndarray], set[str]]:
         if isinstance(leaf, torch.Tensor):
             leaf = (leaf.float() if leaf.is_floating_point() else leaf).to_dense().numpy(force=True)
         is_array = isinstance(leaf, Number | str | list | tuple) or hasattr(leaf, "__array_interface__")
-        if is_array and (array := np.array(leaf)).dtype.kind in "fiubcU":
+        if is_array and (array := as_array(leaf)).dtype.kind in "fiubcU":
             arrays[name] = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
         # A cache's values have already reached the other outputs.
         elif not (leaf is None or is_cache(leaf) or isinstance(leaf, torch.dtype | torch.device)):

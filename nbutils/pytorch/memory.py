@@ -87,13 +87,18 @@ def in_use(device: torch.device) -> list[MemoryCounter]:
     return [_allocator(device, "allocated")]
 
 
+def trim_heap() -> None:
+    """glibc keeps freed memory that lies between live blocks."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def reserved_after_emptying_cache(device: torch.device) -> MemoryCounter:
     """Empties the allocator's cache, and returns the counter of reserved memory, which PEFT reports."""
     if device.type == "hpu":  # Gaudi reserves all of its memory at the start
         return _allocator(device, "allocated")
     if device.type == "cpu":
-        if trim := getattr(_libc, "malloc_trim", None):
-            trim(ctypes.c_size_t(0))
+        trim_heap()
         return _resident()
     if device.type == "mps":  # torch.accelerator has no call for the memory that Metal holds
         torch.mps.empty_cache()

@@ -102,7 +102,7 @@ def show_cost(name: str, arguments: list[str | Path], work: Path) -> float:
 
 def check(work: Path) -> None:
     synthesize(work / "deep", 3, 1)
-    imports = "import nbutils.checkpoint.convert, nbutils.checkpoint.quality, transformers.models.llama.modeling_llama"
+    imports = "import nbutils.checkpoint.convert, nbutils.checkpoint.quality"
     show_cost("Imports only", ["-c", imports], work)
     show_cost("int8, not checked", [*CONVERT, "--no-check", original().folder.path], work)
     show_cost("int8", [*CONVERT, original().folder.path], work)

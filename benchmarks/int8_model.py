@@ -39,7 +39,7 @@ OURS: dict[str, tuple[dict[str, Any], torch.dtype | None]] = {
     "ours": ({}, None),
     "ours, embeddings": ({"embeddings": True}, None),
     "ours, embeddings, float32": ({"embeddings": True}, torch.float32),
-    "ours, embeddings, int4": ({"embeddings": True, "bits": 4}, None),
+    "ours, embeddings, int4": ({"embeddings": True, "bits": 4, "plain_rounding": True}, None),
 }
 _model: Any = None  # each contestant's process holds one
 

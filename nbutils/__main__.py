@@ -85,7 +85,8 @@ def _parser() -> _Parser:
         action="append",
         default=[],
         metavar="FILE.npz",
-        help="one sample's arrays, by input name; repeat it for more. Only a file needs it. With --against, or a .txt file",
+        help="one sample's arrays, by input name; repeat it for more. Only a file needs it. --against also "
+        "takes a .txt file",
     )
     check.add_argument(
         "--runtime",

@@ -109,7 +109,7 @@ def int8(_):
 
 def quantized_model(folder):
     saved("llama", folder / "llama")
-    nbutils.convert_checkpoint(folder / "llama", folder / "int4", bits=4, embeddings=True)
+    nbutils.convert_checkpoint(folder / "llama", folder / "int4", bits=4, embeddings=True, check=False)
     nbutils.load_quantized(folder / "int4", device="cpu").generate(IDS, max_new_tokens=2)
 
 

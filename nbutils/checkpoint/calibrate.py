@@ -1,4 +1,4 @@
-"""Calibrates a checkpoint's int4 layers in the order in which they run, with one stage in memory at a time."""
+"""Calibrates a checkpoint's int4 layers in the order in which they run, one stage at a time."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

@@ -3,7 +3,7 @@
 import math
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from nbutils.checkpoint.stream import Calibrated, convert_shard
 from nbutils.errors import InputError, StorageError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
+from nbutils.models.files import LeftOut
 from nbutils.models.folder import open_model
 from nbutils.models.kinds import TRANSFORMERS, Kind, refusal
 from nbutils.models.save import check_outside, save_folder, write_config
@@ -27,6 +28,7 @@ from nbutils.report import Metric, check_tolerance
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.folders import write_json
 from nbutils.store.names import as_path, as_text
+from nbutils.store.tensor_files import Tensor
 from nbutils.store.writing import check_new_or_empty
 
 if TYPE_CHECKING:
@@ -36,8 +38,8 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _CALIBRATED = ".calibrated"  # inside the unfinished folder, so that it is removed with it
 
 
-def _size(source: Checkpoint, plan: Plan) -> int:
-    return sum(output.nbytes for tensor in source.tensors for output in plan.outputs(tensor))
+def _size(tensors: Sequence[Tensor], plan: Plan) -> int:
+    return sum(output.nbytes for tensor in tensors for output in plan.outputs(tensor))
 
 
 def _write(source: Checkpoint, plan: Plan, calibrated: Calibrated, folder: Path) -> dict[str, float]:
@@ -50,9 +52,8 @@ def _write(source: Checkpoint, plan: Plan, calibrated: Calibrated, folder: Path)
             errors.update(convert_shard(tensors, folder / name, plan, calibrated, bar.update))
             weight_map |= {output.name: name for tensor in tensors for output in plan.outputs(tensor)}
     if count > 1:
-        write_json(
-            folder / _INDEX, {"metadata": {"total_size": _size(source, plan)}, "weight_map": weight_map}
-        )
+        metadata = {"total_size": _size(source.tensors, plan)}
+        write_json(folder / _INDEX, {"metadata": metadata, "weight_map": weight_map})
     write_config(folder, with_quantization(source.folder.config, plan.descriptions))
     return errors
 
@@ -86,12 +87,28 @@ class _Conversion:
 
     source: Checkpoint
     plan: Plan
+    quality: QualityReport
     reference: "Reference | None" = None
-    quality: QualityReport = field(default_factory=QualityReport)
     calibrate: Callable[[Path], tuple[Calibrated, str]] | None = None
     calibrated: Calibrated = field(default_factory=dict)
     calibration: str = ""
     errors: dict[str, float] = field(default_factory=dict)
+
+    def prepare_calibration(self, given: Any, device: Any) -> None:
+        from nbutils.checkpoint.calibrate import calibrate
+        from nbutils.checkpoint.samples import read_given
+        from nbutils.checkpoint.streamed import choose_device
+
+        self.calibrate = partial(calibrate, self.source, self.plan, read_given(given), choose_device(device))
+
+    def prepare_check(self, inputs: Any, metric: Metric | None, device: Any) -> None:
+        from nbutils.checkpoint.quality import make_reference
+
+        made = make_reference(self.source, inputs, metric, self.quality.tolerance, device)
+        if isinstance(made, QualityReport):
+            self.quality = made
+        else:
+            self.reference = made
 
     def write(self, path: Path) -> None:
         if self.calibrate:
@@ -114,6 +131,29 @@ class _Conversion:
             self.quality = raise_bits(self.reference, self.source, self.plan, saved, write)
         if self.calibrate:
             shutil.rmtree(path / _CALIBRATED)
+
+    def report(self, folder: Path, seconds: float, left_out: Sequence[LeftOut]) -> ConversionReport:
+        plan, tensors, names = self.plan, self.source.tensors, sorted(self.errors, key=natural_order)
+        kept = [tensor for tensor in tensors if tensor.name in plan.left_alone]
+        layers = [t for t in tensors if t.name in plan.schemes or plan.left_alone[t.name] == SENSITIVE]
+        weights = sum(math.prod(tensor.shape) for tensor in layers)
+        return ConversionReport(
+            target=folder,
+            bits=plan.scheme.bits,
+            group_size=plan.scheme.group_size,
+            source_bytes=self.source.nbytes,
+            target_bytes=_size(tensors, plan),
+            errors={name: self.errors[name] for name in names},
+            left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
+            seconds=seconds,
+            quality=self.quality,
+            bits_per_weight=8 * _size(layers, plan) / weights if weights else None,
+            layer_bits={name: plan.schemes[name].bits for name in names},
+            calibrated=tuple(n for n in names if n in self.calibrated and plan.schemes[n].bits == 4),
+            calibration=self.calibration,
+            embeddings=bool(self.errors.keys() & plan.model.tables),
+            left_out=tuple(left_out),
+        )
 
 
 def _check_options(bits: int, check: bool, calibration: Any, plain_rounding: bool, *for_check: Any) -> None:
@@ -158,56 +198,15 @@ def convert_checkpoint(
     with explain_missing_extra("Converting this architecture", "int8"):
         found, plan = _open(source, scheme, embeddings, plain_rounding)
     check_outside(folder, found.folder)
-    start, job = time.perf_counter(), _Conversion(found, plan)
-    job.quality = QualityReport(
-        tolerance, reason="the check was turned off" if plan.schemes else "no weight changed"
-    )
+    start, reason = time.perf_counter(), "the check was turned off" if plan.schemes else "no weight changed"
+    job = _Conversion(found, plan, QualityReport(tolerance, reason=reason))
     with explain_missing_extra("Checking or calibrating a conversion", "int8"):
-        if (
-            bits == 4
-            and plan.scheme in plan.schemes.values()
-            and calibration is not False
-            and not plain_rounding
-        ):
-            from nbutils.checkpoint.calibrate import calibrate
-            from nbutils.checkpoint.samples import read_given
-            from nbutils.checkpoint.streamed import choose_device
-
-            job.calibrate = partial(calibrate, found, plan, read_given(calibration), choose_device(device))
+        has_int4 = any(scheme.bits == 4 for scheme in plan.schemes.values())
+        if has_int4 and calibration is not False and not plain_rounding:
+            job.prepare_calibration(calibration, device)
         if check and plan.schemes:
-            from nbutils.checkpoint.quality import make_reference
-
-            made = make_reference(found, inputs, metric, tolerance, device)
-            job.reference, job.quality = (
-                (None, made) if isinstance(made, QualityReport) else (made, job.quality)
-            )
-    space = _size(found, plan) * (2 if job.calibrate else 1)
+            job.prepare_check(inputs, metric, device)
+    space = _size(found.tensors, plan) * (2 if job.calibrate else 1)
     sources = [(found.folder, found.folder.weights)]
     left_out = save_folder(folder, job.write, partial(job.verify, plain_rounding), sources, space)
-    plan, names = job.plan, sorted(job.errors, key=natural_order)
-    kept = [tensor for tensor in found.tensors if tensor.name in plan.left_alone]
-    layers = [
-        tensor
-        for tensor in found.tensors
-        if tensor.name in plan.schemes or plan.left_alone[tensor.name] == SENSITIVE
-    ]
-    weights = sum(math.prod(tensor.shape) for tensor in layers)
-    return ConversionReport(
-        target=folder,
-        bits=plan.scheme.bits,
-        group_size=plan.scheme.group_size,
-        source_bytes=found.nbytes,
-        target_bytes=_size(found, plan),
-        errors={name: job.errors[name] for name in names},
-        left_alone=tuple(LeftAlone(t.name, plan.left_alone[t.name], t.nbytes) for t in kept),
-        seconds=time.perf_counter() - start,
-        quality=job.quality,
-        bits_per_weight=8 * sum(part.nbytes for t in layers for part in plan.outputs(t)) / weights
-        if weights
-        else None,
-        layer_bits={name: plan.schemes[name].bits for name in names},
-        calibrated=tuple(name for name in names if name in job.calibrated and plan.schemes[name].bits == 4),
-        calibration=job.calibration,
-        embeddings=bool(job.errors.keys() & plan.model.tables),
-        left_out=tuple(left_out),
-    )
+    return job.report(folder, time.perf_counter() - start, left_out)

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nbutils.models.input_source import InputSource
-from nbutils.report import Report, Rows, counted, is_within, listed, percent
+from nbutils.report import Report, Rows, is_within, listed, percent
 
 TOLERANCE = 0.15  # docs/quality.md gives the basis of this and of the grades
 _GRADES = ("very close to the original", "usable, with a small loss", "clearly worse", "ruined")
-_KL_GRADES, _ERROR_GRADES = (0.02, TOLERANCE, 0.75), (0.05, TOLERANCE, 0.5)
+_MEASURES = {
+    "kl_divergence": ("KL divergence from the original", (0.02, TOLERANCE, 0.5)),
+    "relative_error": ("relative error of its outputs", (0.05, TOLERANCE, 0.5)),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,17 +61,13 @@ class QualityReport(Report):
         if not self.figures:
             return f"Quality: not checked, because {self.reason}."
         name, value = max(self.figures.items(), key=lambda item: item[1])
-        side = "within" if self.ok else "PAST"
+        show = percent if name == "relative_error" else "{:.3g}".format
+        side = f"{'within' if self.ok else 'PAST'} the limit of {show(self.tolerance)}"
+        figure = f"{show(value)}, {side}" if self.tolerance < math.inf else show(value)
         if name == "metric":
-            return f"Quality: {self.status}. Your metric gives {value:.3g}, {side} the limit of {self.tolerance:g}."
-        is_kl = name == "kl_divergence"
-        grade = _GRADES[bisect_left(_KL_GRADES if is_kl else _ERROR_GRADES, value)]
-        figure, limit = (
-            f"{x:.3g}" if is_kl and x < math.inf else percent(x) for x in (value, self.tolerance)
-        )
-        what = "KL divergence from the original" if is_kl else "relative error of its outputs"
-        limit = f"the limit of {limit}" if self.tolerance < math.inf else "no limit"
-        return f"Quality: {grade}. The {what} is {figure}, {side} {limit}."
+            return f"Quality: {self.status}. Your metric gives {figure}."
+        what, limits = _MEASURES[name]
+        return f"Quality: {_GRADES[bisect_left(limits, value)]}. The {what} is {figure}."
 
     def findings(self) -> list[str]:
         lines = [self.verdict()]
@@ -83,11 +82,7 @@ class QualityReport(Report):
         if self.figures:
             lines.append(f"Both ran in float32 on {self.device}. {self.inputs}")
         if self.layers_not_run:
-            count, names = (
-                counted(len(self.layers_not_run), "quantized layer"),
-                listed(self.layers_not_run, 1),
-            )
-            lines.append(f"NOT checked, as these inputs do not reach them: {count} ({names}).")
+            lines.append(f"NOT checked, as these inputs do not reach them: {listed(self.layers_not_run, 2)}.")
         return lines
 
     _findings = findings

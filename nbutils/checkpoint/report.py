@@ -50,28 +50,32 @@ class ConversionReport(Report):
     def _findings(self) -> list[str]:
         return self._summary() + describe_left_out(self.left_out)
 
+    def _describe_bits(self) -> str:
+        grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        as_asked = sum(bits == self.bits for bits in self.layer_bits.values())
+        wider = {
+            "at 8 bits": len(self.errors) - as_asked,
+            "in floating point": sum(tensor.reason == SENSITIVE for tensor in self.left_alone),
+        }
+        kept = " and ".join(f"{count} {form}" for form, count in wider.items() if count)
+        text = (
+            f"Quantized {counted(as_asked, 'layer') if as_asked else 'no layer'} to int{self.bits} {grouping}"
+        )
+        return f"{text}, and kept {kept} for quality" if kept else text
+
     def _summary(self) -> list[str]:
         before, after = byte_size(self.source_bytes), byte_size(self.target_bytes)
         if any(tensor.reason == CONVERTED for tensor in self.left_alone):
             return [f"It was converted before, so {self.target} is the same with its experts stacked."]
         if not self.errors:
             return [f"Nothing was quantized, so nothing shrank: {self.target} is a copy, of {after}."]
-        grouping = f"in groups of {self.group_size}" if self.group_size else "per channel"
-        as_asked = sum(bits == self.bits for bits in self.layer_bits.values())
-        wider = {"8 bits": len(self.errors) - as_asked}
-        wider["floating point"] = sum(tensor.reason == SENSITIVE for tensor in self.left_alone)
-        kept = " and ".join(f"{count} in {form}" for form, count in wider.items() if count)
-        done = (
-            f"Calibrated {counted(len(self.calibrated), 'layer')} on"
-            if self.calibrated
-            else "Not calibrated:"
-        )
+        done = "Not calibrated:"
+        if self.calibrated:
+            done = f"Calibrated {counted(len(self.calibrated), 'layer')} on"
         return [
             *self.quality.findings(),
-            f"Quantized {counted(as_asked, 'layer')} to int{self.bits} {grouping}"
-            + (f", and kept {kept} for quality" if kept else "")
-            + f": {self.bits_per_weight:.2f} bits per weight, with the scales.",
-            *([f"{done} {self.calibration}."] if self.calibration else []),
+            f"{self._describe_bits()}: {self.bits_per_weight:.2f} bits per weight, with the scales.",
+            *([f"{done} {self.calibration}."] if self.calibration and 4 in self.layer_bits.values() else []),
             f"The weights went from {before} to {after} ({self.target_bytes / self.source_bytes:.0%} of the "
             f"original's size), in {self.seconds:.1f} s.",
             f"Wrote {self.target}",

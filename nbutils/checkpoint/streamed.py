@@ -1,4 +1,4 @@
-"""Loads and runs a transformers model whose matrices stay in their files, so that its depth costs no memory."""
+"""Loads a transformers model whose matrices stay in their files, so that its depth costs no memory."""
 
 import warnings
 from collections.abc import Iterator

@@ -63,6 +63,25 @@ def saved(kind, folder, dtype=torch.float32, **options):
     return model
 
 
+def with_tokenizer(folder):
+    """One token for each letter."""
+    letters = {letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ", start=3)}
+    tf.GPT2Tokenizer(vocab={"<|endoftext|>": 0, "A": 1, "B": 2} | letters, merges=[]).save_pretrained(folder)
+    return folder
+
+
+def sensitive(kind, folder, dtype=torch.float32):
+    """As in a trained model, the predictions are sharp, and some inputs of each layer are much larger."""
+    model = saved(kind, folder)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            weight.data.normal_(std=0.1)
+        elif "norm" in name.lower() and name.endswith("weight"):
+            weight.data.log_normal_(-0.5, 0.8)
+    model.to(dtype).save_pretrained(with_tokenizer(folder))
+    return model
+
+
 def outputs(model):
     noise = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0)).to(
         model.device, model.dtype

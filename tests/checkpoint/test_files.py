@@ -300,6 +300,7 @@ def test_a_shard_named_as_qwens(llama, tmp_path, target, refuses, monkeypatch):
 
 def test_the_command(llama, target):
     arguments = ["-m", "nbutils", "int8", llama, target, "--bits", "4", "--group-size", "64"]
+    arguments += ["--plain-rounding", "--no-check"]
     result = python("-X", "importtime", *arguments)
     assert result.returncode == 0 and "Quantizing" in result.stderr
     for said in (

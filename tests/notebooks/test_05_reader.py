@@ -33,11 +33,12 @@ def converting(reader, **picks):
 
 def try_own_models(reader, folder):
     assert f"Wrote {folder / 'exports' / 'llama-int8-1'}" in converting(reader, checkpoint=' "llama" ').text
-    assert "llama-int8-2" in reader.run(CONVERT).text
+    said = reader.run(CONVERT).text
+    assert "llama-int8-2" in said and "The KL divergence from the original is" in said
     reader.pick("bits", 4)
     assert "bits was changed from 8 to 4: run the cells from 'Your own model'" in reader.run(GENERATE).refusal
     said = reader.run("cell-11", CONVERT, GENERATE).text
-    assert "as int4 with embeddings, on cpu" in said and said.count("tokens a second") == 2
+    assert "llama-int4-1, on cpu" in said and said.count("tokens a second") == 2
     reader.pick("prompt", "a" * 2040)
     assert "Shorten the prompt: its 2040 tokens" in reader.run(GENERATE).refusal
     reader.pick("prompt", "")
@@ -59,9 +60,12 @@ def try_mistakes(reader, folder):
 
     assert f"Wrote {folder / 'my int8'}" in converting(reader, checkpoint="llama", output="my int8").text
     first = contents(folder / "my int8")
-    assert "never overwritten" in converting(reader, checkpoint="t5").refusal
+    assert "was not made from this original" in converting(reader, checkpoint="t5").refusal
+    assert "Nothing is converted yet" in reader.run("cell-40", GENERATE).refusal  # as after a restart
+    said = converting(reader, checkpoint="llama").text
+    assert "never overwritten" in said and "Quality: very close to the original" in said
+    assert reader.run(GENERATE).text.count("tokens a second") == 2
     assert contents(folder / "my int8") == first
-    assert "Nothing is converted yet" in reader.run("cell-40", GENERATE).refusal
 
 
 def try_changed_devices(reader):

@@ -52,7 +52,7 @@ def compare(model: str, peers: tuple[str, ...], work: Path) -> None:
     def show(name: str, *figures: float) -> None:
         kl, seconds, megabytes = figures
         ratios = ", ".join(f"{x / base:.2f}×" for x, base in zip(figures, ours, strict=True))
-        print(f"{name:16} KL {kl:.4f} {seconds:6.0f} s {megabytes:6.0f} MB ({ratios})", flush=True)
+        print(f"{name:18} KL {kl:.4f} {seconds:6.0f} s {megabytes:6.0f} MB ({ratios})", flush=True)
 
     def convert(*options: str) -> tuple[float, ...]:
         cost = whole_process([*ALL_INT4, *options, model], work / "ours")
@@ -61,6 +61,7 @@ def compare(model: str, peers: tuple[str, ...], work: Path) -> None:
     print(model)
     plain = convert("--plain-rounding", "--no-check")  # it downloads the model, too
     show("nbutils", *(ours := convert()))
+    show("without the check", *convert("--no-check"))
     show("plain rounding", *plain)
     for tool in peers:
         show(tool, *measure(tool, model, work / tool))

@@ -22,6 +22,7 @@ from nbutils.store.exporting import ProgressBar
 from nbutils.store.tensor_files import FLOATS
 
 Inputs = Sequence[torch.Tensor]  # from `Replay.run_to`
+_LARGE = 2**22  # weights: after a smaller stage, returning memory to the system only costs time
 _STEP = 512  # rows or columns at a time
 
 
@@ -101,7 +102,8 @@ def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) 
             runs = [partial(run_both, stage, *pair) for pair in pairs]
             yield (done := _round_stage(stage, runs, plan, folder))
             quantized |= {key: layer for key, (layer, _) in done.items()}
-            trim_heap()
+            if size > _LARGE:
+                trim_heap()
             bar.update(size)
 
 

@@ -20,13 +20,14 @@ class FileWeight(torch.Tensor):
     """Assigning to `stored` exchanges the weight, such as for its quantized version."""
 
     stored: StoredLayer | Tensor
+    looked_up: dict[Any, torch.Tensor]  # an embedding's rows, as calibration runs each sample many times
     was_read = False
     changed: torch.Tensor | None = None  # only for a model that changes its weights as it runs, as RWKV does
 
     def __new__(cls, stored: StoredLayer | Tensor, dtype: torch.dtype, device: Any = "cpu") -> "FileWeight":
         shape = stored.shape if isinstance(stored, Tensor) else (stored.values.shape[0], stored.inputs)
         weight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        weight.stored = stored
+        weight.stored, weight.looked_up = stored, {}
         return weight
 
     def __repr__(self, **_options: Any) -> str:
@@ -67,7 +68,9 @@ class FileWeight(torch.Tensor):
         rows = distinct.tolist()
         if rows and not 0 <= rows[0] <= rows[-1] < len(self):
             raise IndexError(f"ids from {rows[0]} to {rows[-1]} do not fit an embedding of {len(self)} rows")
-        return self.read([range(row, row + 1) for row in rows])[places]
+        if (key := (self.stored, *rows)) not in self.looked_up:
+            self.looked_up[key] = self.read([range(row, row + 1) for row in rows])
+        return self.looked_up[key][places]
 
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -17,6 +17,7 @@ from nbutils.torch_internals import pytree
 from torch.nn import Module
 
 _ADDITIONS = (torch.add, torch.Tensor.add, torch.Tensor.add_)
+_NARROW = 1024  # in a wider model, attention takes less of the time, and its output more memory
 
 
 class _Stop(BaseException):
@@ -40,6 +41,7 @@ class Progress:
     sample: Sample
     finished: set[Module] = field(default_factory=set)
     outputs: dict[Module, tuple[Module, Any]] = field(default_factory=dict)  # the latest, by chain of blocks
+    parts: dict[Module, Any] = field(default_factory=dict)  # outputs within the unfinished block
 
 
 def _blocks(module: Module) -> Iterator[Module]:
@@ -73,16 +75,29 @@ class Replay:
             follows = last.get("output") is not None and _first_tensor((args, kwargs)) is last["output"]
             self._chains[block] = last["chain"] if follows else block
             last.update(output=_first_tensor(output), chain=self._chains[block])
-            calls[block] += 1
 
+        blocks = set(_blocks(model))
+        parts = {part for block in blocks for part in block.children() if waiting & {*part.children()}}
         with ExitStack() as hooks:
+            for module in blocks | parts:
+                hooks.enter_context(module.register_forward_hook(lambda done, *_: calls.update([done])))
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(before_layer))
-            for block in set(_blocks(model)):
+            for block in blocks:
                 hooks.enter_context(block.register_forward_hook(after_block, with_kwargs=True))
             sample(model, model.dtype)
-        for block in (block for block in calls if calls[block] == 1):
-            vars(block)["forward"] = partial(self._run_block, block, block.forward)
+        for module in (module for module in calls if calls[module] == 1):
+            run = self._run_block if module in blocks else self._run_part
+            vars(module)["forward"] = partial(run, module, module.forward)
+
+    def _run_part(self, part: Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Such as the attention, which would run again for each later stage of its block."""
+        if part not in (kept := self._progress.parts):
+            output = forward(*args, **kwargs)
+            if self._inputs or (first := _first_tensor(output)) is None or first.shape[-1] > _NARROW:
+                return output
+            kept[part] = output
+        return pytree.tree_map_only(torch.Tensor, torch.clone, kept[part])
 
     def _run_block(self, block: Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
         progress, chain = self._progress, self._chains[block]
@@ -91,6 +106,7 @@ class Replay:
             if self._inputs:  # it holds the layer that is being calibrated
                 raise _Stop
             progress.finished.add(block)
+            progress.parts.clear()
             progress.outputs[chain] = block, output
         latest, output = progress.outputs[chain]
         # Only the latest output reaches code that runs, which may change it in place.

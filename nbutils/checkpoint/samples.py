@@ -15,7 +15,8 @@ from nbutils.models.pytorch_samples import SampleBuilder, generate_inputs
 from nbutils.store.names import as_path
 
 Given = tuple[list[str], list[Sample]]  # the user's texts, and the user's other inputs
-_WINDOW, _BATCH = 256, 2  # tokens, and windows
+_WINDOW = 256  # tokens
+_BATCH = 4096  # windows times the model's width
 _MOST_CHARACTERS, _FEWEST_TOKENS = 1_000_000, 1024
 _MOST_CHECK_WINDOWS, _MOST_CALIBRATION_WINDOWS = 32, 128
 
@@ -103,7 +104,8 @@ def calibration_samples(model: Any, folder: Path, given: Given) -> tuple[list[Sa
             f"the calibration text gives {count:,} tokens, and fewer than {_FEWEST_TOKENS:,} make a model "
             "worse; give more, or leave it out for ours"
         )
-    batches = [builder.text(*windows[start : start + _BATCH]) for start in range(0, len(windows), _BATCH)]
+    step = min(8, -(-_BATCH // getattr(model.config.get_text_config(), "hidden_size", _BATCH)))
+    batches = [builder.text(*windows[start : start + step]) for start in range(0, len(windows), step)]
     if not (texts or builder.runs(as_samples(builder.text(windows[0][:8]))[0])):
         return [], ""
     return as_samples(batches) + samples, f"{count:,} tokens of {'your' if texts else 'sample'} text"

@@ -123,6 +123,7 @@ def test_an_interruption_leaves_nothing(tmp_path, target, monkeypatch):
         assert list(tmp_path.rglob(".calibrated/*"))
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(calibrate, "_LARGE", 0)
     monkeypatch.setattr(calibrate, "trim_heap", interrupt)
     with pytest.raises(KeyboardInterrupt):
         nbutils.convert_checkpoint(source, target, bits=4)

@@ -62,13 +62,15 @@ def test_no_more_than_one_matrix_is_in_memory(source, target, monkeypatch):
     alive, counts, read = weakref.WeakValueDictionary(), [], FileWeight.read
 
     def counting(weight, *rows):
-        alive[len(counts)] = result = read(weight, *rows)
+        if rows:  # of the embedding
+            return read(weight, *rows)
+        alive[len(counts)] = result = read(weight)
         counts.append(len(alive))
         return result
 
     monkeypatch.setattr(FileWeight, "read", counting)
     assert nbutils.convert_checkpoint(source, target).quality.ok
-    assert len(counts) >= 16 * 2 * 6 and max(counts) == 1
+    assert len(counts) >= 15 * 2 * 6 and max(counts) == 1
 
 
 def test_another_model_gets_the_error_of_its_outputs(tmp_path, target):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nbutils
 from int8_checkpoint import MODEL, original, synthesize, whole_process
@@ -41,7 +42,7 @@ transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv
 def measure(tool: str, model: str, folder: Path) -> list[float]:
     """The KL divergence, and the tool's seconds and megabytes up to the point where it would save."""
     script = Path(__file__).with_name("int4_peers.py")
-    command = [PEERS_PYTHON, script, tool, model, CALIBRATION, PROSE, folder]
+    command: list[str | Path] = [PEERS_PYTHON, script, tool, model, CALIBRATION, PROSE, folder]
     done = subprocess.run(command, capture_output=True, text=True, cwd=folder.parent, check=False)
     if done.returncode:
         raise RuntimeError(f"{tool} failed:\n{done.stderr[-2000:]}")
@@ -81,7 +82,7 @@ def tables(work: Path) -> None:
         return (model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1)
 
     for plain in (True, False):
-        options = {"bits": 4, "embeddings": True, "plain_rounding": plain}
+        options: dict[str, Any] = {"bits": 4, "embeddings": True, "plain_rounding": plain}
         first, second = (
             nbutils.convert_checkpoint(name, work / f"{index}-{plain}", **options)
             for index, name in enumerate((gpt2, minilm))

@@ -27,7 +27,7 @@ _STEP = 512  # rows or columns at a time
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:
-    features = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
     return torch.bfloat16 if features.get("avx512_bf16") else torch.float32
 
 
@@ -37,7 +37,7 @@ def _relative_norms(values: torch.Tensor) -> torch.Tensor:
 
 
 def _add_sample(
-    stage: Sequence[Any], original: Inputs, quantized: Inputs, hessian: torch.Tensor, drift: torch.Tensor
+    stage: Sequence[Any], hessian: torch.Tensor, drift: torch.Tensor, original: Inputs, quantized: Inputs
 ) -> None:
     """With x the inputs in the quantized model, adds x.T @ x, and x.T @ error for the outputs' error."""
     if not (original and quantized and original[0].shape == quantized[0].shape):
@@ -63,7 +63,7 @@ def _round_stage(stage: Sequence[Any], runs: Sequence[Any], plan: Plan, folder: 
     hessian = torch.zeros(width, width, device=stage[0].weight.device)
     target = hessian.new_zeros(width, sum(sizes)).T
     for run in runs:
-        _add_sample(stage, *run(), hessian, target.T)
+        _add_sample(stage, hessian, target.T, *run())
     order, tensors, done = gptq.factorize(hessian), [layer.weight.stored for layer in stage], 0
     gptq.correct(target, hessian, order)
     for tensor in tensors:

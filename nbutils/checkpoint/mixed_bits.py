@@ -41,7 +41,7 @@ def _harm_by_layer(reference: Reference, sample: Sample, plan: Plan, saved: Chec
         return _harm(reference.report([reference.compare(actual, expected)])) + 1e-30
 
     places = {key: hit.groups() if (hit := _BLOCK.match(key)) else (key, "", "") for key in plan.schemes}
-    groups = defaultdict(list)
+    groups: dict[tuple[str, str | None, str | None], list[str]] = defaultdict(list)
     for key, (stack, block, kind) in places.items():
         groups[stack, None, kind].append(key)
         groups[stack, block, None].append(key)
@@ -72,7 +72,7 @@ def raise_bits(
     while report.status == "bad":
         ratios = {name: report.tolerance / x for name, x in report.figures.items() if x > report.tolerance}
         share = min((x if name == "kl_divergence" else x**2 for name, x in ratios.items()), default=0)
-        to_remove, chosen = sum(harm[key] for key in plan.schemes) * (1 - _MARGIN * share), []
+        to_remove, chosen = sum(harm[key] for key in plan.schemes) * (1 - _MARGIN * share), list[str]()
         for key in sorted(plan.schemes, key=lambda key: -harm[key] / sizes[key] / plan.schemes[key].bits):
             if to_remove > 0 or len(chosen) < fewest:
                 chosen.append(key)

@@ -17,6 +17,7 @@ from nbutils.store.names import as_path
 Given = tuple[list[str], list[Sample]]  # the user's texts, and the user's other inputs
 _WINDOW = 256  # tokens
 _BATCH = 4096  # windows times the model's width
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among all code pages, it often picks a wrong one
 _MOST_CHARACTERS, _FEWEST_TOKENS = 1_000_000, 1024
 _MOST_CHECK_WINDOWS, _MOST_CALIBRATION_WINDOWS = 32, 128
 
@@ -26,8 +27,8 @@ def _read_text(path: Path) -> str:
         raise InputError(f"there is no file {path.absolute()}")
     if path.stat().st_size > 4 * _MOST_CHARACTERS:
         raise InputError(f"{path} is past the limit of {_MOST_CHARACTERS:,} characters; give a part of it")
-    if (text := charset_normalizer.from_path(path).best()) is None:
-        raise InputError(f"{path} is not plain text; give a .txt file, or an .npz file from numpy.savez")
+    if (text := charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()) is None:
+        raise InputError(f"{path} is not text in UTF-8; save it so, or give an .npz file from numpy.savez")
     return str(text)
 
 

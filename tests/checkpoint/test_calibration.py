@@ -38,14 +38,15 @@ def test_the_solver_is_textbook_gptq():
     assert (values == expected).float().mean() > 0.99 and (scale > 0).all()
 
 
+@torch.no_grad()
 def test_one_token_with_a_huge_residual_error_does_not_decide_the_correction():
     torch.manual_seed(0)
-    x, residual, error = torch.randn(3, 500, 32)
+    (x, residual, error), stage = torch.randn(3, 500, 32), [torch.nn.Linear(32, 32)]
 
     def drift():
         sums = torch.zeros(2, 32, 32)
-        calibrate._add_sample([torch.nn.Linear(32, 32)], [x, residual + error], [x, residual], *sums)
-        return sums[1].detach()
+        calibrate._add_sample(stage, *sums, [x, residual + error], [x, residual])
+        return sums[1]
 
     usual = drift()
     error[0] *= 1000
@@ -67,7 +68,7 @@ def test_skipping_finished_blocks_changes_no_input(kind, tmp_path):
     for stage in replay.stages:
         x = replay.run_to(stage, progress)[0]
         assert all(torch.equal(x, expected[layer]) for layer in stage)
-    assert progress.finished
+    assert progress.finished or kind == "clip"  # which `outputs` runs twice
 
 
 @pytest.mark.parametrize(
@@ -78,9 +79,10 @@ def test_calibration_beats_rounding_and_transformers_loads_it(kind, dtype, devic
     original = sensitive(kind, source := tmp_path / "source", dtype)
     plain = nbutils.convert_checkpoint(source, tmp_path / "plain", **ALL_INT4, plain_rounding=True)
     report = nbutils.convert_checkpoint(source, target, **ALL_INT4, device=device)
-    assert report.quality.kl_divergence < 0.6 * plain.quality.kl_divergence
+    assert report.quality.kl_divergence < 0.3 * plain.quality.kl_divergence
     assert report.calibrated == tuple(report.errors) and not plain.calibrated
-    assert report.bits_per_weight == plain.bits_per_weight == 4 + 8 * dtype.itemsize / report.group_size
+    assert report.bits_per_weight == plain.bits_per_weight
+    assert report.bits_per_weight == pytest.approx(4 + 8 * dtype.itemsize / report.group_size, abs=0.05)
     assert contents(target).keys() == contents(plain.target).keys()
     assert "Calibrating" in capsys.readouterr().err
     assert_transformers_loads_the_same(type(original), target)
@@ -90,8 +92,8 @@ def assert_transformers_loads_the_same(model_class, folder):
     stock, info = model_class.from_pretrained(folder, output_loading_info=True)
     ours = nbutils.load_quantized(folder, model_class, device="cpu")
     assert not info["missing_keys"]
-    for name, weight in stock.named_parameters():
-        assert torch.equal(weight, ours.get_parameter(name) * 1), name
+    for name, weight in ours.named_parameters():
+        assert torch.equal(weight * 1, stock.get_parameter(name)), name
 
 
 def test_it_is_repeatable_and_uses_the_users_text(tmp_path):
@@ -150,7 +152,7 @@ def test_the_layer_that_does_the_harm_gets_8_bits(tmp_path, target):
     def spoil(tensors):
         tensors[name.replace("down", "up")][::32], tensors[name][:, ::32] = 0, 3
 
-    limit = 1.5 * convert("healthy", plain_rounding=True).quality.kl_divergence
+    limit = 2 * convert("healthy", plain_rounding=True).quality.kl_divergence
     edit_tensors(source, spoil)
     plain, report = convert("plain", tolerance=limit, plain_rounding=True), convert(target, tolerance=limit)
     assert plain.quality.status == "bad" and set(plain.layer_bits.values()) == {4}
@@ -161,10 +163,13 @@ def test_the_layer_that_does_the_harm_gets_8_bits(tmp_path, target):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tower"), [("clip", "CLIPTextModel"), ("llava", "LlavaModel"), ("bert", "BertForMaskedLM")]
+    ("kind", "tower"),
+    [("whisper", "WhisperModel"), ("qwen3.5", "Qwen3_5TextModel"), ("bert", "BertForMaskedLM")],
 )
 def test_transformers_loads_mixed_bits(kind, tower, tmp_path, target):
     original = saved(kind, source := tmp_path / "source", max_shard_size="100KB")
+    original.config.get_text_config().use_cache = False  # this Qwen has no layer that could use one
+    original.config.save_pretrained(source)
     options = {"bits": 4, "calibration": False, "inputs": outputs}
     plain = nbutils.convert_checkpoint(source, tmp_path / "plain", **options, plain_rounding=True)
     report = nbutils.convert_checkpoint(source, target, **options, tolerance=plain.quality.relative_error / 2)

@@ -229,7 +229,7 @@ def signalled_halfway(source, target, number):
         convert.write_config = lambda *_: signal.raise_signal({int(number)})
         sys.exit(main(sys.argv[1:]))
     """
-    return python("-c", code, "int8", source, target)
+    return python("-c", code, "int8", source, target, "--no-check")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -72,7 +72,9 @@ def test_it_is_the_model_that_transformers_loads(device, kind, options, tmp_path
 def test_embeddings(kind, tables, bits, tmp_path, target):
     original = saved(kind, tmp_path / "source")
     plain = nbutils.convert_checkpoint(tmp_path / "source", tmp_path / "plain", bits=bits)
-    report = nbutils.convert_checkpoint(tmp_path / "source", target, bits=bits, embeddings=True)
+    report = nbutils.convert_checkpoint(
+        tmp_path / "source", target, bits=bits, embeddings=True, plain_rounding=True
+    )
     assert len(report.errors) == len(plain.errors) + tables and "alone refuses" in str(report)
     model, stock = load(target), type(original).from_pretrained(plain.target)
     for weight in {stock.get_input_embeddings().weight, stock.get_output_embeddings().weight}:

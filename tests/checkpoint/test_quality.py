@@ -40,10 +40,12 @@ def test_the_figures_are_those_of_stock_transformers(source, target):
             for folder in (source, target)
         )
     p, q = (torch.distributions.Categorical(logits=run.logits[mask].double()) for run in (theirs, ours))
-    assert report.kl_divergence == pytest.approx(torch.distributions.kl_divergence(p, q).mean(), rel=1e-3)
+    assert report.kl_divergence == pytest.approx(
+        torch.distributions.kl_divergence(p, q).mean().item(), rel=1e-3
+    )
     assert report.same_top_token == (p.mode == q.mode).sum().item() / 74 < 1
-    assert report.original_perplexity == pytest.approx(theirs.loss.exp(), rel=1e-4)
-    assert report.quantized_perplexity == pytest.approx(ours.loss.exp(), rel=1e-4)
+    assert report.original_perplexity == pytest.approx(theirs.loss.exp().item(), rel=1e-4)
+    assert report.quantized_perplexity == pytest.approx(ours.loss.exp().item(), rel=1e-4)
     assert report == nbutils.check_quantized(source, target, inputs)
 
 
@@ -165,3 +167,10 @@ def test_a_mistake_leaves_nothing(source, tmp_path, target, options, cause):
 def test_a_text_file_as_users_save_it(tmp_path, encoding):
     (file := tmp_path / "é.txt").write_bytes(f"{TEXT}\n".replace("\n", "\r\n").encode(encoding))
     assert read_given(file) == read_given(str(file)) == ([TEXT], [])
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Это русский текст. ", "cp1251"), ("这是一段中文。", "gbk")])
+def test_another_code_page_is_refused(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text * 20, encoding=encoding)
+    with pytest.raises(ValueError, match="not text in UTF-8"):
+        read_given(tmp_path / "a.txt")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from nbutils.audit.placement.report import Event, PlacementReport
+from nbutils.checkpoint.quality_report import QualityReport
 from nbutils.checkpoint.report import ConversionReport, LeftAlone
 from nbutils.float16.openvino.overflow import OverflowReport, TensorPeak
 from nbutils.models.compare_device import Comparison
@@ -17,7 +18,11 @@ REPORTS = [
     PlacementReport(
         "stand-in", [Event("a.py", 1, NAME, "b.py", 2, NAME, "", "other", "sync", "item", 4)], 3, object()
     ),
-    ConversionReport(Path("a"), 8, None, 9, 5, {NAME: 0.01}, (LeftAlone(NAME, "tied", 2),), 1.0),
+    quality := QualityReport(errors={NAME: 0.01}, judged_by=("relative_error",)),
+    ConversionReport(
+        *(Path("a"), 8, None, 9, 5, {NAME: 0.01}, (LeftAlone(NAME, "tied", 2),), 1.0),
+        *(quality, 8.1, {NAME: 8}, (), ""),
+    ),
 ]
 
 

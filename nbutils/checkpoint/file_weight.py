@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.source import StoredLayer
 from nbutils.checkpoint.weight import QuantizedWeight
+from nbutils.errors import InputError
 from nbutils.store.tensor_files import Tensor
 from nbutils.torch_internals import make_wrapper_subclass, pytree, schema, without_subclass_torch_function
 
@@ -67,7 +68,7 @@ class FileWeight(torch.Tensor):
         distinct, places = ids.unique(return_inverse=True)
         rows = distinct.tolist()
         if rows and not 0 <= rows[0] <= rows[-1] < len(self):
-            raise IndexError(f"ids from {rows[0]} to {rows[-1]} do not fit an embedding of {len(self)} rows")
+            raise InputError(f"ids from {rows[0]} to {rows[-1]} do not fit an embedding of {len(self)} rows")
         if (key := (self.stored, *rows)) not in self.looked_up:
             self.looked_up[key] = self.read([range(row, row + 1) for row in rows])
         return self.looked_up[key][places]

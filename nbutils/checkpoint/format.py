@@ -35,7 +35,9 @@ def with_quantization(
     config: Mapping[str, Any], settings: Mapping[ConfigPath, Any], at: ConfigPath = ()
 ) -> dict[str, Any]:
     parts = {k: with_quantization(v, settings, (*at, k)) for k, v in config.items() if isinstance(v, dict)}
-    return {**config, **parts, **({KEY: settings[at]} if at in settings else {})}
+    # Its generate() calls the encoder before the first forward().
+    at_once = {"run_compressed": False} if config.get("is_encoder_decoder") else {}
+    return {**config, **parts, **({KEY: settings[at] | at_once} if at in settings else {})}
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:
@@ -131,7 +133,9 @@ def describe(model: LayerMap, keys: Mapping[str, Scheme]) -> dict[ConfigPath, An
     lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
     for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
         (targets, ignore), groups = _selection(model, keys, tower.module), []
-        for scheme in sorted(set(keys.values()), key=lambda scheme: scheme.bits):
+        # Asked to dequantize while loading, 5.27 decodes every layer by the first group. With int4 first,
+        # the int8 layers would be wrong with no error.
+        for scheme in sorted(set(keys.values()), key=lambda scheme: -scheme.bits):
             if len(members := [key for key in keys if keys[key] == scheme]) < len(keys):
                 targets = _disjoint(*_selection(model, members, tower.module))
             groups.append({"targets": targets, "weights": _weights(scheme), "format": stored_as})
@@ -140,8 +144,7 @@ def describe(model: LayerMap, keys: Mapping[str, Scheme]) -> dict[ConfigPath, An
             "quant_method": "compressed-tensors",
             "format": stored_as,
             "quantization_status": _NEEDS_FULL_MODEL if tower.needs_original_names else status,
-            # Otherwise weights are dequantized in the first forward(), which generate() can bypass.
-            "run_compressed": False,
+            "run_compressed": len(groups) > 1,  # then the weights are dequantized in the first forward()
             "config_groups": _groups_that_fail_after_saving(groups) if place else _numbered(groups),
             "ignore": ignore,
         }

@@ -9,6 +9,7 @@ from nbutils.checkpoint.replay import Progress, Replay
 
 from tests.checkpoint.models import contents, edit_tensors, outputs, relative_error, saved, sensitive
 from tests.devices import every_device
+from tests.helpers import TRANSFORMERS
 
 UNSEEN = "the quick brown fox jumps over the lazy dog while the farmer sleeps in the shade " * 3
 ALL_INT4 = {"bits": 4, "tolerance": float("inf"), "inputs": UNSEEN}
@@ -92,6 +93,7 @@ def assert_transformers_loads_the_same(model_class, folder):
     stock, info = model_class.from_pretrained(folder, output_loading_info=True)
     ours = nbutils.load_quantized(folder, model_class, device="cpu")
     assert not info["missing_keys"]
+    assert relative_error(outputs(stock), outputs(ours)) < 0.03  # this call dequantizes mixed bits
     for name, weight in ours.named_parameters():
         assert torch.equal(weight * 1, stock.get_parameter(name)), name
 
@@ -174,5 +176,11 @@ def test_transformers_loads_mixed_bits(kind, tower, tmp_path, target):
     plain = nbutils.convert_checkpoint(source, tmp_path / "plain", **options, plain_rounding=True)
     report = nbutils.convert_checkpoint(source, target, **options, tolerance=plain.quality.relative_error / 2)
     assert report.quality.ok and set(report.layer_bits.values()) == {4, 8}
+    if TRANSFORMERS > (5, 15):  # which cannot dequantize mixed bits while loading, and must not pretend to
+        at_once = tf.CompressedTensorsConfig(dequantize=True)
+        with pytest.raises(RuntimeError):
+            type(original).from_pretrained(target, quantization_config=at_once)
+        if original.config.is_encoder_decoder:
+            return
     for model_class in (type(original), getattr(tf, tower)):
         assert_transformers_loads_the_same(model_class, target)

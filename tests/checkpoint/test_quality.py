@@ -143,7 +143,8 @@ def test_the_commands_exit_status(source, llama, tmp_path, target, capsys, monke
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"inputs": {"input_ids": IDS + 1000}}, "fails on your inputs .*do not fit an embedding"),
+        ({"inputs": {"input_ids": IDS + 1000}}, "ids from 1003 to 1018 do not fit an embedding"),
+        ({"inputs": {"pixels": IDS}}, "fails on your inputs .*input_ids"),
         ({"inputs": " \n"}, "the text is empty"),
         ({"inputs": "missing.txt"}, "there is no file"),
         ({"inputs": "a" * 1_000_001}, "past the limit"),

@@ -143,14 +143,14 @@ def test_a_result_that_does_not_load_as_it_was_written_is_not_kept(source, tmp_p
     model.model.norm.register_forward_hook(lambda _, __, output: 2 * output)  # no file holds a hook
     with pytest.raises(nbutils.RepairError, match="change the float32 outputs by 50%"):
         nbutils.repair_float16(model, {"input_ids": IDS}, save_to=tmp_path / "out")
-    write = convert._write_shards
+    write = convert._write
 
-    def losing_a_tensor(found, plan, folder, size):
-        errors = write(found, plan, folder, size)
+    def losing_a_tensor(found, plan, calibrated, folder):
+        errors = write(found, plan, calibrated, folder)
         edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if k != "model.norm.weight"})
         return errors
 
-    monkeypatch.setattr(convert, "_write_shards", losing_a_tensor)
+    monkeypatch.setattr(convert, "_write", losing_a_tensor)
     with pytest.raises(OSError, match="lacks tensors"):
         nbutils.convert_checkpoint(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()

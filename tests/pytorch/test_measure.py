@@ -82,6 +82,7 @@ def test_an_error_passes_through_and_leaves_no_thread():
 
 
 def test_a_system_with_no_peak_counter_is_sampled(monkeypatch, tmp_path):
+    memory.trim_heap()  # or the block may reuse memory that an earlier test left resident
     monkeypatch.setattr(memory, "_CLEAR_REFS", tmp_path / "absent")
     monkeypatch.setattr(memory, "_libc", None)
     with nbutils.measure("cpu") as cost:

@@ -16,5 +16,5 @@ def test_the_hardware_command_does_not_call_a_stand_in_real():
     result = python("start.py", "test", "--current-env", "--device", "gpu", "01", "04")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.splitlines()[-1].endswith(
-        "| OpenVINO | Linux | stand-in | untested | untested | - | untested | untested | - | - |"
+        "| OpenVINO | Linux | stand-in | untested | untested | - | untested | untested | - | - | - |"
     )

@@ -1,6 +1,7 @@
 """Calibrated int4 against llm-compressor, AutoRound and NNCF, and what calibration and the check cost.
 
-Usage: python benchmarks/int4_quality.py PROSE.txt PEERS_PYTHON [versus] [larger] [tables] [check] [memory].
+Usage: python benchmarks/int4_quality.py PROSE.txt PEERS_PYTHON
+    [versus] [larger] [check] [memory] [embeddings]
 PROSE.txt is English text that no tool was tuned on. PEERS_PYTHON is the interpreter of another environment,
 with `pip install llmcompressor auto-round nncf`. Linux only; it takes an hour, and needs 12 GB of disk.
 """
@@ -68,7 +69,7 @@ def compare(model: str, peers: tuple[str, ...], work: Path) -> None:
         show(tool, *measure(tool, model, work / tool))
 
 
-def tables(work: Path) -> None:
+def embeddings(work: Path) -> None:
     import torch
     import transformers
 
@@ -129,7 +130,7 @@ if __name__ == "__main__":
         "larger": lambda work: compare(MODEL.replace("135M", "360M"), PEERS[:1], work),
         "check": check,
         "memory": memory,
-        "tables": tables,  # last, as a child's peak includes this process's size
+        "embeddings": embeddings,  # last, as a child's peak includes this process's size
     }
     for part in (part for part in parts if part in (sys.argv[3:] or parts)):
         with tempfile.TemporaryDirectory() as scratch:

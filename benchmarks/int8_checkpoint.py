@@ -32,15 +32,13 @@ def original() -> Checkpoint:
     return read_checkpoint(open_model(MODEL, "This benchmark", TRANSFORMERS))
 
 
-def whole_process(
-    arguments: Sequence[str | Path], target: Path, python: str = sys.executable
-) -> tuple[float, float]:
+def whole_process(arguments: Sequence[str | Path], target: Path) -> tuple[float, float]:
     """Wall seconds and peak resident megabytes of `python ARGUMENTS TARGET`."""
     shutil.rmtree(target, ignore_errors=True)
     start = time.perf_counter()
     # The child's peak includes this process's size, so this one imports little.
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen([python, *arguments, target], stdout=quiet, stderr=quiet)
+    process = subprocess.Popen([sys.executable, *arguments, target], stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     if status:

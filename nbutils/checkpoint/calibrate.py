@@ -61,6 +61,7 @@ def _round_stage(stage: Sequence[Any], runs: Sequence[Any], plan: Plan, folder: 
     """Each run is a function that gives one sample's inputs in the original and in the quantized model."""
     width, sizes = stage[0].weight.shape[1], [len(layer.weight) for layer in stage]
     hessian = torch.zeros(width, width, device=stage[0].weight.device)
+    # One buffer holds error.T @ x, then the correction, and then the corrected weights.
     target = hessian.new_zeros(width, sum(sizes)).T
     for run in runs:
         _add_sample(stage, hessian, target.T, *run())

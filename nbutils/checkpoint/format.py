@@ -35,9 +35,9 @@ def with_quantization(
     config: Mapping[str, Any], settings: Mapping[ConfigPath, Any], at: ConfigPath = ()
 ) -> dict[str, Any]:
     parts = {k: with_quantization(v, settings, (*at, k)) for k, v in config.items() if isinstance(v, dict)}
-    # Its generate() calls the encoder before the first forward().
-    at_once = {"run_compressed": False} if config.get("is_encoder_decoder") else {}
-    return {**config, **parts, **({KEY: settings[at] | at_once} if at in settings else {})}
+    # An encoder-decoder must be dequantized while loading: generate() calls its encoder before forward().
+    override = {"run_compressed": False} if config.get("is_encoder_decoder") else {}
+    return {**config, **parts, **({KEY: settings[at] | override} if at in settings else {})}
 
 
 def _weights(scheme: Scheme) -> dict[str, Any]:

@@ -31,7 +31,7 @@ Comparison = tuple[dict[str, float], Mapping[str, float]]  # a sample's errors, 
 
 
 def _arrays(values: Any) -> dict[str, np.ndarray]:
-    arrays, _ = outputs_of(values, np.asarray)  # logits are too large to copy
+    arrays, _ = outputs_of(values, share_memory=True)  # logits are too large to copy
     return {name.removeprefix("output."): array for name, array in arrays.items()}
 
 

@@ -17,7 +17,7 @@ from nbutils.torch_internals import pytree
 from torch.nn import Module
 
 _ADDITIONS = (torch.add, torch.Tensor.add, torch.Tensor.add_)
-_NARROW = 1024  # in a wider model, attention takes less of the time, and its output more memory
+_MAX_CACHED_WIDTH = 1024  # in a wider model, caching the attention saves less time and costs more memory
 
 
 class _Stop(BaseException):
@@ -91,10 +91,11 @@ class Replay:
             vars(module)["forward"] = partial(run, module, module.forward)
 
     def _run_part(self, part: Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        """Such as the attention, which would run again for each later stage of its block."""
+        """Caches the output of a block's child, such as its attention, for the block's later stages."""
         if part not in (kept := self._progress.parts):
             output = forward(*args, **kwargs)
-            if self._inputs or (first := _first_tensor(output)) is None or first.shape[-1] > _NARROW:
+            first = _first_tensor(output)
+            if self._inputs or first is None or first.shape[-1] > _MAX_CACHED_WIDTH:
                 return output
             kept[part] = output
         return pytree.tree_map_only(torch.Tensor, torch.clone, kept[part])
@@ -125,10 +126,9 @@ class Replay:
         vars(stage[0])["forward"] = stop
         try:
             progress.sample(self.model, self.model.dtype)
+            return self._inputs
         except _Stop as stopped:
             return [self._inputs[0], *stopped.args]
-        else:
-            return self._inputs
         finally:
             del stage[0].forward
-            self._inputs = []
+            self._inputs = []  # so that the caller can free them

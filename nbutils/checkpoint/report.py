@@ -69,13 +69,14 @@ class ConversionReport(Report):
             return [f"It was converted before, so {self.target} is the same with its experts stacked."]
         if not self.errors:
             return [f"Nothing was quantized, so nothing shrank: {self.target} is a copy, of {after}."]
-        done = "Not calibrated:"
+        opening = "Not calibrated:"
         if self.calibrated:
-            done = f"Calibrated {counted(len(self.calibrated), 'layer')} on"
+            opening = f"Calibrated {counted(len(self.calibrated), 'layer')} on"
+        has_int4 = 4 in self.layer_bits.values()
         return [
             *self.quality.findings(),
             f"{self._describe_bits()}: {self.bits_per_weight:.2f} bits per weight, with the scales.",
-            *([f"{done} {self.calibration}."] if self.calibration and 4 in self.layer_bits.values() else []),
+            *([f"{opening} {self.calibration}."] if self.calibration and has_int4 else []),
             f"The weights went from {before} to {after} ({self.target_bytes / self.source_bytes:.0%} of the "
             f"original's size), in {self.seconds:.1f} s.",
             f"Wrote {self.target}",

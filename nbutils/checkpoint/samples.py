@@ -1,5 +1,6 @@
 """The inputs of calibration and of the quality check: our text, the user's text, or model inputs."""
 
+import math
 import os
 from importlib.resources import files
 from pathlib import Path
@@ -16,8 +17,8 @@ from nbutils.store.names import as_path
 
 Given = tuple[list[str], list[Sample]]  # the user's texts, and the user's other inputs
 _WINDOW = 256  # tokens
-_BATCH = 4096  # windows times the model's width
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among all code pages, it often picks a wrong one
+_BATCH_WIDTH = 4096  # batch size times hidden size, so that a wider model gets smaller batches
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # given every code page, the detection often guesses wrong
 _MOST_CHARACTERS, _FEWEST_TOKENS = 1_000_000, 1024
 _MOST_CHECK_WINDOWS, _MOST_CALIBRATION_WINDOWS = 32, 128
 
@@ -28,7 +29,7 @@ def _read_text(path: Path) -> str:
     if path.stat().st_size > 4 * _MOST_CHARACTERS:
         raise InputError(f"{path} is past the limit of {_MOST_CHARACTERS:,} characters; give a part of it")
     if (text := charset_normalizer.from_path(path, cp_isolation=_ENCODINGS).best()) is None:
-        raise InputError(f"{path} is not text in UTF-8; save it so, or give an .npz file from numpy.savez")
+        raise InputError(f"{path} is not text in UTF-8; save it as UTF-8, or give an .npz file of inputs")
     return str(text)
 
 
@@ -105,7 +106,8 @@ def calibration_samples(model: Any, folder: Path, given: Given) -> tuple[list[Sa
             f"the calibration text gives {count:,} tokens, and fewer than {_FEWEST_TOKENS:,} make a model "
             "worse; give more, or leave it out for ours"
         )
-    step = min(8, -(-_BATCH // getattr(model.config.get_text_config(), "hidden_size", _BATCH)))
+    hidden_size = getattr(model.config.get_text_config(), "hidden_size", _BATCH_WIDTH)
+    step = min(8, math.ceil(_BATCH_WIDTH / hidden_size))
     batches = [builder.text(*windows[start : start + step]) for start in range(0, len(windows), step)]
     if not (texts or builder.runs(as_samples(builder.text(windows[0][:8]))[0])):
         return [], ""

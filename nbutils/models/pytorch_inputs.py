@@ -73,9 +73,10 @@ def _is_list_of_numbers(value: Any) -> bool:
     return all(map(_is_list_of_numbers, value)) and len({np.shape(item) for item in value}) == 1
 
 
-def outputs_of(returned: Any, as_array: Any = np.array) -> tuple[dict[str, np.ndarray], set[str]]:
+def outputs_of(returned: Any, *, share_memory: bool = False) -> tuple[dict[str, np.ndarray], set[str]]:
     """Tensors, arrays, numbers and text by name, and the classes of the objects that cannot be compared."""
     arrays, opaque = {}, set()
+    as_array = np.asarray if share_memory else np.array
     for path, leaf in flatten(returned, "output", _is_list_of_numbers):
         name = path.replace("[", ".").replace("]", "")
         if isinstance(leaf, torch.Tensor):

@@ -1,8 +1,6 @@
 """Notebook 05 in a reader's hands: changed picks, wrong names and their own models, in one kernel."""
 
-import transformers
-
-from tests.checkpoint.models import MODELS, contents
+from tests.checkpoint.models import MODELS, contents, with_tokenizer
 from tests.notebooks.reader import Reader
 
 CONVERT, GENERATE = "cell-41", "own-run"
@@ -16,11 +14,10 @@ MISTAKES = {
 
 
 def save_models(folder):
-    letters = {letter: index for index, letter in enumerate("abcdefghijklmnopqrstuvwxyzĠ")}
     for kind in ("llama", "t5", "gpt2", "vit"):
         MODELS[kind]().save_pretrained(folder / kind)
     for kind in ("llama", "t5"):
-        transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(folder / kind)
+        with_tokenizer(folder / kind)
     (folder / "pipeline").mkdir()
     (folder / "pipeline" / "model_index.json").write_text("{}")
 

@@ -115,6 +115,12 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or bool(module._compiled_call_impl)
 
 
+def maybe_mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    import torch._dynamo  # which takes a second
+
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def default_device() -> torch.device | None:
     return torch.utils._device.CURRENT_DEVICE
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from nbutils.checkpoint import gptq
+from nbutils.checkpoint import denoising, gptq
 from nbutils.checkpoint.file_weight import FileWeight
 from nbutils.checkpoint.plan import Plan
 from nbutils.checkpoint.replay import Progress, Replay
 from nbutils.checkpoint.samples import Given, calibration_samples
-from nbutils.checkpoint.source import Checkpoint, StoredLayer
+from nbutils.checkpoint.source import Model, StoredLayer
 from nbutils.checkpoint.stream import Calibrated, store_layer
 from nbutils.checkpoint.streamed import load_streamed, original_weights, repeatable
 from nbutils.errors import InputError, last_line
@@ -20,6 +20,7 @@ from nbutils.models.pytorch_inputs import Sample
 from nbutils.pytorch.memory import trim_heap
 from nbutils.store.exporting import ProgressBar
 from nbutils.store.tensor_files import FLOATS
+from transformers.pytorch_utils import Conv1D
 
 Inputs = Sequence[torch.Tensor]  # from `Replay.run_to`
 _LARGE = 2**22  # weights: after a smaller stage, returning memory to the system only costs time
@@ -36,6 +37,11 @@ def _relative_norms(values: torch.Tensor) -> torch.Tensor:
     return norms / (norms.median() + 1e-3 * norms.mean() + 1e-20)
 
 
+def _matrix(layer: Any) -> torch.Tensor:
+    """[out, in]"""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
 def _add_sample(
     stage: Sequence[Any], hessian: torch.Tensor, drift: torch.Tensor, original: Inputs, quantized: Inputs
 ) -> None:
@@ -43,13 +49,13 @@ def _add_sample(
     if not (original and quantized and original[0].shape == quantized[0].shape):
         return
     x, *residual = quantized
-    errors = [F.linear(original[0] - x, layer.weight) for layer in stage]
+    errors = [F.linear(original[0] - x, _matrix(layer)) for layer in stage]
     if residual and residual[0].shape == errors[0].shape:  # this layer can undo the residual's error too
         errors[0] += original[1] - residual[0]
     # A few tokens have inputs or errors a thousand times the others', and would decide the fit alone.
     norms = torch.hypot(_relative_norms(x), _relative_norms(errors[0])).clamp_(min=0.01)
     x = x.reshape(-1, len(hessian)) / norms
-    for part, error in zip(drift.split([len(layer.weight) for layer in stage], dim=1), errors, strict=True):
+    for part, error in zip(drift.split([error.shape[-1] for error in errors], dim=1), errors, strict=True):
         error = error.reshape(len(x), -1).div_(norms)
         for rows, columns in zip(part.split(_STEP), x.split(_STEP, dim=1), strict=True):
             rows += columns.T @ error
@@ -59,16 +65,18 @@ def _add_sample(
 
 def _round_stage(stage: Sequence[Any], runs: Sequence[Any], plan: Plan, folder: Path) -> Calibrated:
     """Each run is a function that gives one sample's inputs in the original and in the quantized model."""
-    width, sizes = stage[0].weight.shape[1], [len(layer.weight) for layer in stage]
+    tensors = [layer.weight.stored for layer in stage]
+    matrices = [plan.model.matrices_of(tensor)[0] for tensor in tensors]
+    width, sizes = matrices[0].shape[1], [matrix.shape[0] for matrix in matrices]
     hessian = torch.zeros(width, width, device=stage[0].weight.device)
     # One buffer holds error.T @ x, then the correction, and then the corrected weights.
     target = hessian.new_zeros(width, sum(sizes)).T
     for run in runs:
         _add_sample(stage, hessian, target.T, *run())
-    order, tensors, done = gptq.factorize(hessian), [layer.weight.stored for layer in stage], 0
+    order, done = gptq.factorize(hessian), 0
     gptq.correct(target, hessian, order)
-    for tensor in tensors:
-        for rows in FileWeight(tensor, torch.float32, target.device).chunks():
+    for matrix in matrices:
+        for rows in FileWeight(matrix, torch.float32, target.device).chunks():
             target[done : (done := done + len(rows))] += rows
     dtype = getattr(torch, FLOATS[tensors[0].dtype])
     values, scale = gptq.round_with_compensation(target, hessian, order, plan.scheme.width(width), dtype)
@@ -82,7 +90,9 @@ def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) 
     """Each sample runs through the original and through the model as it has been quantized so far."""
     weights = {key: x for key, x in original_weights(model).items() if plan.schemes.get(key) == plan.scheme}
     chosen = {id(weights[key]) for key in weights if key not in plan.model.tables}
-    layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and id(m.weight) in chosen]
+    layers = [
+        m for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D) and id(m.weight) in chosen
+    ]
     replay, originals = Replay(model, layers, samples[0]), {key: weights[key].stored for key in weights}
     quantized: dict[str, StoredLayer] = {}
     pairs = [(Progress(sample), Progress(sample)) for sample in samples]
@@ -108,15 +118,25 @@ def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) 
             bar.update(size)
 
 
+def _load(source: Model, part: str, given: Given, device: torch.device) -> tuple[Any, list[Sample], str]:
+    """A pipeline's text encoder is calibrated on our text, since a few prompts would be too little."""
+    dtype, folder = _fastest_dtype(device), source.folder
+    if part and not part.startswith("text_encoder"):
+        pipeline = load_streamed(source, device, dtype)
+        return pipeline.get_submodule(part), *denoising.calls_of(pipeline, part, given, dtype)
+    model = load_streamed(Model(source.parts[part].folder, {"": source.parts[part]}), device, dtype)
+    tokenizer = folder.path / part.replace("text_encoder", "tokenizer")
+    return model, *calibration_samples(model, tokenizer, ([], []) if part else given)
+
+
 def calibrate(
-    source: Checkpoint, plan: Plan, given: Given, device: torch.device, folder: Path
+    source: Model, part: str, plan: Plan, given: Given, device: torch.device, folder: Path
 ) -> tuple[Calibrated, str]:
     """Stores each layer in `folder`. Also returns what it was calibrated on, or else why it was not."""
     done: dict[str, tuple[StoredLayer, float]] = {}
     try:
         with repeatable(device):
-            model = load_streamed(source, device, _fastest_dtype(device))
-            samples, description = calibration_samples(model, source.folder.path, given)
+            model, samples, description = _load(source, part, given, device)
             if not samples:
                 return {}, "it is not a text model with a tokenizer, so give inputs as the calibration"
             for layers in _calibrate(model, samples, plan, folder):

@@ -1,7 +1,6 @@
 """A tensor subclass that stays in its file, and is read again for each use."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,8 +25,7 @@ class FileWeight(torch.Tensor):
     changed: torch.Tensor | None = None  # only for a model that changes its weights as it runs, as RWKV does
 
     def __new__(cls, stored: StoredLayer | Tensor, dtype: torch.dtype, device: Any = "cpu") -> "FileWeight":
-        shape = stored.shape if isinstance(stored, Tensor) else (stored.values.shape[0], stored.inputs)
-        weight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        weight = make_wrapper_subclass(cls, stored.shape, dtype=dtype, device=device)
         weight.stored, weight.looked_up = stored, {}
         return weight
 
@@ -38,20 +36,12 @@ class FileWeight(torch.Tensor):
         """All of it, or those rows."""
         if self.changed is not None:
             return self.changed[[row for part in rows for row in part]] if rows else self.changed
-        stored, self.was_read = self.stored, True
-        if rows and isinstance(stored, StoredLayer):
-            stored = replace(stored, values=stored.values.rows(rows), scale=stored.scale.rows(rows))
-        elif rows and isinstance(stored, Tensor):
-            stored = stored.rows(rows)
+        stored, self.was_read = self.stored.rows(rows) if rows else self.stored, True
         weight = LazyTensor(stored).to(dtype=self.dtype).to(self.device)
-        is_packed = isinstance(weight, QuantizedWeight)
-        return weight.packed.floats(slice(None), self.dtype) if is_packed else weight
+        return weight.floats() if isinstance(weight, QuantizedWeight) else weight
 
     def chunks(self) -> Iterator[torch.Tensor]:
         """Its rows, a few at a time."""
-        if isinstance(self.stored, Tensor) and len(self.stored.spans) > 1:
-            yield self.read()
-            return
         rows, step = range(len(self)), max(1, _CHUNK * len(self) // self.numel())
         yield from (self.read([rows[start : start + step]]) for start in rows[::step])
 
@@ -89,6 +79,8 @@ class FileWeight(torch.Tensor):
                 return cls(first.stored, dtype, device)
             if operator is aten.embedding.default:
                 return first._look_up(args[1])
+            if operator is aten.select.int and first.ndim == 3 and args[1] == 0 <= args[2] < len(first):
+                return first.read([range(args[2], args[2] + 1)])[0]  # one expert
             if operator is aten.equal.default and isinstance(args[1], cls) and first.shape == args[1].shape:
                 return all(map(torch.equal, first.chunks(), args[1].chunks()))  # asked of tied weights
             if schema(operator).is_mutable:

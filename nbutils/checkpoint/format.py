@@ -26,6 +26,10 @@ _LATER_NAMES = {
 }
 
 
+def loads_without_us(settings: Mapping[str, Any]) -> bool:
+    return settings["quantization_status"] != _NEEDS_OUR_LOADER
+
+
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in config.items() if key != KEY}
     return {key: without_quantization(v) if isinstance(v, dict) else v for key, v in kept.items()}
@@ -74,39 +78,57 @@ def schemes_of(name: str, config: Mapping[str, Any]) -> list[Scheme]:
     )
 
 
-def _selection(model: LayerMap, keys: Collection[str], tower: str) -> tuple[list[str], list[str]]:
-    """Targets are names, not the class Linear, so that a new head is not taken for quantized.
+def fused_name(module: str) -> str:
+    """vLLM and SGLang run these neighbours as one layer, and may ask for it by this name."""
+    name = re.sub(r"\.([qkv]_proj|qkv|query|key|value)$", ".qkv_proj", module)
+    return re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", name)
 
-    Each class puts the layers under a prefix of its own choice. Also returns the other layers that match.
+
+def _names(model: LayerMap, keys: Collection[str], tower: str, more: Collection[str] = ()) -> set[str]:
+    """Every name under which a loader may look for these layers. A star stands for all experts.
+
+    The stored names are the modules' in an older transformers, and in vLLM and SGLang.
+    """
+    stored = [model.matrices[k][0].name if k in model.matrices else model.renamed.get(k, k) for k in keys]
+    names = {*(name.removeprefix(f"{model.prefix}.").removesuffix(".weight") for name in stored), *more}
+    if any(model.linear[key].endswith("*") for key in keys):
+        names = {re.sub(r"experts\.0\.\w+$", "experts.*", name) for name in names}
+    names |= {model.linear[key] for key in keys}
+    names |= {reduce(lambda old, r: re.sub(r[0], r[1], old), _LATER_NAMES.items(), n) for n in names}
+    names |= {name.replace("language_model.layers.", "language_model.model.layers.") for name in names}
+    names |= set(map(fused_name, names))
+    return names | {name.removeprefix(f"{tower}.") for name in names}
+
+
+def _target(names: Collection[str], others: Collection[str], prefix: str) -> str:
+    """Matches `names`, in any block, and none of `others`. Each class has a prefix of its own choice.
+
+    It names the layers, not the class Linear, so that a new head is not taken for quantized. It is one
+    pattern, because each target that matches no layer gets a warning.
     """
 
     def pattern(module: str, prefix: str = r"\w+") -> str:
-        return rf"re:({prefix}\.)?{re.escape(module)}$"
+        return rf"({prefix}\.)?{re.escape(module)}$".replace(r"\*", r"\d+\.\w+")
 
-    def modules(keys: Collection[str], *more: str) -> set[str]:
-        """Also by their stored names, which are the modules' in an older transformers, and by later ones."""
-        stored = (model.renamed.get(key, key).removeprefix(f"{model.prefix}.") for key in keys)
-        names = {*(model.linear[k] for k in keys), *(k.removesuffix(".weight") for k in stored), *more}
-        names |= {reduce(lambda old, r: re.sub(r[0], r[1], old), _LATER_NAMES.items(), n) for n in names}
-        return names | {name.removeprefix(f"{tower}.") for name in names}
+    def matches(regex: str, module: str) -> bool:
+        return bool(re.match(regex, module.replace("*", "0.gate_proj")))
 
     def exception(module: str) -> str:
-        is_wide = any(re.match(pattern(module)[3:], name) for name in chosen)
-        return pattern(module, re.escape(model.prefix)) if is_wide else pattern(module)
+        is_wide = any(matches(pattern(module), name) for name in names if name.endswith(module))
+        return pattern(module, re.escape(prefix)) if is_wide else pattern(module)
 
-    chosen = modules(keys)
-    targets = sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(module)) for module in chosen})
-    others = modules(model.linear, *model.other_linear) - chosen
-    caught = [name for name in sorted(others) if any(re.match(target[3:], name) for target in targets)]
-    if len(chosen) > len(keys):  # as one, because each target that matches no layer gets a warning
-        targets = ["re:" + "|".join(target[3:] for target in targets)]
-    return targets, [*({"lm_head"} - chosen), *map(exception, caught)]
+    wanted = "|".join(sorted({re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern(name)) for name in names}))
+    unwanted = "|".join(exception(name) for name in sorted(others) if matches(wanted, name))
+    return f"re:(?!{unwanted})({wanted})" if unwanted else f"re:{wanted}"
 
 
-def _disjoint(targets: Sequence[str], exceptions: Sequence[str]) -> list[str]:
-    """`ignore` applies to every group, so a target must itself exclude the layers of the other group."""
-    wanted, unwanted = ("|".join(one.removeprefix("re:") for one in part) for part in (targets, exceptions))
-    return [f"re:(?!{unwanted})({wanted})" if unwanted else f"re:{wanted}"]
+def _needs_our_loader(
+    model: LayerMap, keys: Mapping[str, Scheme], groups: Sequence[Mapping[str, Any]]
+) -> bool:
+    """transformers decodes all experts by the first group that mentions any."""
+    first = next((group["weights"] for group in groups if "experts" in group["targets"][0]), None)
+    is_misread = any(_weights(keys[key]) != first for key in keys if model.linear[key].endswith("*"))
+    return is_misread or bool(keys.keys() & {*model.tables, *model.need_our_loader})
 
 
 def _numbered(groups: Sequence[Mapping[str, Any]], start: int = 0) -> dict[str, Any]:
@@ -132,14 +154,18 @@ def describe(model: LayerMap, keys: Mapping[str, Scheme]) -> dict[ConfigPath, An
     # In 5.15 the top level also serves an Auto class's text model, and a lone CLIP tower that has no prefix.
     lone = Tower("vision_model" if min(keys).startswith("vision_model.") else "text_model")
     for place, tower in {(): Tower(model.towers.get(("text_config",), lone).module), **model.towers}.items():
-        (targets, ignore), groups = _selection(model, keys, tower.module), []
+        chosen, groups = _names(model, keys, tower.module), []
+        every = _names(model, model.linear, tower.module, model.other_linear)
         # Asked to dequantize while loading, 5.27 decodes every layer by the first group. With int4 first,
         # the int8 layers would be wrong with no error.
         for scheme in sorted(set(keys.values()), key=lambda scheme: -scheme.bits):
-            if len(members := [key for key in keys if keys[key] == scheme]) < len(keys):
-                targets = _disjoint(*_selection(model, members, tower.module))
+            names = _names(model, [key for key in keys if keys[key] == scheme], tower.module)
+            targets = [_target(names, every - names, model.prefix)]
             groups.append({"targets": targets, "weights": _weights(scheme), "format": stored_as})
-        status = _NEEDS_OUR_LOADER if keys.keys() & model.tables.keys() else "compressed"
+        # SGLang refuses a layer that is neither a target nor ignored.
+        floats = every - chosen - {"lm_head"}
+        ignore = [*({"lm_head"} - chosen), *([_target(floats, chosen, model.prefix)] if floats else [])]
+        status = _NEEDS_OUR_LOADER if _needs_our_loader(model, keys, groups) else "compressed"
         settings[place] = {
             "quant_method": "compressed-tensors",
             "format": stored_as,

@@ -48,4 +48,4 @@ class LazyTensor:
             return _read(layer, dtype)
         codes = _read_codes(layer.values, layer.scheme.bits, layer.inputs)
         packed = Packed(codes, _read(layer.scale), layer.scheme, layer.inputs)
-        return QuantizedWeight(packed, dtype or packed.scale.dtype)
+        return QuantizedWeight(packed, dtype or packed.scale.dtype, layer.sizes, layer.transposed)

@@ -1,14 +1,17 @@
 """Predicts how from_pretrained renames, merges and splits the keys of a quantized checkpoint."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import transformers
+from nbutils.checkpoint import experts
 from nbutils.checkpoint.layers import natural_order
+from nbutils.checkpoint.source import StoredLayer
 from nbutils.errors import InputError
 from nbutils.models import transformers_internals as internals
-from nbutils.store.tensor_files import Tensor
+from nbutils.store.tensor_files import Tensor, concatenate
+from transformers.pytorch_utils import Conv1D
 
 PARTS = ("packed", "scale", "shape")
 # The rules that only concatenate tensors.
@@ -38,24 +41,47 @@ class LoadingRules:
         known = key.replace("block_sparse_moe", "mlp").replace(".gamma", ".weight").replace(".beta", ".bias")
         return internals.NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
 
-    def finds(self, key: str) -> bool:
-        return self._route(key)[0] in self._state
+    def destination(self, key: str) -> str:
+        return self._route(key)[0]
 
-    def stack(self, tensors: Sequence[Tensor]) -> dict[str, list[Tensor]]:
-        """Experts as the model holds them, so that no rule matches them. The key is a group's first."""
+    def finds(self, key: str) -> bool:
+        return self.destination(key) in self._state
+
+    def stack(self, tensors: Sequence[Tensor]) -> dict[str, tuple[Tensor, list[Tensor]]]:
+        """Experts as the model holds them, so that no rule matches them. Each comes with its parts."""
         groups: dict[str, dict[str, list[Tensor]]] = {}
         for tensor in sorted(tensors, key=lambda tensor: natural_order(tensor.name)):
             name, pattern = self._route(tensor.name)
             if pattern and name in self._state and self.rename(name) == name:
                 groups.setdefault(name, {}).setdefault(pattern, []).append(tensor)
-        stored: dict[str, list[Tensor]] = {}
+        stacks = {}
         for name, group in groups.items():
             rule = next(rule for rule in self._converters if group.keys() <= {*rule.source_patterns})
             if [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations] in _STACKING:
                 rows = zip(*(group.get(pattern, []) for pattern in rule.source_patterns), strict=False)
                 members = [tensor for row in rows for tensor in row]
-                stored |= _concatenated(members, name, tuple(self._state[name].shape))
-        return stored
+                stacks[name] = concatenate(name, members, tuple(self._state[name].shape)), members
+        return stacks
+
+    def stack_key(self, name: str) -> str | None:
+        """The key under which the model takes the stack that `experts.stacks` calls `name`."""
+        keys = name, *(name.replace(new, old) for old, new in experts.OLD_NAMES.items())
+        return next((key for key in keys if self.finds(key) and self.is_transposed(key) is not None), None)
+
+    def is_transposed(self, key: str) -> bool | None:
+        """Whether a Conv1D or a stack of experts has its inputs before its outputs. None for other tensors."""
+        name = self.destination(key)
+        module = self._model.get_submodule(name.rpartition(".")[0]) if name in self._state else None
+        if isinstance(module, Conv1D):
+            return True
+        if module is None or self._state[name].ndim != 3:
+            return None
+        return (
+            False if type(module).__name__.endswith("ParallelExperts") else vars(module).get("is_transposed")
+        )
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._state[self.destination(key)].shape)
 
     def obstacle(self, unstacked: Sequence[Tensor]) -> str | None:
         """Why this release could not load the model once it is quantized."""
@@ -74,10 +100,27 @@ class LoadingRules:
         return None
 
 
-def _concatenated(members: Sequence[Tensor], name: str, shape: tuple[int, ...]) -> dict[str, list[Tensor]]:
-    dtypes, size = {tensor.dtype for tensor in members}, sum(math.prod(tensor.shape) for tensor in members)
-    if len(dtypes) != 1 or size != math.prod(shape):
-        raise InputError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
-    spans = tuple(span for tensor in members for span in tensor.spans)
-    result = Tensor(name, members[0].dtype, shape, sum(tensor.nbytes for tensor in members), spans)
-    return {tensor.name: [] for tensor in members} | {members[0].name: [result]}
+def _stacked(
+    name: str, layers: Sequence[StoredLayer], shape: tuple[int, ...], transposed: bool
+) -> StoredLayer:
+    first, rows = layers[0], sum(layer.sizes[0] for layer in layers)
+    sizes = (shape[0], shape[2], shape[1]) if transposed else shape
+    is_alike = all((layer.sizes, layer.scheme) == (first.sizes, first.scheme) for layer in layers)
+    if not is_alike or (rows, first.inputs) != (sizes[0] * sizes[1], sizes[2]):
+        raise InputError(f"the experts of {name} do not fill {list(shape)}; convert the original again")
+    values = concatenate(name, [layer.values for layer in layers], (rows, first.values.shape[1]))
+    scale = concatenate(name, [layer.scale for layer in layers], (rows, first.scale.shape[1]))
+    return replace(first, values=values, scale=scale, sizes=sizes)
+
+
+def as_the_model_holds(stored: Mapping[str, StoredLayer | Tensor], model: Any) -> dict[str, Any]:
+    """Stacks the experts, which transformers would do in memory and as floats, and turns Conv1D round."""
+    rules, result = LoadingRules(model), dict[str, Any](stored)
+    for name, (whole, parts) in rules.stack([t for t in stored.values() if isinstance(t, Tensor)]).items():
+        result[name], _ = whole, [result.pop(part.name) for part in parts]
+    for name, parts in experts.stacks(key for key in stored if isinstance(stored[key], StoredLayer)).items():
+        if key := rules.stack_key(name):
+            layers = [result.pop(part) for part in parts]
+            result[key] = _stacked(name, layers, rules.shape(key), bool(rules.is_transposed(key)))
+    turned = [key for key, one in result.items() if isinstance(one, StoredLayer) and rules.is_transposed(key)]
+    return result | {key: replace(result[key], transposed=True) for key in turned}

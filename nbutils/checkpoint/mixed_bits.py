@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from nbutils.checkpoint.plan import Plan
+from nbutils.checkpoint.plan import Plan, fused_layers
 from nbutils.checkpoint.quality import Reference, run_sample
 from nbutils.checkpoint.quality_report import QualityReport
-from nbutils.checkpoint.source import Checkpoint, read_stored_tensors
-from nbutils.checkpoint.streamed import original_weights
+from nbutils.checkpoint.source import Model
+from nbutils.checkpoint.streamed import load_streamed, original_weights
 from nbutils.errors import InputError
 from nbutils.models.pytorch_inputs import Sample
 from nbutils.store.exporting import ProgressBar
@@ -23,18 +23,21 @@ def _harm(report: QualityReport) -> float:
     return sum(min(x, 1e3) ** (1 if name == "kl_divergence" else 2) for name, x in report.figures.items())
 
 
-def _harm_by_layer(reference: Reference, sample: Sample, plan: Plan, saved: Checkpoint) -> dict[str, float]:
+def _harm_by_layer(
+    reference: Reference, sample: Sample, plan: Plan, saved: Model, part: str
+) -> dict[str, float]:
     """Runs the model with one kind of layer, or one block, quantized. A layer's harm is about the product.
 
     That takes a run for each kind and each block, not for each layer.
     """
-    weights, stored = original_weights(reference.model), read_stored_tensors(saved)
-    expected = run_sample(reference.model, sample)
+    original, model = reference.model, load_streamed(saved, reference.model.device)
+    weights, expected = original_weights(original.get_submodule(part)), run_sample(original, sample)
+    quantized = {id(weight): model.get_parameter(name) for name, weight in original.named_parameters()}
 
     def measure(keys: Collection[str]) -> float:
         originals = {key: weights[key].stored for key in keys if key in weights}
         for key in originals:
-            weights[key].stored = stored[plan.model.renamed.get(key, key)]
+            weights[key].stored = quantized[id(weights[key])].stored
         actual = run_sample(reference.model, sample)
         for key, original in originals.items():
             weights[key].stored = original
@@ -56,33 +59,36 @@ def _harm_by_layer(reference: Reference, sample: Sample, plan: Plan, saved: Chec
 
 
 def raise_bits(
-    reference: Reference,
-    source: Checkpoint,
-    plan: Plan,
-    saved: Checkpoint,
-    write: Callable[[Plan], Checkpoint],
-) -> QualityReport:
-    """Checks `saved`, and has it written again until it passes. Returns the last check's report."""
+    reference: Reference, plan: Plan, saved: Model, write: Callable[[Plan], Model], part: str
+) -> tuple[QualityReport, Model]:
+    """Checks `saved`, and has it written again until it passes. Returns the last check, and what passed.
+
+    In a pipeline, `plan` is for the `part` of that name.
+    """
     report, comparisons = reference.check(saved)
     if report.status != "bad":
-        return report
+        return report, saved
     harms = [_harm(reference.report([one])) for one in comparisons]
-    harm = _harm_by_layer(reference, reference.samples[harms.index(max(harms))], plan, saved)
-    sizes, fewest = {tensor.name: tensor.nbytes for tensor in source.tensors}, 1
+    harm = _harm_by_layer(reference, reference.samples[harms.index(max(harms))], plan, saved, part)
+    sizes, fewest = {tensor.name: tensor.nbytes for tensor in plan.source.tensors}, 1
     while report.status == "bad":
         ratios = {name: report.tolerance / x for name, x in report.figures.items() if x > report.tolerance}
         share = min((x if name == "kl_divergence" else x**2 for name, x in ratios.items()), default=0)
         to_remove, chosen = sum(harm[key] for key in plan.schemes) * (1 - _MARGIN * share), list[str]()
-        for key in sorted(plan.schemes, key=lambda key: -harm[key] / sizes[key] / plan.schemes[key].bits):
-            if to_remove > 0 or len(chosen) < fewest:
+        bits = {key: sizes[key] * scheme.bits for key, scheme in plan.schemes.items()}
+        ranked = [
+            (sum(harm[k] for k in keys) / sum(bits[k] for k in keys), keys) for keys in fused_layers(bits)
+        ]
+        for _, keys in sorted(ranked, reverse=True):
+            for key in keys if to_remove > 0 or len(chosen) < fewest else ():
                 chosen.append(key)
                 to_remove -= harm[key]
                 harm[key] *= _LEFT_AT_8_BITS
         plan, fewest = plan.with_more_bits(chosen), 2 * fewest  # so that poor estimates cost few rounds
         if not plan.schemes:
             raise InputError(
-                f"no layer of {source.folder.name} can be quantized within the quality limit, so nothing was "
+                f"no layer of {plan.source.folder.name} can be quantized within the quality limit, so nothing was "
                 f"written; raise the tolerance. {report.verdict()}"
             )
-        report, _ = reference.check(write(plan))
-    return report
+        report, _ = reference.check(saved := write(plan))
+    return report, saved

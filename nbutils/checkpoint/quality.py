@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from nbutils.checkpoint import denoising
 from nbutils.checkpoint.file_weight import FileWeight
 from nbutils.checkpoint.load import open_quantized
 from nbutils.checkpoint.quality_report import TOLERANCE, QualityReport
 from nbutils.checkpoint.samples import check_samples, continues_text, read_given
-from nbutils.checkpoint.source import Checkpoint, StoredLayer, read_checkpoint
+from nbutils.checkpoint.source import ORIGINALS, Model, StoredLayer, read_model
 from nbutils.checkpoint.streamed import choose_device, load_streamed, repeatable
 from nbutils.checkpoint.token_statistics import token_sums
 from nbutils.errors import InputError, InputTypeError, last_line
@@ -21,7 +22,6 @@ from nbutils.models.arguments import argument_names, describe_arguments
 from nbutils.models.compare import compare_outputs, require_finite, require_values, without_padding
 from nbutils.models.folder import open_model
 from nbutils.models.input_source import InputSource
-from nbutils.models.kinds import TRANSFORMERS
 from nbutils.models.pytorch_inputs import Sample, outputs_of
 from nbutils.report import Metric, check_tolerance
 from nbutils.store.exporting import ProgressBar
@@ -50,6 +50,7 @@ def run_sample(model: Any, sample: Sample) -> Run:
 class Reference:
     """The original model, and how others are compared with it."""
 
+    original: Model
     model: Any
     samples: Sequence[Sample]
     source: InputSource
@@ -88,7 +89,7 @@ class Reference:
             self.tolerance, errors, inputs=self.source, device=str(self.model.device), **figures
         )
 
-    def check(self, checkpoint: Checkpoint) -> tuple[QualityReport, list[Comparison]]:
+    def check(self, checkpoint: Model) -> tuple[QualityReport, list[Comparison]]:
         model = load_streamed(checkpoint, self.model.device)
         ours, theirs = ({k: x.shape for k, x in m.state_dict().items()} for m in (model, self.model))
         if differing := sorted(ours.items() ^ theirs.items()):
@@ -109,7 +110,7 @@ class Reference:
 
 
 def make_reference(
-    original: Checkpoint, inputs: Any, metric: Metric | None, tolerance: float, device: str | torch.device
+    original: Model, inputs: Any, metric: Metric | None, tolerance: float, device: str | torch.device
 ) -> Reference | QualityReport:
     """The report says why nothing can be checked. The user's own inputs raise an error instead."""
     given, place, model = read_given(inputs), choose_device(device), None
@@ -118,7 +119,10 @@ def make_reference(
     try:
         model = load_streamed(original, place)
         with repeatable(place):
-            samples, source = check_samples(model, original.folder.path, given)
+            is_pipeline, path = original.folder.is_pipeline, original.folder.path
+            samples, source = (
+                denoising.check_samples(given) if is_pipeline else check_samples(model, path, given)
+            )
         for sample in samples if given[1] else samples[:1]:
             outputs, _ = run_sample(model, sample)
             require_values(array.size for array in outputs.values())
@@ -131,7 +135,7 @@ def make_reference(
         if any(given):
             raise InputError(cause) from None
         return QualityReport(tolerance, reason=cause)
-    return Reference(model, samples, source, metric, tolerance)
+    return Reference(original, model, samples, source, metric, tolerance)
 
 
 def check_quantized(
@@ -149,7 +153,9 @@ def check_quantized(
     the relative error of any other, or else `metric(actual, expected)`.
     """
     check_tolerance(tolerance)
-    source = read_checkpoint(open_model(original, "The check, as the original,", TRANSFORMERS))
+    source = read_model(
+        open_model(original, tool := "The check, as the original,", ORIGINALS), tool, ORIGINALS
+    )
     checkpoint = open_quantized(quantized, "The check")
     reference = make_reference(source, inputs, metric, tolerance, device)
     return reference.check(checkpoint)[0] if isinstance(reference, Reference) else reference

@@ -72,7 +72,7 @@ def _windows(builder: SampleBuilder, texts: list[str], most: int) -> list[list[i
 
 def continues_text(model: Any) -> bool:
     names = argument_names(model)
-    return model.can_generate() and "input_ids" in names and "decoder_input_ids" not in names
+    return "input_ids" in names and "decoder_input_ids" not in names and model.can_generate()
 
 
 def check_samples(model: Any, folder: Path, given: Given) -> tuple[list[Sample], InputSource]:
@@ -82,7 +82,7 @@ def check_samples(model: Any, folder: Path, given: Given) -> tuple[list[Sample],
     builder = SampleBuilder(model, folder)
     if not (texts or (builder.tokens and continues_text(model))):
         parts, source = generate_inputs(model, folder)
-        return parts[""], source
+        return [sample for part in parts.values() for sample in part], source
     windows = _windows(builder, texts or [_our_text("check.txt")], _MOST_CHECK_WINDOWS if texts else 6)
     samples = samples + as_samples([builder.text(window) for window in windows])
     if texts:

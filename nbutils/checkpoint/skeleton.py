@@ -1,24 +1,33 @@
 """Decides which tensors of a transformers model can be quantized, using a copy without weights."""
 
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from nbutils.checkpoint.layers import EMBEDDING, HEAD, UNUSED, VECTOR, ConfigPath, LayerMap, Tower
+from nbutils.checkpoint import experts
+from nbutils.checkpoint.layers import (
+    EMBEDDING,
+    HEAD,
+    IS_ROUTER,
+    ROUTER,
+    UNUSED,
+    VECTOR,
+    ConfigPath,
+    LayerMap,
+    Tower,
+)
 from nbutils.checkpoint.loading_rules import PARTS, LoadingRules
 from nbutils.errors import InputError
 from nbutils.models.transformers_internals import initialize_again
 from nbutils.store.tensor_files import Tensor
 from transformers.pytorch_utils import Conv1D
-
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 
 
 @contextmanager
@@ -86,15 +95,29 @@ def _token_tables(model: Any) -> set[Any]:
 def _skip_reason(module: Any, name: str, is_head: bool, is_shared: bool) -> str | None:
     if isinstance(module, torch.nn.Embedding):
         return EMBEDDING
-    if isinstance(module, Conv1D):
-        return "Conv1D: stored transposed, and compressed-tensors would load it as garbage"
-    if not isinstance(module, torch.nn.Linear) or not name.endswith(".weight"):
+    if IS_ROUTER(name):
+        return ROUTER
+    if not isinstance(module, torch.nn.Linear | Conv1D) or not name.endswith(".weight"):
         return "not a linear layer, which is all that compressed-tensors restores"
     if is_head:
         return HEAD
-    if is_shared:
-        return "tied: another layer shares this weight"
-    return "router or gate: a small error can change its choice" if _ROUTER.search(name) else None
+    return "tied: another layer shares this weight" if is_shared else None
+
+
+def _expert_matrices(rules: LoadingRules, tensor: Tensor, parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Empty unless it is a stack of experts that our loader would find again. `parts` are its stored ones."""
+    if len(tensor.shape) != 3 or (is_transposed := rules.is_transposed(tensor.name)) is None:
+        return ()
+    shape = rules.shape(tensor.name)
+    if tensor.shape not in (shape, (shape[0], shape[2], shape[1])) or (parts and is_transposed):
+        return ()
+    in_file = is_transposed != (tensor.shape != shape)  # transformers turns Qwen3-VL's round while loading
+    matrices = parts or experts.split(tensor, transposed=in_file, has_halves=not is_transposed)
+    names = [matrix.name for matrix in matrices]
+    keys = [rules.stack_key(name) for name, found in experts.stacks(names).items() if found == names]
+    return (
+        matrices if keys and keys[0] and rules.destination(keys[0]) == rules.destination(tensor.name) else ()
+    )
 
 
 def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
@@ -112,7 +135,8 @@ def _loads_without_weights(model: Any, modules: Sequence[Any]) -> bool:
 def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
     model = build(parse_config(config))
     rules = LoadingRules(model)
-    stacked = rules.stack(tensors)
+    stacks = rules.stack(tensors)
+    stacked = {part.name: whole for whole, parts in stacks.values() for part in parts}
     if obstacle := rules.obstacle([tensor for tensor in tensors if tensor.name not in stacked]):
         release, kind = transformers.__version__, config["model_type"]
         raise InputError(f"in a quantized {kind} model, transformers {release} {obstacle}")
@@ -121,7 +145,8 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
     heads = {module for module in modules.values() if module not in body} | {model.get_output_embeddings()}
     uses, tied = Counter(map(id, state.values())), {*sum(model.all_tied_weights_keys.items(), ())}
 
-    names = {tensor.name: rename(tensor.name) for tensor in tensors}
+    tensors = [*(t for t in tensors if t.name not in stacked), *(whole for whole, _ in stacks.values())]
+    names = {tensor.name: None if tensor.name in stacks else rename(tensor.name) for tensor in tensors}
     claims = Counter(names.values())
     renamed = {
         key: name
@@ -131,12 +156,18 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
     }
 
     linear, left_alone, tables, tokens = {}, {}, {}, _token_tables(model)
+    matrices, need_our_loader = {}, set()
     for tensor in tensors:
         name, stored, reason = names[tensor.name], renamed.get(tensor.name, tensor.name), None
         if len(tensor.shape) < 2:
             reason = VECTOR
+        elif found := _expert_matrices(rules, tensor, stacks.get(tensor.name, (tensor, []))[1]):
+            name, matrices[tensor.name] = rules.destination(tensor.name), found
+            linear[tensor.name] = f"{name.rpartition('.')[0]}.*"
+            if rules.destination(found[0].name) != name:  # it has no rule for a tensor for each expert
+                need_our_loader.add(tensor.name)
         elif name is None:
-            reason = "transformers merges, splits or reshapes it while loading, as it does with experts"
+            reason = "transformers merges, splits or reshapes it while loading"
         elif name not in state or state[name].shape != tensor.shape:
             reason = UNUSED
         else:
@@ -150,14 +181,18 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
                 tables[tensor.name] = owner.removeprefix(f"{prefix}.")
             elif not reason:
                 linear[tensor.name] = owner
+            if not reason and isinstance(module, Conv1D):  # compressed-tensors would load it as garbage
+                matrices[tensor.name] = [replace(tensor, name=stored).transposed()]
+                need_our_loader.add(tensor.name)
         if reason:
             left_alone[tensor.name] = reason
 
     keys = {names[key]: key for key in tables}
     ties = {keys[a]: keys[b] for a, b in model.all_tied_weights_keys.items() if a in keys and b in keys}
     towers = {place: _tower(model, part, renamed) for place, part in configs(model.config) if place}
-    chosen = set(linear.values())
-    others = [name for name, m in modules.items() if isinstance(m, torch.nn.Linear) and name not in chosen]
+    chosen = {name for name in linear.values() if name in modules}
+    is_linear = {n: isinstance(m, torch.nn.Linear) or IS_ROUTER(n) for n, m in modules.items()}
+    others = [name for name in modules if is_linear[name] and name not in chosen]
     return LayerMap(
         prefix,
         {key: name.removeprefix(f"{prefix}.") for key, name in linear.items()},
@@ -169,4 +204,6 @@ def layers_from_skeleton(config: Mapping[str, Any], tensors: Sequence[Tensor]) -
         tables,
         ties,
         towers,
+        matrices,
+        need_our_loader,
     )

@@ -2,19 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from nbutils.checkpoint.format import schemes_of
 from nbutils.errors import InputError
 from nbutils.kernels.int8.scheme import Scheme
 from nbutils.models.folder import ModelFolder
+from nbutils.models.kinds import TRANSFORMERS, Kind, refusal
 from nbutils.store.folders import read_json
 from nbutils.store.tensor_files import FLOATS, Tensor, as_floats, read_blocks, read_header
 
 _INTEGERS = {f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)}
 DTYPES = FLOATS | _INTEGERS | {"F64": "float64", "C64": "complex64", "BOOL": "bool"}  # others are quantized
+ORIGINALS = (*TRANSFORMERS, Kind.DIFFUSERS_MODEL, Kind.DIFFUSERS_PIPELINE)
+_CONVERTED_PARTS = ("text_encoder", "transformer", "unet")
 _SUFFIXES = ("", "_packed", "_scale", "_shape")
 _QUANTIZED_KEY = re.compile(r"\.(qweight|weight_packed|weight_scale(_inv)?|SCB|weight\.absmax)$")
 
@@ -31,6 +34,24 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    def with_stacks(self, stacked: Mapping[str, Tensor]) -> "Checkpoint":
+        """`stacked` has the whole for the name of each part. A whole takes the place of its last part."""
+        last = {stacked.get(tensor.name, tensor).name: tensor.name for tensor in self.tensors}
+        kept = set(last.values())
+        shards = [[stacked.get(t.name, t) for t in tensors if t.name in kept] for tensors in self.shards]
+        return replace(self, shards=list(filter(None, shards)))
+
+
+@dataclass(frozen=True)
+class Model:
+    """What a folder holds. One model is a part with no name, and a pipeline lists those that we convert."""
+
+    folder: ModelFolder
+    parts: Mapping[str, Checkpoint]
+
+    def with_part(self, name: str, part: Checkpoint) -> "Model":
+        return replace(self, parts={**self.parts, name: part})
 
 
 def read_checkpoint(folder: ModelFolder) -> Checkpoint:
@@ -49,6 +70,20 @@ def read_checkpoint(folder: ModelFolder) -> Checkpoint:
     return checkpoint
 
 
+def read_model(folder: ModelFolder, tool: str, kinds: Collection[Kind]) -> Model:
+    """Of a pipeline, the text encoders and then the denoisers, which must be of those `kinds`."""
+    if not folder.is_pipeline:
+        return Model(folder, {"": read_checkpoint(folder)})
+    folder.download_for_loading()
+    parts = {name: folder.part(name) for name in folder.part_names}
+    chosen = sorted(name for name in parts if parts[name].weights and name.startswith(_CONVERTED_PARTS))
+    if not chosen:
+        raise InputError(f"{folder.name} has no part that is named {' or '.join(_CONVERTED_PARTS)}")
+    if wrong := [parts[name] for name in chosen if parts[name].kind not in kinds]:
+        raise refusal(tool, wrong[0].name, wrong[0].kind)
+    return Model(folder, {name: read_checkpoint(parts[name]) for name in chosen})
+
+
 def refuse_quantized_tensors(checkpoint: Checkpoint) -> None:
     """For a checkpoint whose config.json does not say that it is quantized."""
     for tensor in checkpoint.tensors:
@@ -63,6 +98,18 @@ class StoredLayer:
     scale: Tensor
     scheme: Scheme
     inputs: int
+    sizes: tuple[int, ...]  # with `transposed`, as for `QuantizedWeight`
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.sizes[:-2], *self.sizes[:-3:-1]) if self.transposed else self.sizes
+
+    def rows(self, ranges: Sequence[range]) -> "StoredLayer":
+        """Those parts of the first of `sizes`."""
+        each, sizes = self.values.shape[0] // self.sizes[0], (sum(map(len, ranges)), *self.sizes[1:])
+        channels = [range(rows.start * each, rows.stop * each) for rows in ranges]
+        return replace(self, values=self.values.rows(channels), scale=self.scale.rows(channels), sizes=sizes)
 
 
 def find_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme) -> StoredLayer | None:
@@ -77,7 +124,7 @@ def find_layer(name: str, tensors: Mapping[str, Tensor], scheme: Scheme) -> Stor
         return None
     if scale and scale.dtype in FLOATS and scale.shape == (rows, scheme.groups(inputs)) and values.nbytes:
         fits = (values.dtype, values.shape) == expected
-        return StoredLayer(values, scale, scheme, inputs) if fits else None
+        return StoredLayer(values, scale, scheme, inputs, (rows, inputs)) if fits else None
     return None
 
 

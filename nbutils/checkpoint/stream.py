@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nbutils.checkpoint.plan import Plan
@@ -55,16 +57,19 @@ def _rounded(tensor: Tensor, scheme: Scheme) -> Iterator[Rows]:
         yield weight, values, scale
 
 
-def _write_layer(tensor: Tensor, blocks: Iterable[Rows], writer: Writer, plan: Plan) -> float:
-    """Returns the relative error, in the L2 norm."""
-    scheme, sums = plan.schemes[tensor.name], np.zeros(2)
-    stored_values, stored_scale, *stored_shape = plan.outputs(tensor)
+def _write_matrix(matrix: Tensor, blocks: Iterable[Rows], scheme: Scheme, writer: Writer, plan: Plan) -> Any:
+    """Returns the squared sizes of the error and of the weights."""
+    (stored_values, stored_scale, *stored_shape), sums = plan.parts(matrix, scheme), np.zeros(2)
     for weight, values, scale in blocks:
-        sums += squared_sums(weight, values, scale, scheme.width(tensor.shape[1]))
+        sums += squared_sums(weight, values, scale, scheme.width(matrix.shape[1]))
         writer.append(stored_values.name, _packed(values, scheme.bits) if plan.model.packable else values)
         writer.append(stored_scale.name, scale)
     for shape in stored_shape:
-        writer.append(shape.name, np.array(tensor.shape, np.int64))
+        writer.append(shape.name, np.array(matrix.shape, np.int64))
+    return sums
+
+
+def _relative_error(sums: Any) -> float:
     return math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
 
 
@@ -72,19 +77,21 @@ def store_layer(
     tensor: Tensor, values: np.ndarray, scale: np.ndarray, folder: Path, plan: Plan
 ) -> tuple[StoredLayer, float]:
     """Writes a calibrated layer to a file of its own. `scale` holds the bytes of the tensor's dtype."""
+    [matrix] = plan.model.matrices_of(tensor)
 
     def blocks(done: int = 0) -> Iterator[Rows]:
-        for weight in _weight_blocks(tensor):
+        for weight in _weight_blocks(matrix):
             rows = slice(done, done := done + len(weight))
             yield weight, values[rows], scale[rows].view(weight.dtype)
 
     target = folder / f"{list(plan.schemes).index(tensor.name)}.safetensors"
     with target.open("wb") as writing:
-        error = _write_layer(tensor, blocks(), Writer(writing, plan.outputs(tensor)), plan)
-    parts = {part.name: part for part in read_header(target)}
-    layer = find_layer(plan.model.renamed.get(tensor.name, tensor.name), parts, plan.scheme)
+        sums = _write_matrix(matrix, blocks(), plan.scheme, Writer(writing, plan.outputs(tensor)), plan)
+    layer = find_layer(matrix.name, {part.name: part for part in read_header(target)}, plan.scheme)
     assert layer is not None
-    return layer, error
+    is_transposed = matrix.columns is not None
+    layer = replace(layer, transposed=True) if is_transposed else replace(layer, sizes=tensor.shape)
+    return layer, _relative_error(sums)
 
 
 def convert_shard(
@@ -106,7 +113,11 @@ def convert_shard(
                 layer, errors[name] = calibrated[name]
                 copied = read_header(layer.values.spans[0][0])
             else:
-                errors[name] = _write_layer(tensor, _rounded(tensor, plan.schemes[name]), writer, plan)
+                scheme, matrices = plan.schemes[name], plan.model.matrices_of(tensor)
+                sums = sum(
+                    _write_matrix(one, _rounded(one, scheme), scheme, writer, plan) for one in matrices
+                )
+                errors[name] = _relative_error(sums)
             for stored in copied:
                 for block in read_blocks(stored):
                     writer.append(stored.name, block)

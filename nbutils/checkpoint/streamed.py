@@ -1,18 +1,18 @@
-"""Loads a transformers model whose matrices stay in their files, so that its depth costs no memory."""
+"""Loads a model whose matrices stay in their files, so that its depth costs no memory."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
+from nbutils.checkpoint.denoising import Denoising
 from nbutils.checkpoint.file_weight import FileWeight
-from nbutils.checkpoint.format import without_quantization
 from nbutils.checkpoint.lazy_tensors import LazyTensor
-from nbutils.checkpoint.load import load_lazy_tensors
-from nbutils.checkpoint.loading_rules import LoadingRules
-from nbutils.checkpoint.skeleton import build, parse_config
-from nbutils.checkpoint.source import Checkpoint, read_stored_tensors
+from nbutils.checkpoint.load import load_model
+from nbutils.checkpoint.source import Model
+from nbutils.extras import explain_missing_extra
 from nbutils.models.pytorch_model import quiet_libraries
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.tensor_files import FLOATS, Tensor
@@ -50,17 +50,17 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
 
 
-def load_streamed(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    stored = read_stored_tensors(checkpoint)
+def load_streamed(source: Model, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    if source.folder.is_pipeline or "_class_name" in source.folder.config:
+        with explain_missing_extra("A diffusers model", "int8"):
+            import_module("diffusers")  # first, so that `repeatable` hides its notices too
     with repeatable(device):
-        config = parse_config(without_quantization(checkpoint.folder.config))
-        skeleton = build(config)
-        # transformers would stack the experts in memory.
-        stacked = LoadingRules(skeleton).stack([t for t in stored.values() if isinstance(t, Tensor)])
-        state = {name: _InFile(one) for name, one in stored.items() if name not in stacked}
-        state |= {tensor.name: _InFile(tensor) for group in stacked.values() for tensor in group}
-        model = load_lazy_tensors(checkpoint.folder, state, type(skeleton), config, dtype)
-        return model.requires_grad_(False).to(device)
+        model = load_model(source, _InFile, dtype).to(device)
+        if source.folder.is_pipeline:
+            model = Denoising(model, list(source.parts), device)
+        elif hasattr(model, "set_experts_implementation"):
+            model.set_experts_implementation("eager")  # which reads one expert at a time
+        return model.requires_grad_(False)
 
 
 def original_weights(model: Any) -> dict[str, FileWeight]:

@@ -9,6 +9,8 @@ from nbutils.errors import InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+LIBRARY = torch.library.Library("nbutils", "FRAGMENT")
 
 
 def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, torch.float64)) -> None:
@@ -18,6 +20,10 @@ def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, tor
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         raise InputError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 @cache

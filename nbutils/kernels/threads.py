@@ -29,7 +29,7 @@ def thread_count(useful: int) -> int:
 
 
 @cache
-def _openmp_parallel() -> Any:
+def openmp_parallel() -> Any:
     """The function that starts a parallel region in torch's OpenMP runtime, or None.
 
     Torch's threads spin for a while after each operation. Separate threads would have to wake up and then
@@ -50,7 +50,7 @@ def _run_on_threads(worker: Any, argument: int, threads: int) -> None:
     """After a fork, OpenMP would wait forever for the parent's threads, so Python threads are used."""
     if threads == 1:
         worker(argument)
-    elif os.getpid() == _PROCESS_ID and (parallel := _openmp_parallel()):
+    elif os.getpid() == _PROCESS_ID and (parallel := openmp_parallel()):
         parallel(worker, argument, torch.get_num_threads(), 0)  # all threads, or OpenMP would resize its pool
     else:
         with ThreadPoolExecutor(threads) as pool:

@@ -95,10 +95,13 @@ def _weights_entry(name: str, folder: Path, files: Collection[str], stem: str) -
     return single
 
 
+def weights_stem(config: Mapping[str, Any]) -> str:
+    return "diffusion_pytorch_model" if "_class_name" in config else "model"
+
+
 def weight_files(name: str, folder: Path, files: Collection[str], config: Mapping[str, Any]) -> list[str]:
     """The safetensors files of a single model, after their index if they have one."""
-    stem = "diffusion_pytorch_model" if "_class_name" in config else "model"
-    entry = str(config.get(WEIGHTS_KEY) or _weights_entry(name, folder, files, stem) or "")
+    entry = str(config.get(WEIGHTS_KEY) or _weights_entry(name, folder, files, weights_stem(config)) or "")
     index, shards = [], [entry] if entry else _unindexed_weights(name, files)
     if re.fullmatch(r"[^/\\:]+\.index\.json", entry):
         weight_map = read_json(folder / entry).get("weight_map")

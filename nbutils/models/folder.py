@@ -4,7 +4,7 @@ import fnmatch
 import importlib.util
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -45,15 +45,34 @@ class ModelFolder:
         """The files that hold the model itself."""
         if self.kind in GRAPHS:
             return [file for graph in self.graphs for file in self.files_of_graph(graph)]
-        if self.kind is Kind.DIFFUSERS_PIPELINE:
-            parts = [file.partition("/")[0] for file in self.files if file.endswith("/config.json")]
-            return [file for part in parts for file in names.part_weights(part, self.files, self.path)[1]]
+        if self.is_pipeline:
+            return [file for part in self.part_names for file in self.weights_of_part(part)[1]]
         try:
             return names.weight_files(self.name, self.path, self.files, self.config)
         except (InputError, UnavailableError):
             if self.listing and self.listing.failure:  # a download that was cut short
                 raise self.listing.unavailable() from None
             raise
+
+    @property
+    def is_pipeline(self) -> bool:
+        return "model_index.json" in self.files and self.kind not in GRAPHS
+
+    @property
+    def part_names(self) -> list[str]:
+        return [
+            file.partition("/")[0] for file in self.files if re.fullmatch(r"[^/.][^/]*/config\.json", file)
+        ]
+
+    def weights_of_part(self, part: str) -> tuple[str | None, list[str]]:
+        """The variant, and its files."""
+        return names.part_weights(part, self.files, self.path, (None, "bf16", "fp16"))
+
+    def part(self, name: str) -> "ModelFolder":
+        """A part of a downloaded pipeline, with one variant of its weights."""
+        part, weights = open_model(self.path / name, "", [*Kind]), self.weights_of_part(name)[1]
+        files = [f for f in part.files if ".safetensors" not in f or f"{name}/{f}" in weights or not weights]
+        return replace(part, name=f"{self.name}/{name}", files=files)
 
     def files_of_graph(self, graph: str) -> list[str]:
         return [f for f in self.files if f.startswith(graph) or f == graph.removesuffix(".xml") + ".bin"]
@@ -103,8 +122,8 @@ class ModelFolder:
 
 def _descriptions(files: Collection[str]) -> list[str]:
     """The files that are read first, because they decide which of the large ones are needed."""
-    in_parts = "([^/]+/)?" if "model_index.json" in files else ""
-    pattern = rf"{in_parts}(config|model_index|[^./][^/]*\.safetensors\.index)\.json"
+    in_parts, variant = ("([^/]+/)?", r"(\.\w+)?") if "model_index.json" in files else ("", "")
+    pattern = rf"{in_parts}(config|model_index|[^./][^/]*\.safetensors\.index{variant})\.json"
     return [file for file in files if re.fullmatch(pattern, file)]
 
 
@@ -125,10 +144,10 @@ def open_model(source: Name, tool: str, accepted: Collection[Kind], other_names:
     listing = None if isinstance(found, Path) else hub.look_up(name)
     path, files = _from_hub(listing) if listing else (Path(name).resolve(), list_files(Path(name), 2))
     configs = {file: read_json(path / file) for file in _descriptions(files) if path}
-    for file in configs.keys() - fnmatch.filter(configs, "*.index.json"):
+    for file in configs.keys() - fnmatch.filter(configs, "*.index*.json"):
         check_counts(Path(name, file), configs[file])
     config, graphs = configs.get("config.json", {}), names.graph_files(path, files)
-    kinds = classify(files, graphs, config)
+    kinds = classify(files, graphs, configs)
     if kind := next((kind for kind in kinds if kind in accepted), None):
         return ModelFolder(name, path or hub.download(name, graphs[:1]), kind, config, files, listing)
     if listing and listing.failure and not configs:  # a download that was cut short

@@ -23,6 +23,7 @@ class Kind(Enum):
     ONNX = "an ONNX model"
     TIMM = "a timm model"
     QUANTIZED = "already quantized (see its config.json)"
+    QUANTIZED_DIFFUSERS = "already quantized, from diffusers (see its config.json, or those of its parts)"
     QUANTIZED_OTHER_FORMAT = "already quantized by another tool (see its config.json)"
     OTHER_LIBRARY = "neither a transformers nor a diffusers model (see its config.json)"
     NO_MODEL = "a folder with no config.json, and no .xml or .onnx model"
@@ -30,6 +31,7 @@ class Kind(Enum):
 
 TRANSFORMERS = (Kind.TRANSFORMERS, Kind.SENTENCE_TRANSFORMERS)
 QUANTIZED = (Kind.QUANTIZED, Kind.QUANTIZED_OTHER_FORMAT)
+CONVERTED_KINDS = (Kind.QUANTIZED, Kind.QUANTIZED_DIFFUSERS)
 GRAPHS = (Kind.OPENVINO, Kind.ONNX)
 EXPORTABLE = (*TRANSFORMERS, *QUANTIZED, Kind.DIFFUSERS_PIPELINE)
 
@@ -42,7 +44,7 @@ _ADVICE = {
     Kind.ADAPTER: "merge it into its base model with peft's merge_and_unload, and save that",
     **dict.fromkeys(GRAPHS, _CHECK_AS.format("openvino")),
     Kind.TIMM: _GIVE_MODULE.format("timm.create_model"),
-    Kind.QUANTIZED: "load it with nbutils.load_quantized, or give the original",
+    **dict.fromkeys(CONVERTED_KINDS, "load it with nbutils.load_quantized, or give the original"),
     Kind.QUANTIZED_OTHER_FORMAT: "load it with transformers, or give the original",
     Kind.OTHER_LIBRARY: _GIVE_MODULE.format("its own library"),
     Kind.NO_MODEL: "give a folder from save_pretrained",
@@ -65,7 +67,15 @@ def check_counts(file: Path, config: Mapping[str, Any]) -> None:
                 raise InputError(f"{file} sets {key} to {item:,}, and the limit is {limit:,}")
 
 
-def _pytorch_kind(files: Collection[str], config: Mapping[str, Any]) -> Kind:
+def _has_our_format(config: Mapping[str, Any]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == "compressed-tensors"
+
+
+def _pytorch_kind(files: Collection[str], configs: Mapping[str, Any]) -> Kind:
+    config = configs.get("config.json", {})
+    if any(_has_our_format(one) and "_class_name" in one for one in configs.values()):
+        return Kind.QUANTIZED_DIFFUSERS
     if "model_index.json" in files:
         return Kind.DIFFUSERS_PIPELINE
     if "config.json" not in files:
@@ -73,9 +83,7 @@ def _pytorch_kind(files: Collection[str], config: Mapping[str, Any]) -> Kind:
     if ADAPTER_CONFIG in files and not any(map(USUAL_WEIGHTS.fullmatch, files)):
         return Kind.ADAPTER
     if is_quantized_config(config):
-        settings = config.get("quantization_config")
-        is_ours = isinstance(settings, dict) and settings.get("quant_method") == "compressed-tensors"
-        return Kind.QUANTIZED if is_ours else Kind.QUANTIZED_OTHER_FORMAT
+        return Kind.QUANTIZED if _has_our_format(config) else Kind.QUANTIZED_OTHER_FORMAT
     if "_class_name" in config:
         return Kind.DIFFUSERS_MODEL
     if "model_type" in config or "architectures" in config:
@@ -83,10 +91,10 @@ def _pytorch_kind(files: Collection[str], config: Mapping[str, Any]) -> Kind:
     return Kind.TIMM if "pretrained_cfg" in config or "architecture" in config else Kind.OTHER_LIBRARY
 
 
-def classify(files: Collection[str], graphs: Sequence[str], config: Mapping[str, Any]) -> list[Kind]:
-    """The main kind first. A folder may hold one model in several formats."""
-    pytorch, names = _pytorch_kind(files, config), [PurePosixPath(file) for file in files]
-    is_pipeline = pytorch is Kind.DIFFUSERS_PIPELINE
+def classify(files: Collection[str], graphs: Sequence[str], configs: Mapping[str, Any]) -> list[Kind]:
+    """The main kind first. A folder may hold one model in several formats. `configs` is by file name."""
+    pytorch, names = _pytorch_kind(files, configs), [PurePosixPath(file) for file in files]
+    is_pipeline = "model_index.json" in files
     own = [path for path in names if is_pipeline or len(path.parts) == 1]
     has_weights = pytorch is not Kind.NO_MODEL and any(
         USUAL_WEIGHTS.fullmatch(path.name) and str(path.with_suffix(".xml")) not in graphs for path in own

@@ -41,7 +41,7 @@ def copy_inputs(values: Any, model: torch.nn.Module, dtype: torch.dtype) -> Any:
     return pytree.tree_map(own_copy, values)
 
 
-def _call(args: Any, kwargs: Any, model: torch.nn.Module, dtype: torch.dtype) -> Any:
+def call_with_copies(args: Any, kwargs: Any, model: torch.nn.Module, dtype: torch.dtype) -> Any:
     return model(*copy_inputs(args, model, dtype), **copy_inputs(kwargs, model, dtype))
 
 
@@ -50,9 +50,9 @@ def _as_sample(given: Any) -> Sample:
         arrays = read_arrays(as_path(given))  # numpy.savez calls those without a name arr_0, arr_1, ...
         given = tuple(arrays.values()) if all(name.startswith("arr_") for name in arrays) else arrays
     if isinstance(given, Mapping):
-        return partial(_call, (), dict(given))
+        return partial(call_with_copies, (), dict(given))
     if isinstance(given, tuple | torch.Tensor | np.ndarray):
-        return partial(_call, given if isinstance(given, tuple) else (given,), {})
+        return partial(call_with_copies, given if isinstance(given, tuple) else (given,), {})
     if callable(given):
         return lambda model, _: given(model)
     raise InputTypeError(f"a PyTorch model's inputs are {_FORMS}, not {type(given).__name__}")

@@ -11,7 +11,7 @@ from nbutils.errors import InputError, StorageError, UserError, last_line
 from nbutils.models import files as names
 from nbutils.models.files import LeftOut
 from nbutils.models.folder import ModelFolder
-from nbutils.models.kinds import GRAPHS, Kind
+from nbutils.models.kinds import GRAPHS
 from nbutils.store.cache import MANIFEST
 from nbutils.store.folders import list_files, write_json
 from nbutils.store.writing import atomic_write, atomic_write_folder
@@ -30,7 +30,9 @@ def check_outside(target: Path, source: ModelFolder) -> None:
         raise InputError(f"the target {target} is inside the source {source.name}; choose another folder")
 
 
-def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> LeftOut | None:
+def _why_left_out(
+    source: ModelFolder, file: str, weights: Collection[str], replaced: Collection[str]
+) -> LeftOut | None:
     path, is_graph = PurePosixPath(file), source.kind in GRAPHS
     for depth, part in enumerate(path.parts, start=1):
         name = "/".join(path.parts[:depth]) + ("/" if depth < len(path.parts) or file.endswith("/") else "")
@@ -42,11 +44,14 @@ def _why_left_out(source: ModelFolder, file: str, weights: Collection[str]) -> L
             return LeftOut(name, _COPY)
     if not (source.listing or (source.path / file).is_file()):
         return LeftOut(file, "a broken or circular link, or no regular file")
-    if source.kind is Kind.DIFFUSERS_PIPELINE and any(w.startswith(f"{path.parts[0]}/") for w in weights):
+    if source.is_pipeline and path.parts[0] in replaced:
         return LeftOut(f"{path.parts[0]}/", "converted to OpenVINO")
     if file in weights or path.name.startswith("adapter"):
         return None
-    if names.USUAL_WEIGHTS.fullmatch(file) or (not is_graph and names.USUAL_GRAPHS.fullmatch(file)):
+    if source.is_pipeline and file == path.name and file.endswith(names.WEIGHT_SUFFIXES):
+        return LeftOut(file, "no part of the pipeline")
+    name = path.name if source.is_pipeline else file
+    if names.USUAL_WEIGHTS.fullmatch(name) or (not is_graph and names.USUAL_GRAPHS.fullmatch(name)):
         return LeftOut(file, _COPY)
     if not is_graph and file.endswith(names.WEIGHT_SUFFIXES):
         ratio = source.size_of(file) / (sum(map(source.size_of, weights)) or 1)
@@ -59,7 +64,8 @@ def files_to_copy(source: ModelFolder, replaced: Collection[str]) -> tuple[list[
     """Downloads the files to copy. Also returns what is left out, apart from the `replaced` files."""
     source.download(weights := source.weights)
     files = source.files if source.listing else list_files(source.path)
-    reasons = {f: _why_left_out(source, f, weights) for f in files if f not in replaced and f != MANIFEST}
+    others = [file for file in files if file not in replaced and file != MANIFEST]
+    reasons = {file: _why_left_out(source, file, weights, replaced) for file in others}
     copies = [file for file, reason in reasons.items() if not reason]
     source.download(copies)
     left_out = list(dict.fromkeys(filter(None, reasons.values())))
@@ -94,7 +100,7 @@ def save_folder(
 ) -> list[LeftOut]:
     """`write` stores the new files, of `nbytes`, and `verify` loads the complete folder.
 
-    Each source comes with those of its files that the new ones replace. Its other files are copied, unless
+    Each source comes with those of its files, or parts, that the new ones replace. Its other files are copied, unless
     an earlier source has that name too, or else returned with the reason.
     """
     copies: dict[str, Path] = {}
@@ -103,7 +109,8 @@ def save_folder(
         files, others = files_to_copy(source, replaced)
         copies, left_out = {file: source.path / file for file in files} | copies, left_out + others
     nbytes += sum(path.stat().st_size for path in copies.values())
-    with atomic_write_folder(target, nbytes, "config.json") as partial:
+    last = "model_index.json" if "model_index.json" in copies else "config.json"
+    with atomic_write_folder(target, nbytes, last) as partial:
         with _write_errors(target):
             write(partial)
         for file, path in copies.items():

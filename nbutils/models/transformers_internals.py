@@ -51,3 +51,10 @@ def switch_to_sdpa(model: Any) -> bool:
         return False
     model.set_attn_implementation("sdpa")
     return model.config._attn_implementation == "sdpa"
+
+
+def compile_everywhere() -> Any:
+    """By default, `generate` does not compile on a CPU."""
+    settings = transformers.CompileConfig()
+    settings._compile_all_devices = True
+    return settings

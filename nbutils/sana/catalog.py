@@ -108,8 +108,11 @@ def _mini(name: str, reason: str = "") -> SanaSource:
 
 def _select_files(name: str, sizes: Mapping[str, int], folder: Path | None) -> dict[str, int]:
     """The files that conversion needs. A repository holds several copies of them."""
-    config = read_json(folder / "config.json") if folder and "config.json" in sizes else {}
-    if Kind.DIFFUSERS_PIPELINE not in (kinds := classify(sizes, graph_files(folder, sizes), config)):
+    present = [
+        file for file in ("config.json", "transformer/config.json") if folder and (folder / file).is_file()
+    ]
+    configs = {file: read_json(folder / file) for file in present if folder}
+    if Kind.DIFFUSERS_PIPELINE not in (kinds := classify(sizes, graph_files(folder, sizes), configs)):
         wrong_kind = refusal("Sana's converter", name, kinds[0], sizes)
         raise InputError(f"{wrong_kind}. A Sana in diffusers' format has a name that ends in _diffusers")
     for file in _REQUIRED:

@@ -3,8 +3,8 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, product
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,13 +23,30 @@ class Tensor:
     shape: tuple[int, ...]
     nbytes: int
     spans: tuple[Span, ...] = ()  # where it is read from
+    columns: range | None = None  # if set, its rows are these columns of the matrix that `spans` holds
+
+    def transposed(self) -> "Tensor":
+        return replace(self, shape=self.shape[::-1], columns=range(self.shape[1]))
 
     def rows(self, ranges: Sequence[range]) -> "Tensor":
-        """Those rows of a tensor that is stored in one piece."""
-        [(path, start, _)], size = self.spans, self.nbytes // self.shape[0]
-        spans = tuple((path, start + rows.start * size, len(rows) * size) for rows in ranges)
-        count = sum(map(len, ranges))
-        return Tensor(self.name, self.dtype, (count, *self.shape[1:]), count * size, spans)
+        """Those parts of the first dimension. A transposed matrix takes one range."""
+        size, count = self.nbytes // self.shape[0], sum(map(len, ranges))
+        result = replace(self, shape=(count, *self.shape[1:]), nbytes=count * size)
+        if self.columns is not None:
+            return replace(result, columns=self.columns[ranges[0].start : ranges[0].stop])
+        offsets, spans = [0, *accumulate(span[2] for span in self.spans)], []
+        for rows, (offset, (path, start, nbytes)) in product(ranges, zip(offsets, self.spans, strict=False)):
+            first, stop = max(rows.start * size - offset, 0), min(rows.stop * size - offset, nbytes)
+            spans += [(path, start + first, stop - first)] if first < stop else []
+        return replace(result, spans=tuple(spans))
+
+
+def concatenate(name: str, tensors: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    dtypes, size = {tensor.dtype for tensor in tensors}, sum(math.prod(tensor.shape) for tensor in tensors)
+    if len(dtypes) != 1 or size != math.prod(shape):
+        raise InputError(f"the tensors that make up {name} differ in dtype, or do not fill {list(shape)}")
+    spans = tuple(span for tensor in tensors for span in tensor.spans)
+    return Tensor(name, tensors[0].dtype, shape, sum(tensor.nbytes for tensor in tensors), spans)
 
 
 def read_header(path: Path) -> list[Tensor]:
@@ -57,6 +74,14 @@ def read_header(path: Path) -> list[Tensor]:
 
 def read_blocks(tensor: Tensor, unit: int = 1, most: int = 0) -> Iterator[np.ndarray]:
     """The tensor's bytes, in multiples of `unit`. Each block overwrites the one before."""
+    if (columns := tensor.columns) is not None:  # the only case that holds a whole matrix
+        size, itemsize = sum(span[2] for span in tensor.spans), tensor.nbytes // math.prod(tensor.shape)
+        stored = np.concatenate(
+            [block.copy() for block in read_blocks(Tensor("", "", (), size, tensor.spans))]
+        )
+        matrix = stored.view(f"u{itemsize}").reshape(tensor.shape[1], -1)[:, columns.start : columns.stop]
+        yield matrix.T.ravel().view(np.uint8)
+        return
     buffer = np.empty(max(1, min(most or _BLOCK, tensor.nbytes) // unit) * unit, np.uint8)
     for path, spans in groupby(tensor.spans, key=lambda span: span[0]):
         with path.open("rb") as file:

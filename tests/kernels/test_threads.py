@@ -15,7 +15,7 @@ JOB = np.dtype([("tasks", np.int64), ("failing", np.int64)])
 @pytest.fixture(params=["openmp", "python"])
 def two_threads(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield

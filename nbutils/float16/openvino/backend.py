@@ -133,7 +133,7 @@ class OpenVINOBackend:
         replaced = [file for part in changed.values() for file in self.folder.files_of_graph(part.file)]
         sources = [(self.folder, replaced)]
         if self.source is not self.folder:  # the export lacks the original's other files
-            sources.append((self.source, self.source.weights))
+            sources.append((self.source, [*self.source.weights, *self.source.part_names]))
         renamed = [part for part in changed.values() if part.file != part.repaired_file]
         left_out = [LeftOut(part.file, f"its repair is {part.repaired_file}") for part in renamed]
         return left_out + save_folder(target, write, verify, sources)

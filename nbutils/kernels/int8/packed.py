@@ -23,15 +23,15 @@ class Packed:
         """Checks the sizes, because the kernels take raw pointers and cannot check them."""
         check_tensor(codes, "the weight's values", (torch.int8 if scheme.bits == 8 else torch.uint8,))
         check_tensor(scale, "the weight's scale", FLOATS)
-        shapes = (len(codes), -(-inputs * scheme.bits // 8)), (len(codes), scheme.groups(inputs))
+        shapes = (rows := codes.shape[0], -(-inputs * scheme.bits // 8)), (rows, scheme.groups(inputs))
         if (codes.shape, scale.shape) != shapes or codes.device != scale.device:
             raise InputError(
                 f"a weight of {inputs} inputs needs values {list(shapes[0])} and a scale "
                 f"{list(shapes[1])} on one device, not {list(codes.shape)} on {codes.device} and "
                 f"{list(scale.shape)} on {scale.device}"
             )
-        self.codes, self.scale = codes.contiguous(), scale.detach().contiguous()
-        self.outputs, self.inputs = len(codes), inputs
+        self.codes, self.scale = codes.contiguous(), scale.contiguous()
+        self.outputs, self.inputs = rows, inputs
         self.scheme = scheme
         self.width = scheme.width(inputs)  # of a group
 
@@ -42,7 +42,10 @@ class Packed:
         if scheme.bits == 4:
             codes = values[:, 0::2].view(torch.uint8) + 8
             codes[:, : values.shape[1] // 2] |= values[:, 1::2].view(torch.uint8) + 8 << 4
-        return cls(codes, scale, scheme, values.shape[1])
+        return cls(codes, scale.detach(), scheme, values.shape[1])
+
+    def channels(self, some: slice | torch.Tensor) -> "Packed":
+        return Packed(self.codes[some], self.scale[some], self.scheme, self.inputs)
 
     def floats(self, channels: slice | torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The weights of a range or a list of output channels."""

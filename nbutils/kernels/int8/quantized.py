@@ -28,7 +28,7 @@ class Quantized:
         values, scale = self.values, self.scale
         edits = None if values.is_inference() or scale.is_inference() else version(values) + version(scale)
         cached = vars(self).get("_cache")
-        if cached is None or cached[0] != edits:
+        if cached is None or edits is None or cached[0] != edits:
             packed = Packed.of(values, scale, Scheme(self.bits, self.group_size))
             cached = vars(self)["_cache"] = edits, packed
         return cached[1]
@@ -48,5 +48,6 @@ def quantize(
     """
     scheme = Scheme(bits, group_size)
     weight = dispatch.checked_matrix(weight, "weight", "[out, in]")
-    values, scale, backend = dispatch.run(weight, scheme, backend)
+    with torch.inference_mode(False):  # its tensors do not count their edits
+        values, scale, backend = dispatch.run(weight, scheme, backend)
     return Quantized(values, scale, scheme.bits, scheme.group_size, backend)

@@ -46,7 +46,7 @@ def launches(monkeypatch):
 def test_one_group_of_one_sample_uses_every_thread(openmp, last, launches, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 5)
     if not openmp:
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
     x, weight, bias = sample((1, 7, 250, 251), last)
     assert_right(nbutils.group_norm(x, 1, weight, bias), in_float64(x, 1, weight, bias))
     assert launches == [5, 5]

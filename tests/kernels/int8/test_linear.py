@@ -216,7 +216,7 @@ def test_threads_may_call_at_once():
 
 
 def test_without_torchs_openmp(monkeypatch):
-    monkeypatch.setattr("nbutils.kernels.threads._openmp_parallel", lambda: None)
+    monkeypatch.setattr("nbutils.kernels.threads.openmp_parallel", lambda: None)
     for rows in (2, 100):
         check(NUMBA, rows, 700, 512, 8, None, torch.float32)
 

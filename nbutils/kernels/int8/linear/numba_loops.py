@@ -12,9 +12,10 @@ from numba import carray, njit
 
 # The float type is checked at run time, so that all three share one compilation.
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
-# A job holds each tensor as its address.
-_OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind")
+# A job holds each tensor as its address. With experts, `outputs` counts those of one, and `ends` is int32.
+_OF_WEIGHT = ("codes", "scale", "outputs", "inputs", "width", "scale_kind", "experts", "ends")
 JOB = np.dtype([(name, np.int64) for name in (*_OF_WEIGHT, "out", "kind", "x", "bias", "rows", "threads")])
+MIN_FOR_THREADS = 2**17  # multiplications
 MANY_ROWS = 96  # from this many rows, dequantizing once is cheaper than for every tile
 MANY_BFLOAT16_ROWS = 48  # the same, where the processor multiplies bfloat16. The weights are rounded to it
 _HEIGHT, _SUMS = 256, 2**17  # rows and sums for each panel, sized to stay in the L2 cache
@@ -105,7 +106,8 @@ def _finish(job: Any, sums: Any, row: int, start: int, count: int, scratch: Any)
 
 @_loop
 def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: Any, scratch: Any) -> None:
-    count, mode = min(sums.shape[1], job.outputs - start), _mode(job, codes)
+    """`start` is the first channel, counted over all experts."""
+    count, mode = min(sums.shape[1], job.outputs - start % job.outputs), _mode(job, codes)
     groups = -(-job.inputs // job.width) if mode > 0 else 0
     scales = carray(pointer(scratch.ctypes.data), (count, groups), f32)
     _read(job.scale, job.scale_kind, start * groups, scales.size, scratch)
@@ -120,14 +122,23 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
         for r in range(len(x)):
             for n in range(count):
                 sums[r, n] *= scratch[n]
-    _finish(job, sums[: len(x)], row, start, count, scratch)
+    _finish(job, sums[: len(x)], row, start % job.outputs, count, scratch)
 
 
 @_loop
 def _codes(argument: Any, job: Any) -> Any:
     """The type that `argument` points to is the type of the codes."""
-    like = carray(argument, 1)
-    return carray(pointer(job.codes), (job.outputs, -(-job.inputs // _step(like)[1])), like.dtype)
+    like, channels = carray(argument, 1), job.outputs * max(job.experts, 1)
+    return carray(pointer(job.codes), (channels, -(-job.inputs // _step(like)[1])), like.dtype)
+
+
+@_loop
+def _rows_of(job: Any, block: int, height: int) -> tuple[int, int, int]:
+    """A block's first row, the end of its rows, and its first channel. An expert's rows are one block."""
+    if not job.experts:
+        return block * height, min((block + 1) * height, job.rows), 0
+    ends = carray(pointer(job.ends), job.experts, np.int32)
+    return max(ends[block - 1], 0) if block else 0, min(ends[block], job.rows), block * job.outputs
 
 
 def multiply(argument: Any) -> None:
@@ -136,22 +147,24 @@ def multiply(argument: Any) -> None:
     codes = _codes(argument, job)
     step = _step(codes)[0]
     pitch = -(-job.inputs // step) * step + 16  # the extra line puts the rows in different cache sets
-    turns = max(-(-codes.nbytes * job.rows // (job.threads * _PIECE)), 1)
+    work = codes.nbytes // job.experts if job.experts else codes.nbytes * job.rows
+    turns = max(-(-work // (job.threads * _PIECE)), 1)
     # The channels of one task. Stripes of an odd count fall in different cache sets.
     piece = -(-job.outputs // (8 * job.threads * turns)) * 8 | 8
     row_bytes = pitch * (2 if _mode(job, codes) == tiles.IN_PAIRS else 4)
-    blocks = -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
+    blocks = 1 if job.experts else -(-job.rows // max(ROWS, _X_BYTES // (row_bytes * ROWS) * ROWS))
     height, pieces = -(-job.rows // blocks), -(-job.outputs // piece)
     memory = aligned(height * (pitch + piece) + piece * (2 + job.inputs // job.width), f32)
     sums = carray(pointer(memory[height * pitch :].ctypes.data), (height, piece), f32)
     prepared_row = -1
-    for task in take_tasks(counters, -(-job.rows // height) * pieces):
-        row = task // pieces * height
-        x = carray(pointer(memory.ctypes.data), (min(height, job.rows - row), pitch), f32)
-        for r in range(len(x) if row != prepared_row else 0):
-            _prepare_row(job, row + r, x[r], codes)
-        prepared_row, scratch = row, memory[height * (pitch + piece) :]
-        _multiply_piece(job, codes, x, row, task % pieces * piece, sums, scratch)
+    for task in take_tasks(counters, (job.experts or -(-job.rows // height)) * pieces):
+        row, end, first = _rows_of(job, task // pieces, height)
+        if row < end:
+            x = carray(pointer(memory.ctypes.data), (end - row, pitch), f32)
+            for r in range(len(x) if row != prepared_row else 0):
+                _prepare_row(job, row + r, x[r], codes)
+            prepared_row, scratch = row, memory[height * (pitch + piece) :]
+            _multiply_piece(job, codes, x, row, first + task % pieces * piece, sums, scratch)
 
 
 @_loop

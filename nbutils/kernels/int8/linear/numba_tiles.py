@@ -42,20 +42,31 @@ def _step(codes: Array) -> tuple[int, int]:
     return (WIDE_STEP, 8) if codes.bits == 32 else (STEP, 1 if codes.is_signed else 2)
 
 
+def _levels(builder: Any, words: Any, nibble: int) -> Any:
+    """One mask keeps the nibble, and an exponent at which it counts in ones: the float 2**n + nibble.
+
+    That needs no conversion, and four nibbles share the instructions before it.
+    """
+    half, shift = divmod(4 * nibble, 16)
+    filled = builder.or_(builder.lshr(words, _WORDS(16 * half)), _WORDS(0x7F800000))
+    masked = builder.and_(filled, _WORDS(127 + 23 - shift << 23 | 15 << shift))
+    return builder.fsub(builder.bitcast(masked, _FLOATS), _FLOATS(2.0 ** (23 - shift) + 8))
+
+
 def _weights(builder: Any, codes: Array, at: Any, k: int, scale: Any) -> Any:
-    """Floats `k` to `k + LANES` of the step whose codes begin `at`. For int8, `scale` may be None."""
+    """Floats `k` to `k + LANES` of the step whose codes begin `at`. With no `scale`, the integers."""
     step, per_code = _step(codes)
     nibble, code = divmod(k, step // per_code)
     stored = codes.load(builder.add(at, INDEX(code)), LANES)
     if codes.is_signed:
         levels = builder.sitofp(stored, _FLOATS)
         return levels if scale is None else builder.fmul(levels, scale)
-    nibbles = builder.lshr(builder.zext(stored, _WORDS), _WORDS(4 * nibble))
+    words = builder.zext(stored, _WORDS)
     if LANES == 16:  # a register holds a group's 16 possible weights, and a word's lowest nibble picks one
-        table = builder.fmul(_FLOATS(list(range(-8, 8))), scale)
-        return call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, table, nibbles)
-    levels = builder.sitofp(builder.sub(builder.and_(nibbles, _WORDS(15)), _WORDS(8)), _FLOATS)
-    return builder.fmul(levels, scale)
+        table, nibbles = _FLOATS(list(range(-8, 8))), builder.lshr(words, _WORDS(4 * nibble))
+        return call(builder, "llvm.x86.avx512.permvar.sf.512", _FLOATS, builder.fmul(table, scale), nibbles)
+    levels = _levels(builder, words, nibble)
+    return levels if scale is None else builder.fmul(levels, scale)
 
 
 def _paired(builder: Any, first: Any, second: Any) -> Any:
@@ -117,14 +128,20 @@ def _multiply(
         places = [builder.add(start, at) for start in starts]
         for place in places:
             codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
+        # Without a table, scaling a step's sum takes fewer instructions than scaling each weight.
+        after = per_code > 1 and LANES < 16 and rows == 1
+        parts = [[cgutils.alloca_once_value(builder, _FLOATS(-0.0)) for _ in starts]] if after else sums
         for k in range(0, span, LANES):
-            w = [_weights(builder, codes, place, k, f) for place, f in zip(places, scales, strict=True)]
+            pairs = zip(places, scales, strict=True)
+            w = [_weights(builder, codes, place, k, None if after else scale) for place, scale in pairs]
             for c, place in enumerate(places if in_pairs else ()):
                 w[c] = _paired(builder, w[c], _weights(builder, codes, place, LANES, None))
             column = builder.add(builder.mul(step, INDEX(span)), INDEX(k))
             inputs = [x.load(x.index(r, column), LANES) for r in range(rows)]
             for r, c in product(range(rows), range(len(channels))):
-                builder.store(add(builder, w[c], inputs[r], builder.load(sums[r][c])), sums[r][c])
+                builder.store(add(builder, w[c], inputs[r], builder.load(parts[r][c])), parts[r][c])
+        for part, scale, total in zip(parts[0], scales, sums[0], strict=True) if after else ():
+            builder.store(fma(builder, builder.load(part), scale, builder.load(total)), total)
     return [_totals(builder, list(map(builder.load, row))) for row in sums]
 
 

@@ -1,0 +1,99 @@
+"""Has `generate` compile its step, with a static cache, on any device."""
+
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+import transformers
+from nbutils.errors import InputError
+from nbutils.models.transformers_internals import compile_everywhere
+from nbutils.torch_internals import maybe_mark_dynamic, pytree
+from torch.overrides import TorchFunctionMode
+
+_STEPS: WeakKeyDictionary[Any, tuple[Any, Callable]] = WeakKeyDictionary()  # with the state it was made for
+
+
+class _OneQueryAttention(TorchFunctionMode):
+    """As plain sums, which are compiled into loops over the cache. torch's kernel gets a copy for each head."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        if function is F.scaled_dot_product_attention and len(args) == 3 and args[0].is_cpu:
+            (query, key, value), mask, scale = (
+                args,
+                options.pop("attn_mask", None),
+                options.pop("scale", None),
+            )
+            if query.shape[-2] == 1 and mask is not None and not any(options.values()):
+                scores = (query.float() * key.float()).sum(-1)[..., None, :] * (
+                    scale or key.shape[-1] ** -0.5
+                )
+                scores = scores.where(mask, -1e30) if mask.dtype == torch.bool else scores + mask
+                return (scores.softmax(-1).mT * value.float()).sum(-2, keepdim=True).to(query.dtype)
+        return function(*args, **kwargs or {})
+
+
+def _step(model: Any, **inputs: Any) -> Any:
+    with _OneQueryAttention():
+        return model(**inputs)
+
+
+def _state(value: Any) -> Any:
+    """What a graph may depend on: settings by value, and tensors and other objects by identity."""
+    if isinstance(value, dict):
+        return [
+            (key, _state(item)) for key, item in value.items() if not (isinstance(item, dict) and not item)
+        ]
+    if isinstance(value, list | tuple | set):
+        return [*map(_state, value)]
+    if isinstance(value, torch.Tensor):
+        return id(value), type(value), value.dtype, value.device, value.shape
+    return value if isinstance(value, int | float | str | None) else (id(value), type(value))
+
+
+def _allow_any_length(inputs: Mapping[str, Any]) -> None:
+    """Or a longer answer would be compiled again."""
+    layers = getattr(inputs.get("past_key_values"), "layers", ())
+    lengths = [(getattr(layer, name, None), 2) for layer in layers for name in ("keys", "values")]
+    for tensor, dim in lengths + [(mask, 3) for mask in pytree.tree_leaves(inputs.get("attention_mask"))]:
+        if isinstance(tensor, torch.Tensor) and tensor.ndim == 4:
+            maybe_mark_dynamic(tensor, dim)
+
+
+def _compiled_call(model: Any, _settings: Any) -> Callable:
+    """Dynamo checks each module before each token, which takes a small model a fifth of its time.
+
+    So those checks are left out, and the modules are compared here, once for each `generate`.
+    """
+    own = {key: value for key, value in vars(model).items() if isinstance(value, dict)}
+    state = _state([own, model.config.to_dict(), *map(vars, [*model.modules()][1:])])
+    if model not in _STEPS or _STEPS[model][0] != state:
+        step = FunctionType(_step.__code__.replace(), globals())  # Dynamo keeps its graphs with the code
+        options = {
+            "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe,
+            "size_asserts": False,
+        }
+        _STEPS[model] = state, torch.compile(step, options=options)
+    step, is_first = _STEPS[model][1], True
+
+    def call(**inputs: Any) -> Any:
+        nonlocal is_first
+        if is_first:
+            _allow_any_length(inputs)
+        is_first = False
+        return step(model, **inputs)
+
+    return call
+
+
+def compile_generate(model: Any) -> None:
+    if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
+        raise InputError(
+            f"compile=True is for models that generate; give a {type(model).__name__} to torch.compile"
+        )
+    model.generation_config.cache_implementation = "static"
+    model.generation_config.compile_config = compile_everywhere()
+    vars(model)["get_compiled_call"] = MethodType(_compiled_call, model)

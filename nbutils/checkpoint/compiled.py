@@ -17,7 +17,7 @@ _STEPS: WeakKeyDictionary[Any, tuple[Any, Callable]] = WeakKeyDictionary()  # wi
 
 
 class _OneQueryAttention(TorchFunctionMode):
-    """As plain sums, which are compiled into loops over the cache. torch's kernel gets a copy for each head."""
+    """As plain sums, which become loops over the cache. torch's kernel would get a copy of it."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})

@@ -12,7 +12,7 @@ from nbutils.models.input_source import InputSource, generated_from
 from nbutils.models.pytorch_inputs import Sample, as_samples, call_with_copies, copy_inputs
 
 _STEPS = 2  # the first has only noise to work on, which hides much of the error
-_MOST_PROMPTS = 8
+_MOST_PROMPTS, _MOST_PIXELS = 8, 512
 _CHECK_PROMPT = "a red fox asleep in the snow beside a blue wooden door"
 _CALIBRATION_PROMPTS = (
     "a green circle on a white table",
@@ -34,8 +34,22 @@ class Denoising(torch.nn.Module):
         for name in parts:
             self.add_module(name, getattr(pipeline, name))
 
+    def _side(self) -> int | None:
+        """Of the pictures that it was trained for, within a limit that keeps the check quick."""
+        latent = getattr(
+            self.pipeline, "default_sample_size", [*self.children()][-1].config.get("sample_size")
+        )
+        factor = getattr(self.pipeline, "vae_scale_factor", None)
+        return (
+            min(latent * factor, _MOST_PIXELS)
+            if isinstance(latent, int) and isinstance(factor, int)
+            else None
+        )
+
     def forward(self, **arguments: Any) -> dict[str, torch.Tensor]:
         defaults = {"prompt": _CHECK_PROMPT, "num_inference_steps": _STEPS, "output_type": "latent"}
+        if side := self._side():
+            defaults |= {"height": side, "width": side, "use_resolution_binning": False}
         known, outputs = inspect.signature(self.pipeline.__call__).parameters, dict[str, torch.Tensor]()
 
         def record(name: str, _part: Any, _args: Any, output: Any) -> None:

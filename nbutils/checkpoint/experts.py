@@ -29,7 +29,7 @@ def stacks(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def split(stack: Tensor, *, transposed: bool, has_halves: bool) -> list[Tensor]:
-    """`transposed` is for [experts, in, out]. With `has_halves`, the gate's outputs come before the others."""
+    """`transposed` is for [experts, in, out]. With `has_halves`, the gate's outputs come first."""
     name = stack.name
     for old, new in OLD_NAMES.items():
         name = name.replace(old, new)

@@ -15,6 +15,9 @@ KEY = "quantization_config"
 # it does not know, and quotes it.
 _NEEDS_OUR_LOADER = "needs nbutils.load_quantized"
 _NEEDS_FULL_MODEL = "load the whole model, not this part"
+# 5.5 leaves quantized experts random. It refuses a sparsity format that it does not know, and quotes it.
+# Later releases ignore this key, and so do vLLM and SGLang while it has no targets.
+_NOT_FOR_5_5 = {"format": "needs transformers 5.15 or nbutils.load_quantized"}
 # What 5.15 calls the layers of ViT, Swin and towers. It leaves a layer random unless a target has that name.
 _LATER_NAMES = {
     r"attention\.(attention|self)\.([qkv])\w+$": r"attention.\2_proj",
@@ -64,6 +67,7 @@ def schemes_of(name: str, config: Mapping[str, Any]) -> list[Scheme]:
         groups = settings["config_groups"].values()
         schemes = [Scheme(group["weights"]["num_bits"], group["weights"]["group_size"]) for group in groups]
         others = [settings.get(key) for key in ("kv_cache_scheme", "sparsity_config", "transform_config")]
+        others = [other for other in others if other != _NOT_FOR_5_5]
         others += [group.get(f"{side}_activations") for group in groups for side in ("input", "output")]
         is_ours = settings["format"] in ("pack-quantized", "int-quantized") and not any(others)
         is_ours &= 0 < len(schemes) == len({scheme.bits for scheme in schemes})
@@ -173,5 +177,6 @@ def describe(model: LayerMap, keys: Mapping[str, Scheme]) -> dict[ConfigPath, An
             "run_compressed": len(groups) > 1,  # then the weights are dequantized in the first forward()
             "config_groups": _groups_that_fail_after_saving(groups) if place else _numbered(groups),
             "ignore": ignore,
+            **({"sparsity_config": _NOT_FOR_5_5} if any(name.endswith("*") for name in chosen) else {}),
         }
     return settings

@@ -14,7 +14,7 @@ from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.models.folder import open_model
-from nbutils.models.kinds import CONVERTED_KINDS
+from nbutils.models.kinds import CONVERTED_KINDS, Kind
 from nbutils.models.transformers_internals import is_model_class
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.tensor_files import FLOATS
@@ -82,7 +82,8 @@ def load_quantized(
 ) -> Any:
     """A transformers or diffusers model, or a pipeline, from `convert_checkpoint`'s output.
 
-    `model_class` defaults to the class that the config names, and `dtype` to the checkpoint's own.
+    `model_class` defaults to the class that the config names, and `dtype` as in its library: to the
+    checkpoint's own for transformers, and to float32 for diffusers.
     With `compile`, the first `generate` compiles its step, and tokens then come faster.
     """
     place, named = torch_device(device), str(dtype).removeprefix("torch.")
@@ -93,13 +94,11 @@ def load_quantized(
         raise InputTypeError(f"model_class must be a class such as transformers.AutoModel, not {given!r}")
 
     found = open_quantized(source, "load_quantized")
-    if model_class and any("_class_name" in part.folder.config for part in found.parts.values()):
+    if (is_diffusers := found.folder.kind is Kind.QUANTIZED_DIFFUSERS) and model_class:
         raise InputError(
             f"{found.folder.name} is from diffusers, and loads as its own class; leave model_class out"
         )
-    if named not in FLOATS.values():  # float32 rounds no part of a pipeline
-        own = {*map(_own_dtype, found.parts.values())}
-        named = own.pop() if len(own) == 1 else "float32"
+    named = named if named in FLOATS.values() else "float32" if is_diffusers else _own_dtype(found.parts[""])
     model = load_model(found, LazyTensor, getattr(torch, named), model_class)
     if compile:
         compile_generate(model)

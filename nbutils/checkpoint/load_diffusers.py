@@ -16,7 +16,10 @@ from nbutils.errors import InputError, last_line
 from nbutils.models.folder import ModelFolder
 from nbutils.report import listed
 from nbutils.store.folders import read_json
+from packaging.version import Version
 from torch.nn.modules.module import register_module_parameter_registration_hook
+
+_DTYPE = "dtype" if Version(diffusers.__version__) >= Version("0.41") else "torch_dtype"
 
 
 def _class_of(folder: ModelFolder, config: Mapping[str, Any], base: type) -> Any:
@@ -77,7 +80,7 @@ def load_pipeline(folder: ModelFolder, parts: Mapping[str, Any], dtype: torch.dt
         folder, read_json(folder.path / "model_index.json"), diffusers.DiffusionPipeline
     )
     variants = (folder.weights_of_part(name)[0] for name in folder.part_names if name not in parts)
-    options = {"variant": next(filter(None, variants), None), "use_safetensors": True, "torch_dtype": dtype}
+    options = {"variant": next(filter(None, variants), None), "use_safetensors": True, _DTYPE: dtype}
     try:
         return pipeline_class.from_pretrained(folder.path, **parts, **options, trust_remote_code=False)
     except Exception as error:  # a damaged file raises whatever its parser does

@@ -38,7 +38,9 @@ class LoadingRules:
 
     def may_store_as(self, key: str, name: str) -> bool:
         """Only under a name that transformers 5.5 knows too, as it would leave other weights random."""
-        known = key.replace("block_sparse_moe", "mlp").replace(".gamma", ".weight").replace(".beta", ".bias")
+        if "block_sparse_moe" in key:  # vLLM and SGLang know only this name
+            return False
+        known = key.replace(".gamma", ".weight").replace(".beta", ".bias")
         return internals.NEEDS_OWN_NAMES and (name == known or transformers.__version__.startswith("5.5."))
 
     def destination(self, key: str) -> str:
@@ -69,7 +71,7 @@ class LoadingRules:
         return next((key for key in keys if self.finds(key) and self.is_transposed(key) is not None), None)
 
     def is_transposed(self, key: str) -> bool | None:
-        """Whether a Conv1D or a stack of experts has its inputs before its outputs. None for other tensors."""
+        """Whether a Conv1D or a stack of experts has its inputs before its outputs. None for others."""
         name = self.destination(key)
         module = self._model.get_submodule(name.rpartition(".")[0]) if name in self._state else None
         if isinstance(module, Conv1D):

@@ -31,7 +31,7 @@ def plan_upgrade(checkpoint: Checkpoint, scheme: Scheme) -> Plan | None:
 
 
 def is_float_copy(checkpoint: Checkpoint) -> bool:
-    """Releases up to bb0447a copied a model that has no `Linear` layer, such as GPT-2, and loaded the copy."""
+    """Releases up to bb0447a copied a model with no `Linear` layer, such as GPT-2, and loaded that."""
     folder = checkpoint.folder
     if "_class_name" in folder.config:
         return False

@@ -87,8 +87,8 @@ def raise_bits(
         plan, fewest = plan.with_more_bits(chosen), 2 * fewest  # so that poor estimates cost few rounds
         if not plan.schemes:
             raise InputError(
-                f"no layer of {plan.source.folder.name} can be quantized within the quality limit, so nothing was "
-                f"written; raise the tolerance. {report.verdict()}"
+                f"no layer of {plan.source.folder.name} can be quantized within the quality limit, so "
+                f"nothing was written; raise the tolerance. {report.verdict()}"
             )
         report, _ = reference.check(saved := write(plan))
     return report, saved

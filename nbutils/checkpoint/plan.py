@@ -68,9 +68,9 @@ def fused_layers(keys: Iterable[str]) -> list[list[str]]:
 def find_layers(config: Mapping[str, Any], tensors: Sequence[Tensor]) -> LayerMap:
     if "_class_name" in config:
         return layers.layers_from_shapes(tensors)
-    if config.get("model_type") in layers.LLAMA_LIKE:
-        if (named := layers.layers_from_names(config, tensors)).linear:
-            return named
+    is_llama_like = config.get("model_type") in layers.LLAMA_LIKE
+    if is_llama_like and (named := layers.layers_from_names(config, tensors)).linear:
+        return named
     from nbutils.checkpoint.skeleton import layers_from_skeleton
 
     return layers_from_skeleton(config, tensors)
@@ -105,8 +105,8 @@ def _refusal(source: Checkpoint, model: LayerMap, unfit: Mapping[str, str]) -> I
         return InputError("no layer can be quantized as asked: {} has {}".format(*next(iter(unfit.items()))))
     name = max(source.tensors, key=lambda tensor: tensor.nbytes).name
     return InputError(
-        f"{source.folder.name} has no layer that can be quantized, so nothing was written. Its largest tensor "
-        f"is {name} ({model.left_alone[name]}){'; --embeddings quantizes it' if name in model.tables else ''}"
+        f"{source.folder.name} has no layer that can be quantized, so nothing was written. Its largest "
+        f"tensor is {name} ({model.left_alone[name]}){'; --embeddings quantizes it' if name in model.tables else ''}"
     )
 
 

@@ -79,8 +79,8 @@ class ConversionReport(Report):
             opening = f"Calibrated {counted(len(self.calibrated), 'layer')} on"
         has_int4, share = 4 in self.layer_bits.values(), self.embedding_bytes / self.target_bytes
         advice = (
-            f"Embeddings are {share:.0%} of what is left. --embeddings, or embeddings=True, quantizes them too, "
-            "for nbutils.load_quantized only."
+            f"Embeddings are {share:.0%} of what is left. --embeddings, or embeddings=True, quantizes them "
+            "too, for nbutils.load_quantized only."
         )
         return [
             *self.quality.findings(),

@@ -77,8 +77,8 @@ def read_model(folder: ModelFolder, tool: str, kinds: Collection[Kind]) -> Model
     folder.download_for_loading()
     parts = {name: folder.part(name) for name in folder.part_names}
     chosen = sorted(name for name in parts if parts[name].weights and name.startswith(_CONVERTED_PARTS))
-    if not chosen:
-        raise InputError(f"{folder.name} has no part that is named {' or '.join(_CONVERTED_PARTS)}")
+    if not any(name.startswith(_CONVERTED_PARTS[1:]) for name in chosen):
+        raise InputError(f"{folder.name} has no part named transformer or unet; give the folder of one part")
     if wrong := [parts[name] for name in chosen if parts[name].kind not in kinds]:
         raise refusal(tool, wrong[0].name, wrong[0].kind)
     return Model(folder, {name: read_checkpoint(parts[name]) for name in chosen})

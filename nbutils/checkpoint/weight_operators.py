@@ -1,4 +1,4 @@
-"""The torch operators that keep a `QuantizedWeight` as integers. Each returns None for a case that it lacks."""
+"""The torch operators that keep a `QuantizedWeight` as integers. Each returns None for other cases."""
 
 from collections.abc import Callable
 from typing import Any

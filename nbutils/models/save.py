@@ -100,7 +100,7 @@ def save_folder(
 ) -> list[LeftOut]:
     """`write` stores the new files, of `nbytes`, and `verify` loads the complete folder.
 
-    Each source comes with those of its files, or parts, that the new ones replace. Its other files are copied, unless
+    Each source comes with the files or parts that the new ones replace. Its other files are copied, unless
     an earlier source has that name too, or else returned with the reason.
     """
     copies: dict[str, Path] = {}

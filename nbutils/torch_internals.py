@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.utils._device
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _python_dispatch, _pytree
@@ -27,6 +29,7 @@ parse_to = _C._nn._parse_to
 custom_backend_name = _C._get_privateuse1_backend_name
 is_in_func_transform = _C._are_functorch_transforms_active
 is_func_tensor = _C._functorch.is_functorch_wrapped_tensor
+_is_jit_tracing = getattr(_C, "_is_tracing", bool)
 has_amx = torch.cpu._is_amx_tile_supported
 LIBRARY_FILE = _C.__file__
 
@@ -109,6 +112,16 @@ def backward_node_name() -> str:
 
 def is_in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_plain_inference() -> bool:
+    """No gradients of any kind, no transform and no tracing."""
+    return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or is_in_func_transform() or _is_jit_tracing())
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a tensor in a graph that is being compiled or exported."""
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

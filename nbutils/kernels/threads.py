@@ -37,6 +37,8 @@ def openmp_parallel() -> Any:
     """
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
+    if os.getpid() != _PROCESS_ID:  # after a fork, OpenMP would wait forever for the parent's threads
+        return None
     with suppress(OSError):  # a fork before this module was imported shows only in the process's flags
         if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC:
             return None
@@ -46,11 +48,14 @@ def openmp_parallel() -> Any:
     return start
 
 
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=openmp_parallel.cache_clear)
+
+
 def _run_on_threads(worker: Any, argument: int, threads: int) -> None:
-    """After a fork, OpenMP would wait forever for the parent's threads, so Python threads are used."""
     if threads == 1:
         worker(argument)
-    elif os.getpid() == _PROCESS_ID and (parallel := openmp_parallel()):
+    elif parallel := openmp_parallel():
         parallel(worker, argument, torch.get_num_threads(), 0)  # all threads, or OpenMP would resize its pool
     else:
         with ThreadPoolExecutor(threads) as pool:

@@ -1,18 +1,22 @@
 """The public GroupNorm functions: they check the arguments and select the back end."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from nbutils.errors import InputError
 from nbutils.kernels.group_norm import reference
 from nbutils.kernels.group_norm.layouts import memory_format, planar_shape
 from nbutils.kernels.group_norm.problem import Problem, describe
-from nbutils.kernels.tensors import FLOATS, check_tensor, load_backend
-from nbutils.torch_internals import is_func_tensor, is_in_forward_ad
+from nbutils.kernels.tensors import FLOATS, LIBRARY, PLAIN, check_tensor, load_backend
+from nbutils.torch_internals import is_func_tensor, is_in_forward_ad, is_plain_inference, is_traced
 from torch.autograd import forward_ad
 
 _BACKENDS = ("reference", "numba", "opencl")
+_prepared: dict[Any, Callable[..., torch.Tensor]] = {}  # by `_signature`
+_MOST_PREPARED, _SIMPLE = 1024, {int, float, str, type(None)}
 
 
 @cache
@@ -20,10 +24,10 @@ def _has_numba() -> bool:
     return find_spec("numba") is not None
 
 
-def _unsupported_reason(x: torch.Tensor, problem: Problem) -> str | None:
-    """The kernels read memory directly, so torch cannot trace or differentiate them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return "cannot be compiled or traced"
+def _unsupported_reason(x: torch.Tensor, problem: Problem, in_graph: bool = False) -> str | None:
+    """The kernels read memory directly, so torch cannot transform or differentiate them."""
+    if torch.jit.is_tracing():
+        return "cannot be traced"
     if not x.is_cpu:
         return f"needs a CPU tensor, not one on {x.device}"
     if x.dtype not in FLOATS:
@@ -33,13 +37,63 @@ def _unsupported_reason(x: torch.Tensor, problem: Problem) -> str | None:
             continue
         if tensor.requires_grad and torch.is_grad_enabled():
             return "gives no gradients: call it under torch.no_grad()"
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if type(tensor) not in PLAIN and not in_graph:
             return f"needs a plain tensor, not a {type(tensor).__name__}"
         if is_func_tensor(tensor):
             return "cannot run under torch.func"
         if is_in_forward_ad() and forward_ad.unpack_dual(tensor).tangent is not None:
             return "gives no forward-mode gradients"
     return None
+
+
+def _signature(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
+    """All that the checks depend on, for the usual case of plain CPU tensors in inference. Otherwise None."""
+    if not (is_plain_inference() and _SIMPLE.issuperset(map(type, options))):
+        return None
+    signature = (*options, type(options[0]), torch.get_num_threads())
+    for tensor in (x, weight, bias):
+        if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+            return None
+        signature += (tensor.dtype, tensor.shape, tensor.stride())
+    return signature
+
+
+def _run(x: Any, groups: Any, weight: Any, bias: Any, eps: Any, activation: Any, backend: Any) -> torch.Tensor:
+    check_tensor(x)
+    problem = describe(x, x.shape, groups, weight, bias, eps, activation)
+    if backend is not None and backend not in _BACKENDS:
+        raise InputError(f"backend must be 'reference', 'numba', 'opencl' or None, not {backend!r}")
+    reason = _unsupported_reason(x, problem, in_graph := is_traced(x))
+    if backend == "reference" or (backend is None and (reason or not _has_numba())):
+        return reference.group_norm(x, problem)
+    if reason:
+        raise InputError(f"backend {backend!r} {reason}; backend=None would use torch")
+    dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
+    if in_graph:
+        return torch.ops.nbutils._group_norm(dense, groups, weight, bias, eps, activation, backend)
+    module = load_backend("group_norm", backend or "numba")
+    if not x.numel():
+        return torch.empty_like(dense)
+    affine = problem.affine()
+    if backend != "opencl" and dense is x and affine[0] is weight and affine[1] is bias:
+        if signature := _signature(x, weight, bias, groups, eps, activation, backend):
+            _prepared[signature] = module.prepare(x, problem)
+        if len(_prepared) > _MOST_PREPARED:
+            _prepared.clear()
+    return module.group_norm(dense, problem)
+
+
+def _in_graph(x: Any, *arguments: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return group_norm(x, *arguments[:4], activation=arguments[4], backend=arguments[5])
+
+
+# Tracing looks into the first operator, which then calls the second or the reference.
+_ARGUMENTS = "Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, str? activation, str? backend"
+for _name, _function, _key in (("group_norm", _run, "Implicit"), ("_group_norm", _in_graph, "Explicit")):
+    LIBRARY.define(f"{_name}({_ARGUMENTS}) -> Tensor")
+    LIBRARY.impl(_name, _function, f"Composite{_key}Autograd")
+torch.library.register_fake("nbutils::_group_norm", lambda x, *_: torch.empty_like(x))
 
 
 def group_norm(
@@ -57,18 +111,12 @@ def group_norm(
     `backend` is "reference", "numba" or "opencl". None takes numba for inference on the CPU, and otherwise
     the reference, which runs on any device and gives gradients.
     """
-    check_tensor(x)
-    problem = describe(x, x.shape, num_groups, weight, bias, eps, activation)
-    if backend is not None and backend not in _BACKENDS:
-        raise InputError(f"backend must be 'reference', 'numba', 'opencl' or None, not {backend!r}")
-    reason = _unsupported_reason(x, problem)
-    if backend == "reference" or (backend is None and (reason or not _has_numba())):
-        return reference.group_norm(x, problem)
-    if reason:
-        raise InputError(f"backend {backend!r} {reason}; backend=None would use torch")
-    module = load_backend("group_norm", backend or "numba")
-    dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
-    return module.group_norm(dense, problem) if x.numel() else torch.empty_like(dense)
+    if torch.compiler.is_compiling():
+        return torch.ops.nbutils.group_norm(x, num_groups, weight, bias, eps, activation, backend)
+    # After a convolution has emptied the caches, the checks would take as long as the kernel.
+    if prepared := _prepared.get(_signature(x, weight, bias, num_groups, eps, activation, backend)):
+        return prepared(x, weight, bias)
+    return _run(x, num_groups, weight, bias, eps, activation, backend)
 
 
 def group_norm_blocked(
@@ -83,7 +131,7 @@ def group_norm_blocked(
 ) -> torch.Tensor:
     """GroupNorm in OpenCL, from and to the layout of `to_blocked`. The padding comes back as zeros."""
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
-    if reason := _unsupported_reason(blocked, problem):
+    if reason := "cannot be compiled" if torch.compiler.is_compiling() else _unsupported_reason(blocked, problem):
         raise InputError(f"group_norm_blocked {reason}")
     dense = blocked.resolve_neg().contiguous()
     opencl = load_backend("group_norm", "opencl")

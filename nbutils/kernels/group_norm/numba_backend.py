@@ -4,6 +4,7 @@ import math
 import weakref
 from array import array
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -18,9 +19,8 @@ from nbutils.kernels.vectors import aligned
 
 _MIN_PER_THREAD = 2**15  # elements
 _PIECES_PER_THREAD = 8  # enough to balance the load
-_MIN_REUSED, _MAX_REUSED = 2**20, 256 * 2**20  # bytes
-_LARGER_THAN_CACHE = 32 * 2**20
-# The C library takes large blocks fresh from the system, which zeroes each page first. That costs as much as
+_MIN_REUSED, _MAX_REUSED = 32 * 2**20, 256 * 2**20  # bytes
+# The C library takes blocks this large fresh from the system, which zeroes each page first. That costs as much as
 # the GroupNorm itself, so the last large result to be freed is kept for the next call of the same size.
 free_buffers: deque[np.ndarray] = deque(maxlen=1)
 
@@ -32,22 +32,19 @@ def _take_free_buffer(nbytes: int) -> np.ndarray | None:
     return None
 
 
-def _empty_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
+def _large_like(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
     """For a dense `x`. Also returns whether the memory is not in the CPU's cache; new pages are in it."""
-    if x.nbytes < _MIN_REUSED:
-        return torch.empty_like(x), False
     reused = _take_free_buffer(x.nbytes)
     memory = aligned(x.nbytes, np.int8) if reused is None else reused
     view = memory[:]  # torch holds this array until the last view of the result is gone
     if x.nbytes <= _MAX_REUSED:
         weakref.finalize(view, free_buffers.append, memory)
     storage = torch.from_numpy(view).untyped_storage()
-    uncached = reused is not None and x.nbytes >= _LARGER_THAN_CACHE
-    return x.new_empty(0).set_(storage, 0, x.shape, x.stride()), uncached
+    return x.new_empty(0).set_(storage, 0, x.shape, x.stride()), reused is not None
 
 
-def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
-    """`x` is dense, and either planar or channels last."""
+def prepare(x: torch.Tensor, problem: Problem) -> Callable[..., torch.Tensor]:
+    """A function for dense tensors like `x`, planar or channels last, and a dense float32 weight and bias."""
     channels_last = not x.is_contiguous()
     spans = problem.batch if channels_last else problem.batch * problem.groups
     size = x.numel() // spans
@@ -58,14 +55,20 @@ def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
     wanted = -(-threads * _PIECES_PER_THREAD // spans) if threads > 1 else 1
     piece = -(-size // (wanted * unit)) * unit
     pieces = -(-size // piece)
-
-    out, uncached = _empty_like(x)
-    weight, bias = problem.affine()
-    sums = array("d", bytes(16 * problem.batch * problem.groups * pieces))
-    addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
-    sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width)
+    zeros, carrier = bytes(16 * problem.batch * problem.groups * pieces), CARRIERS[dtype_name(x)]
+    sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width, channels_last, problem.silu)
     # A span of one piece is scaled at once, while it is still in the cache.
-    for steps in (SUM | SCALE,) if pieces == 1 else (SUM, SCALE):
-        settings = (channels_last, problem.silu, uncached, steps, problem.eps)
-        run_job(normalize, CARRIERS[dtype_name(x)], JOB, (*addresses, *sizes, *settings), threads)
-    return out
+    passes, eps, is_large = (SUM | SCALE,) if pieces == 1 else (SUM, SCALE), problem.eps, x.nbytes >= _MIN_REUSED
+
+    def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        (out, uncached), sums = _large_like(x) if is_large else (torch.empty_like(x), False), array("d", zeros)
+        addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
+        for steps in passes:
+            run_job(normalize, carrier, JOB, (*addresses, *sizes, uncached, steps, eps), threads)
+        return out
+
+    return run
+
+
+def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
+    return prepare(x, problem)(x, *problem.affine())

@@ -27,7 +27,7 @@ class Problem:
         weight, bias = (
             torch.full((self.channels,), fill, dtype=torch.float32, device="cpu")
             if given is None
-            else given.float().contiguous()
+            else given.float().resolve_neg().contiguous()
             for given, fill in ((self.weight, 1), (self.bias, 0))
         )
         return weight, bias

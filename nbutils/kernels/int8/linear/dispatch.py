@@ -6,7 +6,7 @@ from nbutils.kernels.int8.linear import operators, reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.quantized import Quantized
 from nbutils.kernels.tensors import PLAIN, needs_gradient
-from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform
+from nbutils.torch_internals import is_in_forward_ad, is_in_func_transform, is_traced
 
 
 def _needs_torch_ops(x: torch.Tensor) -> bool:
@@ -18,7 +18,7 @@ def linear(
     x: torch.Tensor, weight: Packed, bias: torch.Tensor | None = None, backend: str | None = None
 ) -> torch.Tensor:
     bias = operators.check_arguments(x, weight, bias)
-    is_compiling = torch.compiler.is_compiling() or type(weight.codes) not in PLAIN
+    is_compiling = torch.compiler.is_compiling() or is_traced(weight.codes)
     if not is_compiling and _needs_torch_ops(x):
         if backend not in (None, "torch"):
             raise InputError(f"backend {backend!r} cannot be traced or take a subclass; use backend=None")

@@ -15,7 +15,8 @@ from nbutils.kernels.int8 import dispatch
 from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.scheme import Scheme
-from nbutils.kernels.tensors import FLOATS, LIBRARY, PLAIN, check_tensor, needs_gradient
+from nbutils.kernels.tensors import FLOATS, LIBRARY, check_tensor, needs_gradient
+from nbutils.torch_internals import is_traced
 
 _ARGUMENTS = "Tensor x, Tensor codes, Tensor scale, int? group_size, Tensor? bias, Tensor? ends, str? backend"
 _scheme = cache(Scheme)
@@ -82,7 +83,7 @@ def _run(x: Any, codes: Any, scale: Any, group_size: Any, bias: Any, ends: Any, 
 
 def _choose(x: Any, codes: Any, scale: Any, group_size: Any, bias: Any, ends: Any, backend: Any) -> Any:
     """`torch.compile` runs this once, while it traces, and keeps only the operator that it calls."""
-    is_inference_graph = type(x) not in PLAIN and x.is_cpu and not needs_gradient(x, bias)
+    is_inference_graph = is_traced(x) and x.is_cpu and not needs_gradient(x, bias)
     if is_inference_graph and (trace := getattr(_backend(backend, x.device), "trace", None)):
         weight, bias = _checked(x, codes, scale, group_size, bias, ends)
         if x.numel() and weight.outputs and (out := trace(x, weight, bias, ends)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from nbutils.kernels.int8.linear import numba_loops as loops
-from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS, STEP, WIDE_STEP
+from nbutils.kernels.int8.linear.numba_tiles import HAS_FIXED_POINT, HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.threads import openmp_parallel, run_job
@@ -54,8 +54,9 @@ def _choose(rows: int, dtype: torch.dtype, inputs: int, width: int, bits: int) -
     edge = width % inputs  # a step must not cross a group boundary
     if inputs < STEP or edge % STEP:
         return loops.multiply_many, code
-    is_wide = bits == 4 and width >= WIDE_STEP and edge % WIDE_STEP == inputs % 8 == 0
-    return loops.multiply, "uint32" if is_wide else code
+    if bits == 4 and width >= WIDE_STEP and edge % WIDE_STEP == inputs % 8 == 0:
+        code = "uint16" if HAS_FIXED_POINT and dtype is not torch.float32 else "uint32"
+    return loops.multiply, code
 
 
 def linear(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) -> torch.Tensor:

@@ -67,7 +67,9 @@ def _write(address: int, kind: int, first: int, count: int, floats: Any) -> None
 @_loop
 def _step(codes: Any) -> tuple[int, int]:
     """The inputs in a step and in a code, as `numba_tiles._step` gives them."""
-    return (tiles.WIDE_STEP, 8) if codes.itemsize == 4 else (STEP, 1 if np.iinfo(codes.dtype).min else 2)
+    if codes.itemsize > 1:
+        return tiles.WIDE_STEP, 2 * codes.itemsize
+    return STEP, 1 if np.iinfo(codes.dtype).min else 2
 
 
 @_loop

@@ -24,7 +24,7 @@ LIBRARY.define(
     "int experts, int outputs, int inputs, int width, int scale_kind, int kind, int code) -> ()"
 )
 torch.library.register_fake("nbutils::_multiply", lambda *_: None)
-_CODES = ("int8", "uint8", "uint32")
+_CODES = ("int8", "uint8", "uint16", "uint32")
 _WORKERS = (ctypes.c_int64 * len(_CODES))()  # the loops' addresses, which differ in each process
 _TORCH = ctypes.CDLL(LIBRARY_FILE)
 binding.add_symbol("nbutils_workers", ctypes.addressof(_WORKERS))

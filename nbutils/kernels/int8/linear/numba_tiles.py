@@ -1,7 +1,7 @@
 """The inner loops of the linear layer, in LLVM IR because numba cannot keep a tile in registers.
 
 A *step* is the inputs of one loop iteration. Signed codes are int8. Unsigned ones are int4, read as bytes,
-or as words where a group is long enough for the wider step.
+or as words where a group is long enough for the wider step. Words of 16 bits select `numba_fixed_point`.
 """
 
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 from nbutils.kernels.floats import FLOAT, SHORT, WORD
+from nbutils.kernels.int8.linear import numba_fixed_point as fixed_point
 from nbutils.kernels.vectors import INDEX, Array, broadcast, call, emitted, fma, shuffle, transpose
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -29,6 +30,7 @@ _AHEAD = 512  # bytes
 # One instruction multiplies *pairs* of bfloat16, which holds any int8 exactly. That is twice as fast on AMD
 # processors. No gain is known on Intel processors with AMX, which use their matrix units for many rows.
 HAS_PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
+HAS_FIXED_POINT = LANES == 8 and "+avx2" in _FEATURES
 # A tile's *mode* is the number of steps in a group, or one of these, which apply the int8 scale afterwards.
 UNSCALED, IN_PAIRS = 0, -1
 
@@ -39,7 +41,7 @@ _INTERLEAVED = [i // 2 + i % 2 * LANES for i in range(2 * LANES)]  # the shuffle
 
 def _step(codes: Array) -> tuple[int, int]:
     """How many inputs a step has, and how many of them share a code."""
-    return (WIDE_STEP, 8) if codes.bits == 32 else (STEP, 1 if codes.is_signed else 2)
+    return (WIDE_STEP, codes.bits // 4) if codes.bits > 8 else (STEP, 1 if codes.is_signed else 2)
 
 
 def _levels(builder: Any, words: Any, nibble: int) -> Any:
@@ -128,10 +130,13 @@ def _multiply(
         places = [builder.add(start, at) for start in starts]
         for place in places:
             codes.prefetch(place, 1, INDEX(_AHEAD), level=1)
+        for r, c in product(range(rows), range(len(channels))) if codes.bits == 16 else ():
+            given = codes.load(places[c], 16), scales[c], x, x.index(r, builder.mul(step, INDEX(span)))
+            builder.store(fixed_point.add_step(builder, *given, builder.load(sums[r][c])), sums[r][c])
         # Without a table, scaling a step's sum takes fewer instructions than scaling each weight.
-        after = per_code > 1 and LANES < 16 and rows == 1
+        after = per_code in (2, 8) and LANES < 16 and rows == 1
         parts = [[cgutils.alloca_once_value(builder, _FLOATS(-0.0)) for _ in starts]] if after else sums
-        for k in range(0, span, LANES):
+        for k in range(0, span, LANES) if codes.bits != 16 else ():
             pairs = zip(places, scales, strict=True)
             w = [_weights(builder, codes, place, k, None if after else scale) for place, scale in pairs]
             for c, place in enumerate(places if in_pairs else ()):
@@ -172,6 +177,8 @@ def reorder_step(builder: Any, row: Array, at: Any, codes: Array) -> None:
     count, per_code = _step(codes)
     step = row.load(at, count)
     row.store(at, shuffle(builder, step, step, sorted(range(count), key=lambda k: k % per_code)))
+    if codes.bits == 16:
+        fixed_point.round_step(builder, row, at)
 
 
 @emitted()

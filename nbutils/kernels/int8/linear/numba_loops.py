@@ -114,7 +114,7 @@ def _multiply_piece(job: Any, codes: Any, x: Any, row: int, start: int, sums: An
     scales = carray(pointer(scratch.ctypes.data), (count, groups), f32)
     _read(job.scale, job.scale_kind, start * groups, scales.size, scratch)
     passes, own = -(-len(x) // ROWS), codes[start : start + count]
-    stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] == 1 else STRIPES))
+    stripe = -(-count // (2 * STRIPES if len(x) <= tiles.FEW_ROWS and _step(codes)[1] in (1, 4) else STRIPES))
     for n in range(stripe):
         for i in range(passes):  # equal sizes, so the last pass has more than FEW_ROWS rows
             top, bottom = i * len(x) // passes, (i + 1) * len(x) // passes

@@ -161,7 +161,7 @@ def multiply_tile(
         has_rows = builder.icmp_signed("==", x.shape[0], INDEX(rows))
         is_known = builder.icmp_signed("==", _minimum(builder, mode, INDEX(1)), INDEX(known))
         with builder.if_then(builder.and_(has_rows, is_known)):
-            stripes = 2 * STRIPES if rows <= FEW_ROWS and codes.is_signed else STRIPES
+            stripes = 2 * STRIPES if rows <= FEW_ROWS and _step(codes)[1] in (1, 4) else STRIPES
             offsets = (builder.mul(stripe, INDEX(c)) for c in range(stripes))
             channels = [_minimum(builder, builder.add(first, offset), last) for offset in offsets]
             loop = _steps(builder, steps, channels, scales if known > 0 else None, mode)

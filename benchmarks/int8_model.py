@@ -1,6 +1,6 @@
 """Whole models: `load_quantized` against floats and other int8 runtimes, each in its own process, in turns.
 
-Usage: python benchmarks/int8_model.py [small] [large]. Linux only; large needs 20 GB of memory.
+Usage: python benchmarks/int8_model.py [small] [large] [experts]. Linux only; large needs 20 GB of memory.
 A peer that is missing is skipped: pip install torchao optimum-quanto gguf, and put llama-bench on the PATH.
 Build that for your CPU: a packaged one, such as conda-forge's, may lack AVX and take twice as long.
 """
@@ -33,12 +33,16 @@ TINY_LLAMA = {
     "num_hidden_layers": 22,
     "num_key_value_heads": 4,
 }
-PROMPT, TOKENS, ROUNDS = 128, 32, 5
+EXPERTS = {"hidden_size": 1024, "num_hidden_layers": 20, "num_attention_heads": 16, "vocab_size": 32000}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+PROMPT, TOKENS, ROUNDS = 128, 32, 9
 CPU = torch.device("cpu")
 OURS: dict[str, tuple[dict[str, Any], torch.dtype | None]] = {
     "ours": ({}, None),
     "ours, embeddings": ({"embeddings": True}, None),
     "ours, embeddings, float32": ({"embeddings": True}, torch.float32),
+    "ours, embeddings, compiled": ({"embeddings": True}, None),
+    "ours, embeddings, float32, compiled": ({"embeddings": True}, torch.float32),
     "ours, embeddings, int4": ({"embeddings": True, "bits": 4, "plain_rounding": True}, None),
 }
 _model: Any = None  # each contestant's process holds one
@@ -48,7 +52,7 @@ def loader(name: str, folder: Path) -> Any:
     """Imports come first, so that they are not counted as the model's memory."""
     if name in OURS:
         load_quantized = nbutils.load_quantized
-        return lambda: load_quantized(folder, device="cpu", dtype=OURS[name][1])
+        return lambda: load_quantized(folder, device="cpu", dtype=OURS[name][1], compile="compiled" in name)
     if name == "OpenVINO int8":
         from optimum.intel import OVModelForCausalLM
 
@@ -62,7 +66,7 @@ def loader(name: str, folder: Path) -> Any:
         import optimum.quanto  # noqa: F401
 
         options["quantization_config"] = transformers.QuantoConfig("int8")
-    return lambda: transformers.LlamaForCausalLM.from_pretrained(folder, **options)
+    return lambda: AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 def generating(prompt: int, tokens: int) -> float:
@@ -86,7 +90,9 @@ def load(name: str, folder: Path) -> str:
     if name in ("torchao", "optimum-quanto"):  # what they leave alone would keep the whole float file mapped
         for weight in (w for w in _model.parameters() if type(w.data) is torch.Tensor):
             weight.data = weight.data.clone()
-    generating(4, 2)  # a mapped file is resident only once it is read
+    first = generating(4, 2)  # a mapped file is resident only once it is read
+    if "compiled" in name:
+        print(f"{name}: the first answer took {first:.0f} s", flush=True)
     gc.collect()
     grown = (reserved_after_emptying_cache(CPU).now() - before) / 1e6  # the peers have freed their floats
     generating(PROMPT, 1)
@@ -110,11 +116,17 @@ def one_round() -> tuple[float, float]:
     return generating(PROMPT, 1), (generating(1, TOKENS + 1) - generating(1, 1)) / TOKENS
 
 
-def race(source: Path, passages: torch.Tensor, work: Path) -> None:
-    folders = dict.fromkeys(("bfloat16", "float32", "torchao", "optimum-quanto"), source)
+def race(source: Path, passages: torch.Tensor, work: Path, is_dense: bool = True) -> None:
+    """The other quantizers leave experts as floats, and our OpenVINO and llama.cpp files are for Llama."""
+    folders = dict.fromkeys(
+        ("bfloat16", "float32", *(("torchao", "optimum-quanto") if is_dense else ())), source
+    )
     for index, (name, (options, _)) in enumerate(OURS.items()):
         folders[name] = nbutils.convert_checkpoint(source, work / str(index), check=False, **options).target
-    folders["OpenVINO int8"] = nbutils.export_model(source, "text-generation-with-past", weight_format="int8")
+    if is_dense:
+        folders["OpenVINO int8"] = nbutils.export_model(
+            source, "text-generation-with-past", weight_format="int8"
+        )
     pools, facts = {}, {}
     for name, folder in folders.items():
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -123,7 +135,7 @@ def race(source: Path, passages: torch.Tensor, work: Path) -> None:
             pools[name] = pool
         except ImportError as error:
             print(f"Skipped {name}: {error}")
-    gguf = llama_cpp_peer.write(source, work / "q8_0.gguf")
+    gguf = llama_cpp_peer.write(source, work / "q8_0.gguf") if is_dense else None
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in pools}
     for _ in range(ROUNDS):
         for name, pool in pools.items():
@@ -147,6 +159,10 @@ def race(source: Path, passages: torch.Tensor, work: Path) -> None:
             )
         )
     print(text_table(table), end="\n\n", flush=True)
+    for name in [name for name in times if "compiled" in name]:
+        for other in filter(times.get, (name.removesuffix(", compiled"), "OpenVINO int8", "llama.cpp Q8_0")):
+            speed = ratio(*([each for _, each in times[one]] for one in (other, name)))
+            print(f"{name}, against {other}: {speed}", flush=True)
     for pool in pools.values():
         pool.shutdown()
 
@@ -158,13 +174,15 @@ def main(size: str, work: Path) -> None:
     if size == "small":
         return race(source, ids[0, : 8 * 512].reshape(8, 1, 512), work)
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**TINY_LLAMA)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(work / "llama")
-    return race(work / "llama", ids[None, :, :256] % config.vocab_size, work)
+    is_dense = size == "large"
+    config = transformers.LlamaConfig(**TINY_LLAMA) if is_dense else transformers.Qwen3MoeConfig(**EXPERTS)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(work / "model")
+    return race(work / "model", ids[None, :, :256] % config.vocab_size, work, is_dense)
 
 
 if __name__ == "__main__":
-    for size in sys.argv[1:] or ("small", "large"):
+    for size in sys.argv[1:] or ("small", "large", "experts"):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["NBUTILS_CACHE_DIR"] = folder  # for OpenVINO's export
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"  # so that compiling starts cold
             main(size, Path(folder))

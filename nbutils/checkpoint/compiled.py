@@ -1,5 +1,8 @@
 """Has `generate` compile its step, with a static cache, on any device."""
 
+import os
+import shutil
+import sys
 from collections.abc import Callable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
@@ -7,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-import transformers
 from nbutils.errors import InputError
-from nbutils.models.transformers_internals import compile_everywhere
+from nbutils.models.transformers_internals import compile_everywhere, generates_with_static_cache
 from nbutils.torch_internals import maybe_mark_dynamic, pytree
 from torch.overrides import TorchFunctionMode
 
+_COMPILERS = {"darwin": "clang++", "win32": "cl"}
 _STEPS: WeakKeyDictionary[Any, tuple[Any, Callable]] = WeakKeyDictionary()  # with the state it was made for
 
 
@@ -71,12 +74,12 @@ def _compiled_call(model: Any, _settings: Any) -> Callable:
     own = {key: value for key, value in vars(model).items() if isinstance(value, dict)}
     state = _state([own, model.config.to_dict(), *map(vars, [*model.modules()][1:])])
     if model not in _STEPS or _STEPS[model][0] != state:
-        step = FunctionType(_step.__code__.replace(), globals())  # Dynamo keeps its graphs with the code
+        own_step = FunctionType(_step.__code__.replace(), globals())  # Dynamo keeps its graphs with the code
         options = {
             "guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe,
             "size_asserts": False,
         }
-        _STEPS[model] = state, torch.compile(step, options=options)
+        _STEPS[model] = state, torch.compile(own_step, options=options)
     step, is_first = _STEPS[model][1], True
 
     def call(**inputs: Any) -> Any:
@@ -90,10 +93,13 @@ def _compiled_call(model: Any, _settings: Any) -> Callable:
 
 
 def compile_generate(model: Any) -> None:
-    if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
-        raise InputError(
-            f"compile=True is for models that generate; give a {type(model).__name__} to torch.compile"
-        )
+    kind, compiler = type(model).__name__, os.environ.get("CXX") or _COMPILERS.get(sys.platform, "g++")
+    if not generates_with_static_cache(model):
+        raise InputError(f"a {kind} does not generate with a static cache; give it to torch.compile yourself")
+    if model.device.type not in ("cpu", "cuda", "xpu"):
+        raise InputError(f"compile=True is for the CPU, CUDA and XPU, not for {model.device}")
+    if not shutil.which(compiler):
+        raise InputError(f"compile=True needs a C++ compiler, and {compiler} is not on the PATH")
     model.generation_config.cache_implementation = "static"
     model.generation_config.compile_config = compile_everywhere()
     vars(model)["get_compiled_call"] = MethodType(_compiled_call, model)

@@ -9,12 +9,12 @@ from nbutils.checkpoint.compiled import compile_generate
 from nbutils.checkpoint.format import schemes_of
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.migrate import is_float_copy
-from nbutils.checkpoint.source import ORIGINALS, Checkpoint, Model, read_model, read_stored_tensors
+from nbutils.checkpoint.source import Checkpoint, Model, read_model, read_stored_tensors
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
 from nbutils.models.folder import open_model
-from nbutils.models.kinds import CONVERTED_KINDS, Kind
+from nbutils.models.kinds import CONVERTED_KINDS, TRANSFORMERS, Kind
 from nbutils.models.transformers_internals import is_model_class
 from nbutils.pytorch.devices import torch_device
 from nbutils.store.tensor_files import FLOATS
@@ -44,7 +44,7 @@ def _load_part(part: Checkpoint, lazy: type[LazyTensor], model_class: Any, dtype
 
 
 def load_model(source: Model, lazy: type[LazyTensor], dtype: torch.dtype, model_class: Any = None) -> Any:
-    with explain_missing_extra("A diffusers model", "int8"), torch.inference_mode(False):
+    with explain_missing_extra("A diffusers model", "float16"), torch.inference_mode(False):
         parts = {name: _load_part(part, lazy, model_class, dtype) for name, part in source.parts.items()}
         if not source.folder.is_pipeline:
             return parts[""]
@@ -54,22 +54,22 @@ def load_model(source: Model, lazy: type[LazyTensor], dtype: torch.dtype, model_
 
 
 def open_quantized(name: str | Path, tool: str) -> Model:
-    kinds = *CONVERTED_KINDS, *ORIGINALS
+    kinds = *CONVERTED_KINDS, *TRANSFORMERS
     source = read_model(open_model(name, tool, kinds), tool, kinds)
-    if not [part for part in source.parts.values() if schemes_of(part.folder.name, part.folder.config)]:
-        for part in source.parts.values():
+    for part in source.parts.values():
+        if not schemes_of(part.folder.name, part.folder.config):
             read_stored_tensors(part)  # refuses integers that config.json does not describe
-        if source.folder.is_pipeline or not is_float_copy(source.parts[""]):
-            raise InputError(
-                f"{source.folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint"
-            )
+            if not is_float_copy(part):
+                raise InputError(
+                    f"{part.folder.name} is not quantized; convert it first, with nbutils.convert_checkpoint"
+                )
     return source
 
 
 def _own_dtype(part: Checkpoint) -> str:
-    said = part.folder.config.get("dtype") or part.folder.config.get("torch_dtype")
-    floats = [tensor for tensor in part.tensors if tensor.dtype in FLOATS]
-    return said if said in FLOATS.values() else FLOATS[max(floats, key=lambda tensor: tensor.nbytes).dtype]
+    said = str(part.folder.config.get("dtype") or part.folder.config.get("torch_dtype"))
+    stored = next((FLOATS[tensor.dtype] for tensor in part.tensors if tensor.dtype in FLOATS), "float32")
+    return said if said in FLOATS.values() else stored
 
 
 def load_quantized(
@@ -99,7 +99,7 @@ def load_quantized(
             f"{found.folder.name} is from diffusers, and loads as its own class; leave model_class out"
         )
     named = named if named in FLOATS.values() else "float32" if is_diffusers else _own_dtype(found.parts[""])
-    model = load_model(found, LazyTensor, getattr(torch, named), model_class)
+    model = load_model(found, LazyTensor, getattr(torch, named), model_class).to(place)
     if compile:
         compile_generate(model)
-    return model.to(place)
+    return model

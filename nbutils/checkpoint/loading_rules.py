@@ -119,10 +119,12 @@ def as_the_model_holds(stored: Mapping[str, StoredLayer | Tensor], model: Any) -
     """Stacks the experts, which transformers would do in memory and as floats, and turns Conv1D round."""
     rules, result = LoadingRules(model), dict[str, Any](stored)
     for name, (whole, parts) in rules.stack([t for t in stored.values() if isinstance(t, Tensor)]).items():
-        result[name], _ = whole, [result.pop(part.name) for part in parts]
-    for name, parts in experts.stacks(key for key in stored if isinstance(stored[key], StoredLayer)).items():
+        for part in parts:
+            del result[part.name]
+        result[name] = whole
+    for name, keys in experts.stacks(key for key in stored if isinstance(stored[key], StoredLayer)).items():
         if key := rules.stack_key(name):
-            layers = [result.pop(part) for part in parts]
+            layers = [*map(result.pop, keys)]
             result[key] = _stacked(name, layers, rules.shape(key), bool(rules.is_transposed(key)))
     turned = [key for key, one in result.items() if isinstance(one, StoredLayer) and rules.is_transposed(key)]
     return result | {key: replace(result[key], transposed=True) for key in turned}

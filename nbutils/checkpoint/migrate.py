@@ -33,8 +33,6 @@ def plan_upgrade(checkpoint: Checkpoint, scheme: Scheme) -> Plan | None:
 def is_float_copy(checkpoint: Checkpoint) -> bool:
     """Releases up to bb0447a copied a model with no `Linear` layer, such as GPT-2, and loaded that."""
     folder = checkpoint.folder
-    if "_class_name" in folder.config:
-        return False
     layers = find_layers(folder.config, checkpoint.tensors)
     if is_copy := layers.linear.keys() <= layers.matrices.keys():
         warnings.warn(f"{folder.name} is not quantized, so it is loaded as floats", stacklevel=2)

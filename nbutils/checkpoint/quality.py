@@ -131,7 +131,8 @@ def make_reference(
         cause = last_line(error).rstrip(".")
         if model is not None and not isinstance(error, InputError):
             whose = "your" if any(given) else "the generated"
-            cause = f"the original fails on {whose} inputs ({cause}); {describe_arguments(getattr(model, 'pipeline', model))}"
+            arguments = describe_arguments(getattr(model, "pipeline", model))
+            cause = f"the original fails on {whose} inputs ({cause}); {arguments}"
         if any(given):
             raise InputError(cause) from None
         return QualityReport(tolerance, reason=cause)

@@ -20,6 +20,9 @@ class ReadOnly(torch.Tensor):
     def floats(self) -> torch.Tensor:
         raise NotImplementedError
 
+    def dequantize(self) -> torch.Tensor:
+        return self.floats().clone(memory_format=torch.contiguous_format)
+
     def tolist(self) -> Any:
         return self.floats().tolist()
 
@@ -35,7 +38,7 @@ class ReadOnly(torch.Tensor):
         """safetensors asks for this."""
         raise ExecutionError(
             "safetensors cannot store a quantized weight; copy the folder that the model came from, use "
-            "torch.save, or store floats: {name: x.dequantize().contiguous() for name, x in state.items()}"
+            "torch.save, or store floats: {name: x.dequantize().clone() for name, x in state.items()}"
         )
 
     @classmethod

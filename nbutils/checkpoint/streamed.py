@@ -52,7 +52,7 @@ def repeatable(device: torch.device) -> Iterator[None]:
 
 def load_streamed(source: Model, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     if source.folder.is_pipeline or "_class_name" in source.folder.config:
-        with explain_missing_extra("A diffusers model", "int8"):
+        with explain_missing_extra("A diffusers model", "float16"):
             import_module("diffusers")  # first, so that `repeatable` hides its notices too
     with repeatable(device):
         model = load_model(source, _InFile, dtype).to(device)

@@ -57,8 +57,8 @@ class QuantizedWeight(ReadOnly):
         return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
     def _hold(self, packed: Packed, sizes: tuple[int, ...], transposed: bool) -> None:
-        vars(self).update(packed=packed, sizes=sizes, transposed=transposed)
-        vars(self).update(codes=packed.codes, scale=packed.scale, group_size=packed.scheme.group_size)
+        self.__dict__.update(packed=packed, sizes=sizes, transposed=transposed)  # as `__setattr__` is slow
+        self.__dict__.update(codes=packed.codes, scale=packed.scale, group_size=packed.scheme.group_size)
 
     def floats(self) -> torch.Tensor:
         floats = self.packed.floats(slice(None), self.dtype).view(self.sizes)
@@ -106,7 +106,8 @@ class QuantizedWeight(ReadOnly):
         return _FractionalSize((self.codes.nbytes + self.scale.nbytes) / self.numel())
 
     def share_memory_(self) -> "QuantizedWeight":
-        self.codes.share_memory_(), self.scale.share_memory_()
+        self.codes.share_memory_()
+        self.scale.share_memory_()
         return self
 
     def is_shared(self) -> bool:

@@ -123,7 +123,8 @@ def _copy_into(target: Any, source: Any, *_options: Any) -> Any:
         return None
     if [(x.shape, x.dtype) for x in _parts(target)[:2]] != [(x.shape, x.dtype) for x in _parts(source)[:2]]:
         return None
-    target.codes.copy_(source.codes), target.scale.copy_(source.scale)
+    target.codes.copy_(source.codes)
+    target.scale.copy_(source.scale)
     return target
 
 

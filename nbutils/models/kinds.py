@@ -39,8 +39,9 @@ _CHECK_AS = 'use check_float16 or `nbutils check`, with runtime="{}"'
 _GIVE_MODULE = "load it with {}, and give the module to check_float16 or to an audit"
 _ADVICE = {
     **dict.fromkeys(TRANSFORMERS, "`nbutils check` and `nbutils int8` take it"),
-    Kind.DIFFUSERS_MODEL: _CHECK_AS.format("pytorch"),
-    Kind.DIFFUSERS_PIPELINE: _CHECK_AS.format("openvino") + ", or give the folder of one of its parts",
+    Kind.DIFFUSERS_MODEL: f"`nbutils int8` converts it, or {_CHECK_AS.format('pytorch')}",
+    Kind.DIFFUSERS_PIPELINE: f"`nbutils int8` converts it, or {_CHECK_AS.format('openvino')}, or give the "
+    "folder of one of its parts",
     Kind.ADAPTER: "merge it into its base model with peft's merge_and_unload, and save that",
     **dict.fromkeys(GRAPHS, _CHECK_AS.format("openvino")),
     Kind.TIMM: _GIVE_MODULE.format("timm.create_model"),

@@ -58,3 +58,7 @@ def compile_everywhere() -> Any:
     settings = transformers.CompileConfig()
     settings._compile_all_devices = True
     return settings
+
+
+def generates_with_static_cache(model: Any) -> bool:
+    return getattr(model, "_can_compile_fullgraph", False) and model.can_generate()

@@ -9,6 +9,9 @@ from safetensors.torch import load_file, save_file
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 TOKENS = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {**SIZES, **TOKENS, "num_key_value_heads": 2, "head_dim": 16}
+# Square matrices, so that a wrong orientation has the right shape. The models have 11 experts, as 10 sorts
+# before 2.
+EXPERTS = DECODER | {"intermediate_size": 64, "num_experts_per_tok": 2}
 VISION = {**SIZES, "image_size": 16, "patch_size": 8}
 T5 = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4, "vocab_size": 100}
 TEXT = SIZES | TOKENS
@@ -28,6 +31,12 @@ MODELS = {
     "bert": lambda: tf.BertForMaskedLM(tf.BertConfig(**SIZES, vocab_size=100)),
     "vit": lambda: tf.ViTForImageClassification(tf.ViTConfig(**VISION, num_labels=50)),
     "mixtral": lambda: tf.MixtralForCausalLM(tf.MixtralConfig(**DECODER, num_local_experts=2)),
+    "qwen3-moe": lambda: tf.Qwen3MoeForCausalLM(
+        tf.Qwen3MoeConfig(**EXPERTS, num_experts=11, moe_intermediate_size=64)
+    ),
+    "gpt-oss": lambda: tf.GptOssForCausalLM(tf.GptOssConfig(**EXPERTS, num_local_experts=11)),
+    "granite-moe": lambda: tf.GraniteMoeForCausalLM(tf.GraniteMoeConfig(**EXPERTS, num_local_experts=11)),
+    "resnet": lambda: tf.ResNetModel(tf.ResNetConfig(hidden_sizes=[8], depths=[1], embedding_size=8)),
     "dinov2": lambda: tf.Dinov2Model(tf.Dinov2Config(**VISION)),
     "frozen norms": lambda: tf.RTDetrModel(
         tf.RTDetrConfig(

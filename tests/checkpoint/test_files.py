@@ -224,9 +224,9 @@ def signalled_halfway(source, target, number):
     code = f"""if True:
         import os, signal, sys
         from nbutils.__main__ import main
-        from nbutils.checkpoint import convert
+        from nbutils.checkpoint import job
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        convert.write_config = lambda *_: signal.raise_signal({int(number)})
+        job.write_config = lambda *_: signal.raise_signal({int(number)})
         sys.exit(main(sys.argv[1:]))
     """
     return python("-c", code, "int8", source, target, "--no-check")

@@ -1,6 +1,7 @@
 """The reference is stock transformers, which loads the same folder as floats."""
 
 import copy
+import io
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from nbutils.__main__ import main
 from nbutils.checkpoint import lazy_tensors
 from nbutils.checkpoint.weight import QuantizedWeight
 from nbutils.kernels.int8.packed import Packed
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.checkpoint.models import IDS, edit_json, edit_tensors, outputs, relative_error, saved
@@ -43,7 +45,7 @@ def stock(converted):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in ("untied llama", "odd llama", "gemma", "mixtral", "gpt2", "t5", "bert")),
+        *((kind, {}) for kind in ("untied llama", "odd llama", "gemma", "t5", "bert")),
         *((kind, {}) for kind in ("vit", "clip", "siglip", "whisper", "llava")),
         ("llama", {"bits": 4}),
         ("odd llama", {"bits": 4, "group_size": 1}),  # rows that end within a byte
@@ -67,7 +69,7 @@ def test_it_is_the_model_that_transformers_loads(device, kind, options, tmp_path
 
 @pytest.mark.parametrize(
     ("kind", "tables", "bits"),
-    [("llama", 1, 8), ("llama", 1, 4), ("untied llama", 2, 8), ("gemma", 1, 8), ("gpt2", 1, 8), ("t5", 1, 8)],
+    [("llama", 1, 8), ("llama", 1, 4), ("untied llama", 2, 8), ("gemma", 1, 8), ("t5", 1, 8)],
 )
 def test_embeddings(kind, tables, bits, tmp_path, target):
     original = saved(kind, tmp_path / "source")
@@ -152,14 +154,78 @@ def test_a_change_to_the_integers_is_refused(llama, target):
     tuned = peft.get_peft_model(load(target), peft.LoraConfig(target_modules=["q_proj"]))
     for change in (
         lambda: weight.mul_(2),
+        lambda: weight[0].zero_(),
+        lambda: weight.T.mul_(0),
+        lambda: weight.data[:2].view(-1)[3:].fill_(0),
+        lambda: weight.split(2)[0].zero_(),
+        lambda: weight[0].__setitem__(0, 1),
+        lambda: torch._foreach_mul_([weight], 0.0),
+        lambda: torch.add(weight[1], 1, out=weight[0]),
         lambda: model.resize_token_embeddings(110, mean_resizing=False),
         lambda: tuned.merge_and_unload(safe_merge=True),
         tuned.merge_and_unload,
     ):
-        with pytest.raises(RuntimeError, match="cannot be changed in place"):
-            change()
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
+                change()
+    with pytest.raises(ValueError, match="read-only"):
+        weight[0].numpy()[0] = 0
+    assert weight[0].clone().zero_().tolist() == [0] * 64 != weight[0].tolist()
     torch.Tensor.data.__set__(weight, torch.zeros_like(weight))  # what assigning would have done
     assert weight.any()
+
+
+def test_a_weight_that_is_asked_for_a_gradient_gets_one_and_can_be_made_trainable(llama, target, tmp_path):
+    model = load(nbutils.convert_checkpoint(llama, target, embeddings=True).target)
+    tuned = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    )
+    head, gradients = tuned.lm_head.modules_to_save["default"], []
+
+    def step():
+        tuned(IDS, labels=IDS).loss.backward()
+        gradients.append(head.weight.grad)
+        torch.optim.AdamW([head.weight]).step()
+
+    with pytest.raises(RuntimeError, match=r"cannot be changed in place.*layer\.weight\.dequantize\(\)"):
+        step()
+    head.weight = torch.nn.Parameter(head.weight.dequantize())
+    step()
+    assert gradients[0].any() and relative_error(*gradients) < 1e-5
+    tuned.save_pretrained(tmp_path / "adapter")
+
+
+def test_sharing_and_saving_the_weights(converted, tmp_path):
+    model, twin, file = load(converted), load(converted), io.BytesIO()
+    expected, state = outputs(model), model.state_dict()
+    assert all(weight.is_shared() for weight in model.share_memory().parameters())
+    assert torch.equal(outputs(model), expected)
+
+    torch.save(state, file)
+    assert file.tell() < 1.3 * model.get_memory_footprint()
+    file.seek(0)
+    twin.get_submodule(LAYER).weight.codes.zero_()
+    twin.load_state_dict(torch.load(file))
+    assert len(integers(twin)) == 14 and torch.equal(outputs(twin), expected)
+
+    with pytest.raises(RuntimeError, match=r"safetensors cannot store.*x\.dequantize\(\)\.clone\(\)"):
+        save_file(state, tmp_path / "state")
+    save_file({name: x.dequantize().clone() for name, x in state.items()}, tmp_path / "state")
+
+
+def test_gpt2(tmp_path, target, monkeypatch):
+    original = saved("gpt2", tmp_path / "source")
+    report = nbutils.convert_checkpoint(tmp_path / "source", target)
+    model, weights = load(target), [w for w in original.transformer.h.parameters() if w.ndim == 2]
+    for weight in weights:
+        weight.data = nbutils.quantize(weight.T).dequantize().T
+    assert len(integers(model)) == len(report.errors) == len(weights) == 8
+    with pytest.raises(ValueError, match=r"needs nbutils\.load_quantized"):
+        type(original).from_pretrained(target)
+    with pytest.warns(UserWarning, match="loaded as floats"):  # as is the copy that earlier releases made
+        assert not integers(load(tmp_path / "source"))
+    monkeypatch.delattr(Packed, "floats")
+    assert relative_error(outputs(model), outputs(original)) < 1e-5
 
 
 @every_device

@@ -45,11 +45,9 @@ def load_and_check(original, report):
         ("untied llama", 14, "lm_head.weight", "output head"),
         ("odd llama", 14, "model.norm.weight", "norm"),
         ("answering llama", 14, "qa_outputs.weight", "output head"),
-        ("gpt2", 0, "transformer.h.0.attn.c_proj.weight", "Conv1D"),
         ("t5", 32, "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight", "embedding"),
         ("bert", 12, "cls.predictions.transform.dense.weight", "output head"),
         ("vit", 12, "vit.embeddings.patch_embeddings.projection.weight", "not a linear layer"),
-        ("mixtral", 8, "model.layers.0.block_sparse_moe.experts.0.w1.weight", "merges"),
         ("llava", 28, "language_model.lm_head.weight", "output head"),
     ],
 )
@@ -59,7 +57,21 @@ def test_architectures(kind, quantized, left, why, tmp_path, target):
     load_and_check(original, report)
     assert len(report.errors) == quantized
     assert why in {tensor.name: tensor.reason for tensor in report.left_alone}[left]
-    assert ("Nothing was quantized" in str(report)) == (quantized == 0)
+
+
+def test_a_model_with_nothing_to_quantize_is_refused(tmp_path, target):
+    saved("resnet", tmp_path / "source")
+    with pytest.raises(ValueError, match=r"no layer that can be quantized.* is .*convolution\.weight"):
+        nbutils.convert_checkpoint(tmp_path / "source", target)
+    assert not target.parent.exists()
+
+
+def test_large_embeddings_are_pointed_out(llama, tmp_path):
+    reports = [nbutils.convert_checkpoint(llama, tmp_path / str(x), embeddings=x) for x in (False, True)]
+    assert ["Embeddings are 28% of what is left. --embeddings" in repr(one) for one in reports] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -76,11 +88,11 @@ def test_bits_groups_and_shards(dtype, bits, asked, group_size, quantized, tmp_p
     assert index["metadata"]["total_size"] == report.target_bytes < report.source_bytes * 0.7
 
 
-def test_experts_are_stacked_in_order_across_shards(tmp_path, target):
-    """More than ten, because 10 sorts before 2 as text."""
+def test_experts_that_stay_floats_are_stacked_in_order_across_shards(tmp_path, target):
+    """More than ten, because 10 sorts before 2 as text. Groups of 64 do not fit one of their matrices."""
     original = tf.MixtralForCausalLM(tf.MixtralConfig(**DECODER, num_local_experts=11)).eval()
     original.save_pretrained(tmp_path / "source", max_shard_size="100KB")
-    load_and_check(original, nbutils.convert_checkpoint(tmp_path / "source", target))
+    load_and_check(original, nbutils.convert_checkpoint(tmp_path / "source", target, group_size=64))
     assert not [tensor for tensor in read_all(target) if ".experts.0." in tensor.name]
 
 
@@ -172,12 +184,11 @@ def test_old_key_names_and_other_heads(tmp_path, target):
     assert torch.equal(outputs(classifier.bert), outputs(loaded.bert))
 
 
-@pytest.mark.parametrize("kind", ["llava", "mixtral"])
-def test_the_callers_dtype_reaches_renamed_keys(kind, tmp_path, target):
-    original = saved(kind, tmp_path / "source", torch.bfloat16)
+def test_the_callers_dtype_reaches_renamed_keys(tmp_path, target):
+    original = saved("llava", tmp_path / "source", torch.bfloat16)
     nbutils.convert_checkpoint(tmp_path / "source", target)
     stock = type(original).from_pretrained(target, dtype=torch.float32)
-    if kind == "llava" and TRANSFORMERS == (5, 15):  # its own names would be lost on 5.5, so the keys stay
+    if TRANSFORMERS == (5, 15):  # its own names would be lost on 5.5, so the keys stay
         assert stock.dtype == torch.bfloat16
         stock.to(torch.float32)
     for loaded in (stock, nbutils.load_quantized(target, device="cpu", dtype=torch.float32)):
@@ -193,7 +204,7 @@ def test_weights_under_a_name_that_the_config_gives(llama, target):
 
 
 def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):
-    name = "model.layers.1.mlp.up_proj.weight"
+    name = "model.layers.1.mlp.down_proj.weight"
     edit_tensors(llama, lambda tensors: tensors.update({name: tensors[name].double()}))
     report = nbutils.convert_checkpoint(llama, target)
     load_and_check(tf.AutoModelForCausalLM.from_pretrained(llama), report)
@@ -204,8 +215,10 @@ def test_one_layer_can_stay_among_its_quantized_siblings(llama, target):
 def test_models_that_cannot_load_packed_weights(kind, tmp_path, target, monkeypatch):
     source = tmp_path / "source"
     original = saved(kind, source)
-    with pytest.raises(ValueError, match=f"{kind} model from packed weights.*use 8 bits"):
-        nbutils.convert_checkpoint(source, target, bits=4)
+    int4 = nbutils.convert_checkpoint(source, tmp_path / "int4", bits=4).target
+    assert relative_error(outputs(nbutils.load_quantized(int4, device="cpu")), outputs(original)) < 0.3
+    with pytest.raises(ValueError, match=r"needs nbutils\.load_quantized"):
+        type(original).from_pretrained(int4)
     if TRANSFORMERS <= (5, 15):
         monkeypatch.setattr(skeleton, "_loads_without_weights", lambda *_: True)
         nbutils.convert_checkpoint(source, target)
@@ -218,21 +231,6 @@ def test_an_encoder_decoder_generates_straight_after_loading(tmp_path, target):
     loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
     options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     assert relative_error(*(model.generate(IDS, **options).logits[0] for model in (loaded, original))) < 0.04
-
-
-def test_conv1d_would_be_garbage_up_to_transformers_5_15(tmp_path, target, monkeypatch):
-    original = saved("gpt2", tmp_path / "source")
-    name = "transformer.h.0.mlp.c_fc.weight"
-
-    def careless(config, tensors):
-        honest = skeleton.layers_from_skeleton(config, tensors)
-        left = {key: reason for key, reason in honest.left_alone.items() if key != name}
-        return dataclasses.replace(honest, linear={name: "h.0.mlp.c_fc"}, left_alone=left)
-
-    monkeypatch.setattr(plan, "find_layers", careless)
-    loaded = type(original).from_pretrained(nbutils.convert_checkpoint(tmp_path / "source", target).target)
-    is_close = relative_error(loaded.state_dict()[name], original.state_dict()[name]) < 0.5
-    assert is_close == (TRANSFORMERS > (5, 15))
 
 
 @pytest.mark.parametrize("kind", layers.LLAMA_LIKE)

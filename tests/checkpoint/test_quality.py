@@ -50,7 +50,7 @@ def test_the_figures_are_those_of_stock_transformers(source, target):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "gpt2", "t5", "bert", "vit", "mixtral", "clip", "whisper", "llava"]
+    "kind", ["llama", "gpt2", "t5", "bert", "vit", "mixtral", "gpt-oss", "clip", "whisper", "llava"]
 )
 def test_a_model_in_its_files_computes_what_a_loaded_one_does(kind, tmp_path, target, monkeypatch):
     monkeypatch.setattr("nbutils.checkpoint.file_weight._CHUNK", 1000)

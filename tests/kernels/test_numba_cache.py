@@ -1,5 +1,8 @@
 import runpy
 import shutil
+import sys
+
+import pytest
 
 from tests.helpers import ROOT, python
 
@@ -41,6 +44,23 @@ def test_a_change_to_an_imported_file_is_compiled(tmp_path):
     floats.write_bytes(floats.read_bytes().replace(b"words), words(16))", b"words), words(32 - 17))"))
     *values, function_hits, c_function_hits = run()
     assert "1.0" not in values and function_hits == c_function_hits == "0"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it limits the size of files")
+def test_a_cache_that_is_full_or_damaged_only_costs_a_compilation(tmp_path):
+    def run(start=""):
+        result = python("-c", f"{start}import script", env=variables)
+        assert result.stdout.startswith("1.0 1.0"), result.stderr
+        return result.stdout.split()[2:]
+
+    (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")
+    variables = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    assert (
+        run("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); ") == run() == ["0", "0"]
+    )
+    for pattern in ("*read*.nbi", "*write*.nbc"):
+        next(tmp_path.rglob(pattern)).write_bytes(b"")
+    assert [run(), run()] == [["0", "0"], ["1", "1"]]
 
 
 def test_each_file_of_intrinsics_changes_the_key(tmp_path):

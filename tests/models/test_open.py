@@ -51,11 +51,9 @@ def make(folder, files):
 @pytest.mark.parametrize("said", FOLDERS)
 def test_a_refusal_names_the_kind_and_the_tool_that_takes_it(said, tmp_path, monkeypatch):
     folder = make(tmp_path / "model", FOLDERS[said])
-    tools = [
-        lambda name: nbutils.convert_checkpoint(name, tmp_path / "out"),
-        nbutils.load_quantized,
-        nbutils.load_model,
-    ]
+    tools = [nbutils.load_quantized, nbutils.load_model]
+    if not said.startswith("a diffusers"):
+        tools.append(lambda name: nbutils.convert_checkpoint(name, tmp_path / "out"))
     if "pipeline" not in said:
         tools.append(nbutils.find_sana)
     if "a diffusers model;" not in said:

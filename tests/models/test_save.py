@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 import transformers as tf
 from nbutils.__main__ import main
-from nbutils.checkpoint import convert
+from nbutils.checkpoint import job
 
 from tests.checkpoint.models import IDS, T5, contents, edit_json, edit_tensors, outputs, relative_error, saved
 from tests.helpers import link_to_folder
@@ -143,14 +143,13 @@ def test_a_result_that_does_not_load_as_it_was_written_is_not_kept(source, tmp_p
     model.model.norm.register_forward_hook(lambda _, __, output: 2 * output)  # no file holds a hook
     with pytest.raises(nbutils.RepairError, match="change the float32 outputs by 50%"):
         nbutils.repair_float16(model, {"input_ids": IDS}, save_to=tmp_path / "out")
-    write = convert._write
+    write = job.Job.write
 
-    def losing_a_tensor(found, plan, calibrated, folder):
-        errors = write(found, plan, calibrated, folder)
+    def losing_a_tensor(self, folder):
+        write(self, folder)
         edit_tensors(folder, lambda tensors: {k: v for k, v in tensors.items() if k != "model.norm.weight"})
-        return errors
 
-    monkeypatch.setattr(convert, "_write", losing_a_tensor)
+    monkeypatch.setattr(job.Job, "write", losing_a_tensor)
     with pytest.raises(OSError, match="lacks tensors"):
         nbutils.convert_checkpoint(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -12,14 +12,14 @@ def converting(reader, **picks):
 
 def test_a_reader_gets_a_verdict_or_a_short_message(tmp_path):
     sensitive("llama", tmp_path / "llama")
-    saved("t5", tmp_path / "t5")
+    saved("resnet", tmp_path / "resnet")
     (tmp_path / "my text.txt").write_text("some words of my own " * 100, encoding="utf-16")
     with Reader("09", tmp_path) as reader:
         answers = reader.run_all()
         assert "Quality: ruined" in answers["ruined-quality"].text
         assert all("Quality: usable" in answers[cell].text for cell in ("calibrated", "own-convert"))
 
-        assert "use 8 bits" in converting(reader, checkpoint="t5").refusal
+        assert "no layer that can be quantized" in converting(reader, checkpoint="resnet").refusal
         assert "there is no file" in converting(reader, checkpoint="llama", calibration="no such").refusal
         said = converting(reader, calibration='"my text.txt"', output="mine").text
         assert "tokens of your text" in said and "KL divergence from the original" in said

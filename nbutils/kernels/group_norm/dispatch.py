@@ -52,13 +52,21 @@ def _signature(x: Any, weight: Any, bias: Any, *options: Any) -> Any:
         return None
     signature = (*options, type(options[0]), torch.get_num_threads())
     for tensor in (x, weight, bias):
-        if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+        if (
+            type(tensor) not in PLAIN
+            or not tensor.is_cpu
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
+            or tensor.is_neg()
+        ):
             return None
         signature += (tensor.dtype, tensor.shape, tensor.stride())
     return signature
 
 
-def _run(x: Any, groups: Any, weight: Any, bias: Any, eps: Any, activation: Any, backend: Any) -> torch.Tensor:
+def _run(
+    x: Any, groups: Any, weight: Any, bias: Any, eps: Any, activation: Any, backend: Any
+) -> torch.Tensor:
     check_tensor(x)
     problem = describe(x, x.shape, groups, weight, bias, eps, activation)
     if backend is not None and backend not in _BACKENDS:
@@ -131,7 +139,11 @@ def group_norm_blocked(
 ) -> torch.Tensor:
     """GroupNorm in OpenCL, from and to the layout of `to_blocked`. The padding comes back as zeros."""
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
-    if reason := "cannot be compiled" if torch.compiler.is_compiling() else _unsupported_reason(blocked, problem):
+    if (
+        reason := "cannot be compiled"
+        if torch.compiler.is_compiling()
+        else _unsupported_reason(blocked, problem)
+    ):
         raise InputError(f"group_norm_blocked {reason}")
     dense = blocked.resolve_neg().contiguous()
     opencl = load_backend("group_norm", "opencl")

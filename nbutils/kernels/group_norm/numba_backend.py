@@ -20,7 +20,7 @@ from nbutils.kernels.vectors import aligned
 _MIN_PER_THREAD = 2**15  # elements
 _PIECES_PER_THREAD = 8  # enough to balance the load
 _MIN_REUSED, _MAX_REUSED = 32 * 2**20, 256 * 2**20  # bytes
-# The C library takes blocks this large fresh from the system, which zeroes each page first. That costs as much as
+# The C library takes such blocks fresh from the system, which zeroes each page first. That costs as much as
 # the GroupNorm itself, so the last large result to be freed is kept for the next call of the same size.
 free_buffers: deque[np.ndarray] = deque(maxlen=1)
 
@@ -58,10 +58,17 @@ def prepare(x: torch.Tensor, problem: Problem) -> Callable[..., torch.Tensor]:
     zeros, carrier = bytes(16 * problem.batch * problem.groups * pieces), CARRIERS[dtype_name(x)]
     sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width, channels_last, problem.silu)
     # A span of one piece is scaled at once, while it is still in the cache.
-    passes, eps, is_large = (SUM | SCALE,) if pieces == 1 else (SUM, SCALE), problem.eps, x.nbytes >= _MIN_REUSED
+    passes, eps, is_large = (
+        (SUM | SCALE,) if pieces == 1 else (SUM, SCALE),
+        problem.eps,
+        x.nbytes >= _MIN_REUSED,
+    )
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        (out, uncached), sums = _large_like(x) if is_large else (torch.empty_like(x), False), array("d", zeros)
+        (out, uncached), sums = (
+            _large_like(x) if is_large else (torch.empty_like(x), False),
+            array("d", zeros),
+        )
         addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
         for steps in passes:
             run_job(normalize, carrier, JOB, (*addresses, *sizes, uncached, steps, eps), threads)

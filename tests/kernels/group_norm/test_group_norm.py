@@ -67,12 +67,48 @@ def test_gradients_come_from_torch_or_are_refused(launches):
     assert launches == [1]
 
 
+@both_layouts
+def test_compiled_and_exported_graphs_keep_the_kernel(last, launches):
+    class Norm(torch.nn.GroupNorm):
+        def forward(self, x):
+            return nbutils.group_norm(x, 3, self.weight, self.bias, activation="silu")
+
+    x, norm = sample((2, 6, 4, 5), last)[0], Norm(3, 6)
+    expected = F.silu(F.group_norm(x, 3))
+    for graph in (
+        torch.compile(norm, backend="aot_eager", fullgraph=True),
+        torch.export.export(norm, (x,)).module(),
+    ):
+        launches.clear()
+        torch.testing.assert_close(
+            *(
+                torch.autograd.grad(y.sum(), [*m.parameters()])
+                for m, y in ((graph, graph(x)), (norm, norm(x)))
+            )
+        )
+        assert not launches
+        with torch.no_grad():
+            torch.testing.assert_close(graph(x), expected)
+        assert launches
+
+
+@torch.no_grad()
+def test_a_repeated_call_notices_each_change():
+    usual = {"x": X, "num_groups": 3, "weight": WEIGHT, "bias": BIAS, "eps": 1e-5}
+    others = {"x": X.transpose(2, 3), "num_groups": 2, "weight": WEIGHT.repeat_interleave(2)[::2], "eps": 1.0}
+    for change in [{}, *({name: value} for name, value in others.items()), {"bias": BIAS.double()}] * 2:
+        assert_right(nbutils.group_norm(**usual | change), in_float64(*(usual | change).values()))
+    for change in ({"num_groups": 3.0}, {"bias": BIAS[:5]}, {"bias": BIAS.to("meta")}, {"activation": []}):
+        with pytest.raises((ValueError, TypeError), match=r"num_groups must|bias|activation must"):
+            nbutils.group_norm(**usual | change)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_graphs_and_transforms_get_torchs_operations():
+def test_traces_and_transforms_get_torchs_operations():
     def norm(x):
         return nbutils.group_norm(x, 3, WEIGHT, BIAS)
 
-    graphs = [torch.compile(norm, backend="eager", fullgraph=True)]
+    graphs = []
     if torch.__version__ < "2.16":  # which has no torch.jit.trace
         graphs.append(torch.jit.trace(norm, X.flip(0)))
     for y in (*(graph(X) for graph in graphs), torch.vmap(norm)(X[None])[0], norm(X.double()).float()):

@@ -3,12 +3,13 @@ import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import nbutils
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
-from nbutils.kernels.int8.linear import numba_backend
+from nbutils.kernels.int8.linear import numba_backend, reference
 from nbutils.kernels.int8.linear.numba_tiles import HAS_PAIRS
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -208,6 +209,56 @@ def test_edits_and_copies_of_a_used_weight(bits):
         assert nbutils.quantized_linear(x, one).equal(-before)
 
 
+def test_edits_in_inference_mode_are_seen():
+    with torch.inference_mode():
+        made, x = nbutils.quantize(random_matrix(6, 40), bits=4), random_matrix(1, 40)
+        for weight in (made, replace(made, values=made.values.clone())):
+            before = nbutils.quantized_linear(x, weight)
+            weight.values.neg_()
+            assert nbutils.quantized_linear(x, weight).equal(-before)
+
+
+@every_dtype
+@pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 32), (4, 128)])
+def test_compiled_and_exported_graphs_keep_the_kernel(dtype, bits, group_size, monkeypatch):
+    weight, bias = (
+        nbutils.quantize(random_matrix(600, 256), bits=bits, group_size=group_size),
+        torch.ones(600),
+    )
+    operands = weight._packed().codes, weight.scale, group_size, bias, None, None
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return nbutils.quantized_linear(x, weight, bias), torch.ops.nbutils.quantized_linear(x, *operands)
+
+    monkeypatch.delattr(reference, "linear")
+    torch.compiler.reset()
+    for rows in (1, 3, 100):
+        x = random_matrix(256, rows, dtype).T
+        compiled = torch.compile(Layer(), backend="aot_eager", fullgraph=True)
+        for found in (*compiled(x), *(torch.export.export(Layer(), (x,)).module()(x) if rows == 3 else ())):
+            assert_right(found, x, weight, bias)
+    x = random_matrix(3, 256).requires_grad_()
+    [gradient] = torch.autograd.grad(compiled(x)[0].sum(), x)
+    torch.testing.assert_close(gradient, weight.dequantize().sum(0).expand(3, -1), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [9, 120])
+@pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 64), (4, 7)])
+def test_each_expert_gets_its_rows(backend, rows, bits, group_size):
+    floats, x = random_matrix(4 * 19, 128), random_matrix(rows, 128, seed=1)
+    weight, ends = (
+        nbutils.quantize(floats, bits=bits, group_size=group_size),
+        torch.tensor([1, 1, 8, rows - 1]),
+    )
+    given = [tensor.to(backend.device) for tensor in (x, weight._packed().codes, weight.scale, ends)]
+    found = torch.ops.nbutils.quantized_linear(*given[:3], group_size, None, given[3], backend.name).cpu()
+    for expert, (start, stop) in enumerate(pairwise([0, *ends])):
+        own = nbutils.quantize(floats.split(19)[expert], bits=bits, group_size=group_size)
+        assert_right(found[start:stop], x[start:stop], own)
+    assert not found[-1].any()
+
+
 def test_threads_may_call_at_once():
     weight, rows = nbutils.quantize(random_matrix(700, 512)), random_matrix(64, 512).split(1)
     with ThreadPoolExecutor(8) as pool:
@@ -253,14 +304,17 @@ def test_bad_input_is_named(changes, error, message):
 
 
 ON_ANOTHER_CPU = """
+import os
 from nbutils.kernels import threads
 from nbutils.kernels.jit import c_function
-from tests.kernels.int8.test_linear import DTYPES, NUMBA, SCHEMES, check
+from tests.kernels.int8.test_linear import DTYPES, NUMBA, SCHEMES, check, torch
 made = []
 threads.c_function = lambda *given: made.append(c_function(*given)) or made[-1]
 for scheme in SCHEMES:
     for rows, dtype in zip((1, 7, 100), DTYPES[::-1]):
         check(NUMBA, rows, 19, 101, *scheme, dtype)
+for rows in (1, 2, 7) if "avx2" in os.environ["NUMBA_CPU_FEATURES"] else ():
+    check(NUMBA, rows, 19, 200, 4, 64, torch.bfloat16)
 print(made[0]._library.get_asm_str())
 """
 

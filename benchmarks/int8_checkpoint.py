@@ -1,6 +1,6 @@
 """`nbutils int8 --no-check`: against optimum-cli, and on checkpoints of up to ten times the size.
 
-Usage: python benchmarks/int8_checkpoint.py [versus] [scaling]. Linux only; it needs 8 GB of disk.
+Usage: python benchmarks/int8_checkpoint.py [versus] [scaling] [sana]. Linux only; it needs 12 GB of disk.
 int4_quality.py measures the check and the calibration.
 """
 
@@ -121,7 +121,20 @@ def scaling(work: Path) -> None:
     )
 
 
+def sana(work: Path) -> None:
+    """Sana-Sprint 0.6B's shapes, with random weights. One run each."""
+    subprocess.run([sys.executable, Path(__file__).with_name("random_sana.py"), work / "sana"], check=True)
+    for name, command in {"Without the check": OURS, "With the check": OURS[:-1]}.items():
+        seconds, megabytes = whole_process([*command, work / "sana"], work / "out")
+        print(f"{name}: {seconds:.0f} s, {megabytes:.0f} MB", flush=True)
+    for part in ("text_encoder", "transformer", "vae"):
+        sizes = (
+            sum(file.stat().st_size for file in (work / side / part).iterdir()) for side in ("sana", "out")
+        )
+        print("{}: {:.0f} MB to {:.0f} MB".format(part, *(size / 1e6 for size in sizes)))
+
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["versus", "scaling"]:
+    for part in sys.argv[1:] or ["versus", "scaling", "sana"]:
         with tempfile.TemporaryDirectory() as scratch:
-            {"versus": versus, "scaling": scaling}[part](Path(scratch))
+            {"versus": versus, "scaling": scaling, "sana": sana}[part](Path(scratch))

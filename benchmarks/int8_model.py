@@ -42,7 +42,6 @@ OURS: dict[str, tuple[dict[str, Any], torch.dtype | None]] = {
     "ours, embeddings": ({"embeddings": True}, None),
     "ours, embeddings, float32": ({"embeddings": True}, torch.float32),
     "ours, embeddings, compiled": ({"embeddings": True}, None),
-    "ours, embeddings, float32, compiled": ({"embeddings": True}, torch.float32),
     "ours, embeddings, int4": ({"embeddings": True, "bits": 4, "plain_rounding": True}, None),
 }
 _model: Any = None  # each contestant's process holds one

@@ -1,6 +1,9 @@
 """Notebook 05 in a reader's hands: changed picks, wrong names and their own models, in one kernel."""
 
+import shutil
+
 from tests.checkpoint.models import MODELS, contents, with_tokenizer
+from tests.helpers import MINI
 from tests.notebooks.reader import Reader
 
 CONVERT, GENERATE = "cell-41", "own-run"
@@ -8,16 +11,18 @@ MISTAKES = {
     "HuggingFaceTB/SmolLM2-135M-Instrukt": "Instrukt is not a folder or in a local cache",
     "": "is not a folder or a hub id",
     "vit/model.safetensors": "give the folder that holds it",
-    "pipeline": "it is a diffusers pipeline",
+    "pipeline": "has no part named transformer or unet",
+    "resnet": "has no layer that can be quantized",
     "exports/vit-int8-1": "already quantized",
 }
 
 
 def save_models(folder):
-    for kind in ("llama", "t5", "gpt2", "vit"):
+    for kind in ("llama", "t5", "gpt2", "vit", "resnet"):
         MODELS[kind]().save_pretrained(folder / kind)
     for kind in ("llama", "t5"):
         with_tokenizer(folder / kind)
+    shutil.copytree(folder / "llama", folder / "first")
     (folder / "pipeline").mkdir()
     (folder / "pipeline" / "model_index.json").write_text("{}")
 
@@ -42,8 +47,10 @@ def try_own_models(reader, folder):
 
     converting(reader, checkpoint="t5", bits=8)
     assert reader.run(GENERATE).text.count("tokens a second") == 2
-    converting(reader, checkpoint="gpt2", embeddings=False)
-    assert "No layer of gpt2 was quantized" in reader.run(GENERATE).refusal
+    assert "Quantized 8 layers" in converting(reader, checkpoint="gpt2", embeddings=False).text
+    assert "2 denoising steps" in converting(reader, checkpoint=str(MINI / "sprint")).text
+    assert "SanaSprintPipeline from this folder cannot answer" in reader.run(GENERATE).text
+    assert "Not compiled: a SanaSprintPipeline" in reader.run("own-compiled").text
     converting(reader, checkpoint="vit")
     assert reader.run(GENERATE).text.count("ViTForImageClassification from this folder cannot answer") == 2
 
@@ -77,8 +84,10 @@ def try_changed_devices(reader):
 
 def test_a_reader_gets_the_right_result_or_a_short_message(tmp_path):
     save_models(tmp_path)
-    with Reader("05", tmp_path) as reader:
-        reader.run_all()
+    with Reader("05", tmp_path, NBUTILS_CHECKPOINT="first") as reader:  # SmolLM2 would compile for minutes
+        answers = reader.run_all()
+        said = [answers[cell].text.splitlines()[2].strip() for cell in (GENERATE, "own-compiled")]
+        assert "Compiling took" in answers["own-compiled"].text and said[0] == said[1] != ""
         assert not reader.run("cell-8", "cell-26", "loop-check").refusal  # going back spoils no later cell
         try_own_models(reader, tmp_path)
         try_mistakes(reader, tmp_path)

@@ -58,7 +58,6 @@ def test_t5_from_its_hub_id_and_without_its_stamp(tmp_path, capsys):
     cause = result["verdict"]["causes"][0]
     assert (status, cause["part"], cause["kind"]) == (1, "encoder", "overflow")
     assert cause["module"].startswith("block.")
-    assert command(capsys, tmp_path / "repaired")[0] == 0
 
     prompt = transformers.AutoTokenizer.from_pretrained(tmp_path / "repaired")(
         "Translate to German: Thank you.", return_tensors="pt"

@@ -59,7 +59,7 @@ def _state(value: Any) -> Any:
 
 def _allow_any_length(inputs: Mapping[str, Any]) -> None:
     """Or a longer answer would be compiled again."""
-    layers = getattr(inputs.get("past_key_values"), "layers", ())
+    layers = [layer for value in inputs.values() for layer in getattr(value, "layers", ())]  # of the cache
     lengths = [(getattr(layer, name, None), 2) for layer in layers for name in ("keys", "values")]
     for tensor, dim in lengths + [(mask, 3) for mask in pytree.tree_leaves(inputs.get("attention_mask"))]:
         if isinstance(tensor, torch.Tensor) and tensor.ndim == 4:

@@ -47,7 +47,10 @@ def check_arguments(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None) 
 def multiply(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, backend: str | None) -> torch.Tensor:
     """For checked arguments."""
     product = _backend(backend, x.device).linear
-    return (product if weight.outputs and x.numel() else reference.linear)(x, weight, bias)
+    if weight.outputs and x.numel():
+        return product(x, weight, bias)
+    out = x.new_zeros(*x.shape[:-1], weight.outputs)  # such as for an expert that has no token
+    return out if bias is None else out + bias
 
 
 def _packed(inputs: int, codes: torch.Tensor, scale: torch.Tensor, group_size: int | None) -> Packed:

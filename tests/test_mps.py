@@ -9,7 +9,7 @@ import torch
 import torchgen
 import yaml
 from nbutils.kernels.int8 import dispatch
-from nbutils.kernels.int8.linear.dispatch import _product
+from nbutils.kernels.int8.linear.operators import _backend
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -151,8 +151,8 @@ def audits(_):
 def test_every_operation_has_a_kernel_and_none_is_in_float64(work, operation, tmp_path, monkeypatch, request):
     chosen = dispatch.default_backend(torch.device("mps"))
     monkeypatch.setattr(dispatch, "default_backend", lambda device: chosen)
-    _product.cache_clear()
-    request.addfinalizer(_product.cache_clear)
+    _backend.cache_clear()
+    request.addfinalizer(_backend.cache_clear)
     with OnlyWhatMpsHas() as mps:
         work(tmp_path)
     assert operation in mps.seen

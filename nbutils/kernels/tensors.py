@@ -10,7 +10,7 @@ from nbutils.extras import explain_missing_extra
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-LIBRARY = torch.library.Library("nbutils", "FRAGMENT")
+LIBRARY, OPERATORS = torch.library.Library("nbutils", "FRAGMENT"), torch.ops.nbutils
 
 
 def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, torch.float64)) -> None:

@@ -10,7 +10,7 @@ from nbutils.errors import InputError
 from nbutils.kernels.group_norm import reference
 from nbutils.kernels.group_norm.layouts import memory_format, planar_shape
 from nbutils.kernels.group_norm.problem import Problem, describe
-from nbutils.kernels.tensors import FLOATS, LIBRARY, PLAIN, check_tensor, load_backend
+from nbutils.kernels.tensors import FLOATS, LIBRARY, OPERATORS, PLAIN, check_tensor, load_backend
 from nbutils.torch_internals import is_func_tensor, is_in_forward_ad, is_plain_inference, is_traced
 from torch.autograd import forward_ad
 
@@ -78,7 +78,7 @@ def _run(
         raise InputError(f"backend {backend!r} {reason}; backend=None would use torch")
     dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     if in_graph:
-        return torch.ops.nbutils._group_norm(dense, groups, weight, bias, eps, activation, backend)
+        return OPERATORS._group_norm(dense, groups, weight, bias, eps, activation, backend)
     module = load_backend("group_norm", backend or "numba")
     if not x.numel():
         return torch.empty_like(dense)
@@ -120,7 +120,7 @@ def group_norm(
     the reference, which runs on any device and gives gradients.
     """
     if torch.compiler.is_compiling():
-        return torch.ops.nbutils.group_norm(x, num_groups, weight, bias, eps, activation, backend)
+        return OPERATORS.group_norm(x, num_groups, weight, bias, eps, activation, backend)
     # After a convolution has emptied the caches, the checks would take as long as the kernel.
     if prepared := _prepared.get(_signature(x, weight, bias, num_groups, eps, activation, backend)):
         return prepared(x, weight, bias)

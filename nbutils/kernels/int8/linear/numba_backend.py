@@ -9,6 +9,7 @@ from nbutils.kernels.int8.linear import numba_loops as loops
 from nbutils.kernels.int8.linear.numba_tiles import HAS_FIXED_POINT, HAS_PAIRS, STEP, WIDE_STEP
 from nbutils.kernels.int8.linear.reference import without_autocast
 from nbutils.kernels.int8.packed import Packed
+from nbutils.kernels.tensors import OPERATORS
 from nbutils.kernels.threads import openmp_parallel, run_job
 from nbutils.torch_internals import has_amx
 
@@ -94,7 +95,5 @@ def trace(x: torch.Tensor, weight: Packed, bias: torch.Tensor | None, ends: torc
     out = (x.new_zeros if experts else x.new_empty)(*x.shape[:-1], outputs)
     extra = ends.to(torch.int32).contiguous() if ends is not None else weight.scale if bias is None else bias
     numbers = int(bias is not None), experts, outputs, *sizes, _KINDS[weight.scale.dtype], _KINDS[x.dtype]
-    torch.ops.nbutils._multiply(
-        out, x.contiguous(), weight.codes, weight.scale, extra, *numbers, prepare(code)
-    )
+    OPERATORS._multiply(out, x.contiguous(), weight.codes, weight.scale, extra, *numbers, prepare(code))
     return out

@@ -15,7 +15,7 @@ from nbutils.kernels.int8 import dispatch
 from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.scheme import Scheme
-from nbutils.kernels.tensors import FLOATS, LIBRARY, check_tensor, needs_gradient
+from nbutils.kernels.tensors import FLOATS, LIBRARY, OPERATORS, check_tensor, needs_gradient
 from nbutils.torch_internals import is_traced
 
 _ARGUMENTS = "Tensor x, Tensor codes, Tensor scale, int? group_size, Tensor? bias, Tensor? ends, str? backend"
@@ -109,7 +109,7 @@ def _define(name: str, arguments: str, function: Callable, width: Callable | Non
     """`width` gives the result's last size. Without it, tracing looks into `function`."""
     LIBRARY.define(f"{name}({arguments}) -> Tensor")
     LIBRARY.impl(name, function, f"Composite{'Explicit' if width else 'Implicit'}Autograd")
-    operator = getattr(torch.ops.nbutils, name).default
+    operator = getattr(OPERATORS, name).default
     if width:
         torch.library.register_fake(operator, lambda x, *rest: x.new_empty(*x.shape[:-1], width(*rest)))
     return operator

@@ -49,7 +49,7 @@ def test_a_change_to_an_imported_file_is_compiled(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="it limits the size of files")
 def test_a_cache_that_is_full_or_damaged_only_costs_a_compilation(tmp_path):
     def run(start=""):
-        result = python("-c", f"{start}import script", env=variables)
+        result = python("-B", "-c", f"{start}import script", env=variables)  # or .pyc files would be cut
         assert result.stdout.startswith("1.0 1.0"), result.stderr
         return result.stdout.split()[2:]
 

@@ -116,12 +116,7 @@ def is_in_forward_ad() -> bool:
 
 def is_plain_inference() -> bool:
     """No gradients of any kind, no transform and no tracing."""
-    return not (
-        torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or is_in_func_transform()
-        or _is_jit_tracing()
-    )
+    return not (torch.is_grad_enabled() or is_in_forward_ad() or is_in_func_transform() or _is_jit_tracing())
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

@@ -4,24 +4,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.pytorch.tracing import tensors_in
+from nbutils.pytorch.tracing import tensors_in, written_by
 from nbutils.torch_internals import EagerMode, schema, storage_id
-
-
-@cache
-def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    """Batch norm writes to its running statistics without declaring it."""
-    return [
-        (position, formal.name)
-        for position, formal in enumerate(schema(op).arguments)
-        if (formal.alias_info and formal.alias_info.is_write) or formal.name.startswith("running_")
-    ]
-
-
-def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not (written := _written_arguments(op)):  # as for most operations
-        return []
-    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in written)
 
 
 @cache

@@ -12,7 +12,7 @@ from nbutils.checkpoint.file_weight import FileWeight
 from nbutils.checkpoint.plan import Plan
 from nbutils.checkpoint.replay import Progress, Replay
 from nbutils.checkpoint.samples import Given, calibration_samples
-from nbutils.checkpoint.source import Model, StoredLayer
+from nbutils.checkpoint.source import StoredLayer, StoredModel
 from nbutils.checkpoint.stream import Calibrated, store_layer
 from nbutils.checkpoint.streamed import load_streamed, original_weights, repeatable
 from nbutils.errors import InputError, last_line
@@ -118,19 +118,21 @@ def _calibrate(model: Any, samples: Sequence[Sample], plan: Plan, folder: Path) 
             bar.update(size)
 
 
-def _load(source: Model, part: str, given: Given, device: torch.device) -> tuple[Any, list[Sample], str]:
+def _load(
+    source: StoredModel, part: str, given: Given, device: torch.device
+) -> tuple[Any, list[Sample], str]:
     """A pipeline's text encoder is calibrated on our text, since a few prompts would be too little."""
     dtype, folder = _fastest_dtype(device), source.folder
     if part and not part.startswith("text_encoder"):
         pipeline = load_streamed(source, device, dtype)
         return pipeline.get_submodule(part), *denoising.calls_of(pipeline, part, given, dtype)
-    model = load_streamed(Model(source.parts[part].folder, {"": source.parts[part]}), device, dtype)
+    model = load_streamed(StoredModel(source.parts[part].folder, {"": source.parts[part]}), device, dtype)
     tokenizer = folder.path / part.replace("text_encoder", "tokenizer")
     return model, *calibration_samples(model, tokenizer, ([], []) if part else given)
 
 
 def calibrate(
-    source: Model, part: str, plan: Plan, given: Given, device: torch.device, folder: Path
+    source: StoredModel, part: str, plan: Plan, given: Given, device: torch.device, folder: Path
 ) -> tuple[Calibrated, str]:
     """Stores each layer in `folder`. Also returns what it was calibrated on, or else why it was not."""
     done: dict[str, tuple[StoredLayer, float]] = {}

@@ -20,20 +20,15 @@ _STEPS: WeakKeyDictionary[Any, tuple[Any, Callable]] = WeakKeyDictionary()  # wi
 
 
 class _OneQueryAttention(TorchFunctionMode):
-    """As plain sums, which become loops over the cache. torch's kernel would get a copy of it."""
+    """Attention for one token as sums, which compile to loops. torch's kernel needs a copy of the cache."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
         if function is F.scaled_dot_product_attention and len(args) == 3 and args[0].is_cpu:
-            (query, key, value), mask, scale = (
-                args,
-                options.pop("attn_mask", None),
-                options.pop("scale", None),
-            )
+            query, key, value = args
+            mask, scale = options.pop("attn_mask", None), options.pop("scale", None) or key.shape[-1] ** -0.5
             if query.shape[-2] == 1 and mask is not None and not any(options.values()):
-                scores = (query.float() * key.float()).sum(-1)[..., None, :] * (
-                    scale or key.shape[-1] ** -0.5
-                )
+                scores = (query.float() * key.float()).sum(-1)[..., None, :] * scale
                 scores = scores.where(mask, -1e30) if mask.dtype == torch.bool else scores + mask
                 return (scores.softmax(-1).mT * value.float()).sum(-2, keepdim=True).to(query.dtype)
         return function(*args, **kwargs or {})
@@ -58,7 +53,7 @@ def _state(value: Any) -> Any:
 
 
 def _allow_any_length(inputs: Mapping[str, Any]) -> None:
-    """Or a longer answer would be compiled again."""
+    """Marks the cache's length as dynamic, so that a longer answer is not compiled again."""
     layers = [layer for value in inputs.values() for layer in getattr(value, "layers", ())]  # of the cache
     lengths = [(getattr(layer, name, None), 2) for layer in layers for name in ("keys", "values")]
     for tensor, dim in lengths + [(mask, 3) for mask in pytree.tree_leaves(inputs.get("attention_mask"))]:

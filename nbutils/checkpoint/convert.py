@@ -13,7 +13,7 @@ from nbutils.checkpoint.migrate import plan_upgrade
 from nbutils.checkpoint.plan import Plan, make_plan
 from nbutils.checkpoint.quality_report import TOLERANCE, QualityReport
 from nbutils.checkpoint.report import ConversionReport, make_report
-from nbutils.checkpoint.source import ORIGINALS, Model, read_model
+from nbutils.checkpoint.source import ORIGINALS, StoredModel, read_model
 from nbutils.errors import InputError
 from nbutils.extras import explain_missing_extra
 from nbutils.kernels.int8.scheme import Scheme
@@ -27,7 +27,9 @@ from nbutils.store.writing import check_new_or_empty
 _TOOL = "The converter"
 
 
-def _open(name: str | Path, scheme: Scheme, embeddings: bool, plain: bool) -> tuple[Model, dict[str, Plan]]:
+def _open(
+    name: str | Path, scheme: Scheme, embeddings: bool, plain: bool
+) -> tuple[StoredModel, dict[str, Plan]]:
     folder = open_model(name, _TOOL, (*ORIGINALS, Kind.QUANTIZED))
     if folder.kind is Kind.QUANTIZED:
         old = None if folder.listing or embeddings else read_model(folder, _TOOL, ())
@@ -37,25 +39,27 @@ def _open(name: str | Path, scheme: Scheme, embeddings: bool, plain: bool) -> tu
     source = read_model(folder, _TOOL, ORIGINALS)
     plans = {name: make_plan(part, scheme, embeddings, plain) for name, part in source.parts.items()}
     if len(sizes := {plan.scheme.group_size for plan in plans.values()}) > 1:  # the smallest fits all parts
-        return _open(name, Scheme(4, min(filter(None, sizes))), embeddings, plain)
+        scheme = Scheme(4, min(filter(None, sizes)))
+        plans = {name: make_plan(part, scheme, embeddings, plain) for name, part in source.parts.items()}
     return source, plans
 
 
-def _prepare_calibration(source: Model, jobs: Mapping[str, Job], given: Any, device: Any) -> None:
+def _prepare_calibration(source: StoredModel, jobs: Mapping[str, Job], given: Any, device: Any) -> None:
     """This and the check import torch, which takes seconds."""
     from nbutils.checkpoint.calibrate import calibrate
     from nbutils.checkpoint.samples import read_given
     from nbutils.checkpoint.streamed import choose_device
 
+    samples, place = read_given(given), choose_device(device)
     for name, job in jobs.items():
-        job.calibrate = partial(calibrate, source, name, job.plan, read_given(given), choose_device(device))
+        job.calibrate = partial(calibrate, source, name, job.plan, samples, place)
 
 
-def _check(reference: Any, saved: Model, jobs: Mapping[str, Job], path: Path) -> QualityReport:
+def _check(reference: Any, saved: StoredModel, jobs: Mapping[str, Job], path: Path) -> QualityReport:
     """Each part in turn gets more bits until it passes, with its share of the tolerance."""
     from nbutils.checkpoint.mixed_bits import raise_bits
 
-    def write(name: str, model: Model, plan: Plan) -> Model:
+    def write(name: str, model: StoredModel, plan: Plan) -> StoredModel:
         jobs[name].plan = plan
         jobs[name].write(path / name)
         return model.with_part(name, jobs[name].reopen(path / name))
@@ -130,7 +134,7 @@ def convert_checkpoint(
     def verify(path: Path) -> None:
         nonlocal outcome
         parts = {name: job.reopen(path / name) for name, job in jobs.items()}
-        saved = Model(open_model(path, "load_quantized", [*Kind]), parts)
+        saved = StoredModel(open_model(path, "load_quantized", [*Kind]), parts)
         if not isinstance(outcome, QualityReport):
             outcome = outcome.check(saved)[0] if plain_rounding else _check(outcome, saved, jobs, path)
         for name, job in jobs.items():

@@ -29,7 +29,7 @@ _LATER_NAMES = {
 }
 
 
-def loads_without_us(settings: Mapping[str, Any]) -> bool:
+def loads_without_nbutils(settings: Mapping[str, Any]) -> bool:
     return settings["quantization_status"] != _NEEDS_OUR_LOADER
 
 

@@ -50,15 +50,11 @@ class Job:
 
     def reopen(self, folder: Path) -> Checkpoint:
         """Opens the result as `load_quantized` does, up to the point where that needs torch."""
-        saved, source = (
-            read_checkpoint(open_model(folder, "load_quantized", CONVERTED_KINDS)),
-            self.plan.source,
-        )
+        source = self.plan.source
+        saved = read_checkpoint(open_model(folder, "load_quantized", CONVERTED_KINDS))
         read_stored_tensors(saved)
-        planned = [output for tensor in source.tensors for output in self.plan.outputs(tensor)]
-        if {(t.name, t.dtype, t.shape) for t in planned} != {
-            (t.name, t.dtype, t.shape) for t in saved.tensors
-        }:
+        planned = {(t.name, t.dtype, t.shape) for tensor in source.tensors for t in self.plan.outputs(tensor)}
+        if planned != {(t.name, t.dtype, t.shape) for t in saved.tensors}:
             raise StorageError(
                 f"the converted copy of {source.folder.name} lacks tensors, so it was not kept"
             )

@@ -57,9 +57,8 @@ class LayerMap:
     towers: Mapping[ConfigPath, Tower] = field(default_factory=dict)
     # The [out, in] matrices of those in `linear` that are not one themselves: experts, Conv1D, convolutions.
     matrices: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)
-    need_our_loader: Collection[str] = (
-        frozenset()
-    )  # those in `linear` that their library cannot load quantized
+    # Those in `linear` that transformers or diffusers cannot load once they are quantized.
+    need_our_loader: Collection[str] = frozenset()
 
     def matrices_of(self, tensor: Tensor) -> Sequence[Tensor]:
         """Under the names that they are stored with."""

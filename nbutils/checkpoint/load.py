@@ -9,7 +9,7 @@ from nbutils.checkpoint.compiled import compile_generate
 from nbutils.checkpoint.format import schemes_of
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.migrate import is_float_copy
-from nbutils.checkpoint.source import Checkpoint, Model, read_model, read_stored_tensors
+from nbutils.checkpoint.source import Checkpoint, StoredModel, read_model, read_stored_tensors
 from nbutils.checkpoint.weight import QuantizedLinear, QuantizedWeight
 from nbutils.errors import ExecutionError, InputError, InputTypeError
 from nbutils.extras import explain_missing_extra
@@ -24,6 +24,10 @@ def _refuse_saving(*_arguments: Any, **_options: Any) -> NoReturn:
     raise ExecutionError("a model from load_quantized cannot be saved; copy the folder that it came from")
 
 
+def _integers(module: torch.nn.Module) -> list[QuantizedWeight]:
+    return [weight for weight in module.parameters() if isinstance(weight, QuantizedWeight)]
+
+
 def _load_part(part: Checkpoint, lazy: type[LazyTensor], model_class: Any, dtype: torch.dtype) -> Any:
     stored = read_stored_tensors(part)
     if "_class_name" in part.folder.config:
@@ -32,10 +36,10 @@ def _load_part(part: Checkpoint, lazy: type[LazyTensor], model_class: Any, dtype
         model = load_model(part.folder, {name: lazy(one) for name, one in stored.items()}, dtype)
     else:
         model = load_transformers.load_model(part.folder, stored, lazy, model_class, dtype)
+    for weight in _integers(model):
+        weight.requires_grad_(False)
     for module in model.modules():
-        integers = [weight for weight in module.parameters() if isinstance(weight, QuantizedWeight)]
-        for weight in integers if module is model else ():
-            weight.requires_grad_(False)
+        integers = _integers(module)
         if integers and type(module) is torch.nn.Linear:
             module.__class__ = QuantizedLinear
         elif integers and hasattr(module, "save_pretrained"):
@@ -43,7 +47,9 @@ def _load_part(part: Checkpoint, lazy: type[LazyTensor], model_class: Any, dtype
     return model
 
 
-def load_model(source: Model, lazy: type[LazyTensor], dtype: torch.dtype, model_class: Any = None) -> Any:
+def load_model(
+    source: StoredModel, lazy: type[LazyTensor], dtype: torch.dtype, model_class: Any = None
+) -> Any:
     with explain_missing_extra("A diffusers model", "float16"), torch.inference_mode(False):
         parts = {name: _load_part(part, lazy, model_class, dtype) for name, part in source.parts.items()}
         if not source.folder.is_pipeline:
@@ -53,7 +59,7 @@ def load_model(source: Model, lazy: type[LazyTensor], dtype: torch.dtype, model_
         return load_pipeline(source.folder, parts, dtype)
 
 
-def open_quantized(name: str | Path, tool: str) -> Model:
+def open_quantized(name: str | Path, tool: str) -> StoredModel:
     kinds = *CONVERTED_KINDS, *TRANSFORMERS
     source = read_model(open_model(name, tool, kinds), tool, kinds)
     for part in source.parts.values():

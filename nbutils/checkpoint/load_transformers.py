@@ -9,7 +9,7 @@ import transformers
 from nbutils.checkpoint.format import without_quantization
 from nbutils.checkpoint.keys import check_keys
 from nbutils.checkpoint.lazy_tensors import LazyTensor
-from nbutils.checkpoint.loading_rules import as_the_model_holds
+from nbutils.checkpoint.loading_rules import to_model_layout
 from nbutils.checkpoint.skeleton import build, configs, parse_config
 from nbutils.checkpoint.source import StoredLayer
 from nbutils.errors import ExecutionError, InputError, last_line
@@ -80,9 +80,9 @@ def load_model(
         files_to_copy(folder, ())
     has_adapter = folder.has_adapter()
     skeleton = build(config := parse_config(without_quantization(folder.config)))
-    state = {name: lazy(one) for name, one in as_the_model_holds(stored, skeleton).items()}
+    state = {name: lazy(one) for name, one in to_model_layout(stored, skeleton).items()}
     model_class, config = _choose(folder, config, model_class) if model_class else (type(skeleton), config)
-    with ExitStack() as undo, torch.inference_mode(False):
+    with ExitStack() as undo:
         undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
         transformers.logging.set_verbosity_error()  # hides its table of keys; `check_keys` reports them
         model = _from_pretrained(model_class, folder, state, config=config, dtype=dtype)

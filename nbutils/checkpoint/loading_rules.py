@@ -115,8 +115,8 @@ def _stacked(
     return replace(first, values=values, scale=scale, sizes=sizes)
 
 
-def as_the_model_holds(stored: Mapping[str, StoredLayer | Tensor], model: Any) -> dict[str, Any]:
-    """Stacks the experts, which transformers would do in memory and as floats, and turns Conv1D round."""
+def to_model_layout(stored: Mapping[str, StoredLayer | Tensor], model: Any) -> dict[str, Any]:
+    """Stacks the experts, which transformers would do in memory and as floats, and transposes Conv1D."""
     rules, result = LoadingRules(model), dict[str, Any](stored)
     for name, (whole, parts) in rules.stack([t for t in stored.values() if isinstance(t, Tensor)]).items():
         for part in parts:
@@ -126,5 +126,7 @@ def as_the_model_holds(stored: Mapping[str, StoredLayer | Tensor], model: Any) -
         if key := rules.stack_key(name):
             layers = [*map(result.pop, keys)]
             result[key] = _stacked(name, layers, rules.shape(key), bool(rules.is_transposed(key)))
-    turned = [key for key, one in result.items() if isinstance(one, StoredLayer) and rules.is_transposed(key)]
-    return result | {key: replace(result[key], transposed=True) for key in turned}
+    transposed = [
+        key for key, one in result.items() if isinstance(one, StoredLayer) and rules.is_transposed(key)
+    ]
+    return result | {key: replace(result[key], transposed=True) for key in transposed}

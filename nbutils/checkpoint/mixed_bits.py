@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from nbutils.checkpoint.plan import Plan, fused_layers
 from nbutils.checkpoint.quality import Reference, run_sample
 from nbutils.checkpoint.quality_report import QualityReport
-from nbutils.checkpoint.source import Model
+from nbutils.checkpoint.source import StoredModel
 from nbutils.checkpoint.streamed import load_streamed, original_weights
 from nbutils.errors import InputError
 from nbutils.models.pytorch_inputs import Sample
@@ -24,7 +24,7 @@ def _harm(report: QualityReport) -> float:
 
 
 def _harm_by_layer(
-    reference: Reference, sample: Sample, plan: Plan, saved: Model, part: str
+    reference: Reference, sample: Sample, plan: Plan, saved: StoredModel, part: str
 ) -> dict[str, float]:
     """Runs the model with one kind of layer, or one block, quantized. A layer's harm is about the product.
 
@@ -59,8 +59,8 @@ def _harm_by_layer(
 
 
 def raise_bits(
-    reference: Reference, plan: Plan, saved: Model, write: Callable[[Plan], Model], part: str
-) -> tuple[QualityReport, Model]:
+    reference: Reference, plan: Plan, saved: StoredModel, write: Callable[[Plan], StoredModel], part: str
+) -> tuple[QualityReport, StoredModel]:
     """Checks `saved`, and has it written again until it passes. Returns the last check, and what passed.
 
     In a pipeline, `plan` is for the `part` of that name.

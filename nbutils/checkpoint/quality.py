@@ -14,7 +14,7 @@ from nbutils.checkpoint.file_weight import FileWeight
 from nbutils.checkpoint.load import open_quantized
 from nbutils.checkpoint.quality_report import TOLERANCE, QualityReport
 from nbutils.checkpoint.samples import check_samples, continues_text, read_given
-from nbutils.checkpoint.source import ORIGINALS, Model, StoredLayer, read_model
+from nbutils.checkpoint.source import ORIGINALS, StoredLayer, StoredModel, read_model
 from nbutils.checkpoint.streamed import choose_device, load_streamed, repeatable
 from nbutils.checkpoint.token_statistics import token_sums
 from nbutils.errors import InputError, InputTypeError, last_line
@@ -50,7 +50,7 @@ def run_sample(model: Any, sample: Sample) -> Run:
 class Reference:
     """The original model, and how others are compared with it."""
 
-    original: Model
+    original: StoredModel
     model: Any
     samples: Sequence[Sample]
     source: InputSource
@@ -89,7 +89,7 @@ class Reference:
             self.tolerance, errors, inputs=self.source, device=str(self.model.device), **figures
         )
 
-    def check(self, checkpoint: Model) -> tuple[QualityReport, list[Comparison]]:
+    def check(self, checkpoint: StoredModel) -> tuple[QualityReport, list[Comparison]]:
         model = load_streamed(checkpoint, self.model.device)
         ours, theirs = ({k: x.shape for k, x in m.state_dict().items()} for m in (model, self.model))
         if differing := sorted(ours.items() ^ theirs.items()):
@@ -110,7 +110,7 @@ class Reference:
 
 
 def make_reference(
-    original: Model, inputs: Any, metric: Metric | None, tolerance: float, device: str | torch.device
+    original: StoredModel, inputs: Any, metric: Metric | None, tolerance: float, device: str | torch.device
 ) -> Reference | QualityReport:
     """The report says why nothing can be checked. The user's own inputs raise an error instead."""
     given, place, model = read_given(inputs), choose_device(device), None

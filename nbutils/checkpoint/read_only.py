@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from nbutils.errors import ExecutionError
-from nbutils.torch_internals import make_wrapper_subclass, no_torch_function, pytree, schema
+from nbutils.pytorch.tracing import written_by
+from nbutils.torch_internals import make_wrapper_subclass, no_torch_function, pytree
 
 REFUSAL = (
     "a quantized weight cannot be changed in place; change the original model and convert it again, or "
@@ -43,10 +44,8 @@ class ReadOnly(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments, kwargs = schema(operator).arguments, kwargs or {}
-        given = dict(zip((argument.name for argument in arguments), args, strict=False), **kwargs)
-        written = [given.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]
-        if any(isinstance(tensor, ReadOnly) for tensor in pytree.tree_leaves(written)):
+        kwargs = kwargs or {}
+        if any(isinstance(tensor, ReadOnly) for tensor in written_by(operator, args, kwargs)):
             raise ExecutionError(REFUSAL)
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode
             return result

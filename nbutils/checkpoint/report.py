@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbutils.checkpoint.format import loads_without_us
+from nbutils.checkpoint.format import loads_without_nbutils
 from nbutils.checkpoint.job import Job
 from nbutils.checkpoint.layers import CONVERTED, COPIED_PART, SENSITIVE, natural_order
 from nbutils.checkpoint.quality_report import QualityReport
@@ -158,6 +158,6 @@ def make_report(
         calibration=", and ".join(dict.fromkeys(job.calibration for job in jobs.values() if job.calibration)),
         embeddings=any(plan.schemes.keys() & plan.model.tables for plan in plans),
         left_out=tuple(left_out),
-        needs_load_quantized=not all(loads_without_us(plan.descriptions[()]) for plan in plans),
+        needs_load_quantized=not all(loads_without_nbutils(plan.descriptions[()]) for plan in plans),
         embedding_bytes=tables,
     )

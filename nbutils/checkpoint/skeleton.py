@@ -111,7 +111,7 @@ def _expert_matrices(rules: LoadingRules, tensor: Tensor, parts: Sequence[Tensor
     shape = rules.shape(tensor.name)
     if tensor.shape not in (shape, (shape[0], shape[2], shape[1])) or (parts and is_transposed):
         return ()
-    in_file = is_transposed != (tensor.shape != shape)  # transformers turns Qwen3-VL's round while loading
+    in_file = is_transposed != (tensor.shape != shape)  # transformers transposes Qwen3-VL's on loading
     matrices = parts or experts.split(tensor, transposed=in_file, has_halves=not is_transposed)
     names = [matrix.name for matrix in matrices]
     keys = [rules.stack_key(name) for name, found in experts.stacks(names).items() if found == names]

@@ -36,7 +36,7 @@ class Checkpoint:
         return sum(tensor.nbytes for tensor in self.tensors)
 
     def with_stacks(self, stacked: Mapping[str, Tensor]) -> "Checkpoint":
-        """`stacked` has the whole for the name of each part. A whole takes the place of its last part."""
+        """`stacked` maps a tensor's name to its stack. Each stack takes the place of its last tensor."""
         last = {stacked.get(tensor.name, tensor).name: tensor.name for tensor in self.tensors}
         kept = set(last.values())
         shards = [[stacked.get(t.name, t) for t in tensors if t.name in kept] for tensors in self.shards]
@@ -44,13 +44,13 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Model:
-    """What a folder holds. One model is a part with no name, and a pipeline lists those that we convert."""
+class StoredModel:
+    """The checkpoints that we convert, by pipeline part. A single model is one part with an empty name."""
 
     folder: ModelFolder
     parts: Mapping[str, Checkpoint]
 
-    def with_part(self, name: str, part: Checkpoint) -> "Model":
+    def with_part(self, name: str, part: Checkpoint) -> "StoredModel":
         return replace(self, parts={**self.parts, name: part})
 
 
@@ -70,10 +70,10 @@ def read_checkpoint(folder: ModelFolder) -> Checkpoint:
     return checkpoint
 
 
-def read_model(folder: ModelFolder, tool: str, kinds: Collection[Kind]) -> Model:
+def read_model(folder: ModelFolder, tool: str, kinds: Collection[Kind]) -> StoredModel:
     """Of a pipeline, the text encoders and then the denoisers, which must be of those `kinds`."""
     if not folder.is_pipeline:
-        return Model(folder, {"": read_checkpoint(folder)})
+        return StoredModel(folder, {"": read_checkpoint(folder)})
     folder.download_for_loading()
     parts = {name: folder.part(name) for name in folder.part_names}
     chosen = sorted(name for name in parts if parts[name].weights and name.startswith(_CONVERTED_PARTS))
@@ -81,7 +81,7 @@ def read_model(folder: ModelFolder, tool: str, kinds: Collection[Kind]) -> Model
         raise InputError(f"{folder.name} has no part named transformer or unet; give the folder of one part")
     if wrong := [parts[name] for name in chosen if parts[name].kind not in kinds]:
         raise refusal(tool, wrong[0].name, wrong[0].kind)
-    return Model(folder, {name: read_checkpoint(parts[name]) for name in chosen})
+    return StoredModel(folder, {name: read_checkpoint(parts[name]) for name in chosen})
 
 
 def refuse_quantized_tensors(checkpoint: Checkpoint) -> None:

@@ -11,7 +11,7 @@ from nbutils.checkpoint.denoising import Denoising
 from nbutils.checkpoint.file_weight import FileWeight
 from nbutils.checkpoint.lazy_tensors import LazyTensor
 from nbutils.checkpoint.load import load_model
-from nbutils.checkpoint.source import Model
+from nbutils.checkpoint.source import StoredModel
 from nbutils.extras import explain_missing_extra
 from nbutils.models.pytorch_model import quiet_libraries
 from nbutils.pytorch.devices import torch_device
@@ -50,7 +50,7 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
 
 
-def load_streamed(source: Model, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+def load_streamed(source: StoredModel, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
     if source.folder.is_pipeline or "_class_name" in source.folder.config:
         with explain_missing_extra("A diffusers model", "float16"):
             import_module("diffusers")  # first, so that `repeatable` hides its notices too

@@ -9,8 +9,8 @@ from nbutils.kernels.int8.linear.dispatch import linear
 from nbutils.kernels.int8.packed import Packed
 
 
-def _has(weight: Any, ndim: int, transposed: bool | None = None) -> bool:
-    """Whether it is quantized, and is a matrix or, with three dimensions, a stack of them."""
+def _is_quantized(weight: Any, ndim: int, transposed: bool | None = None) -> bool:
+    """Whether it is a quantized matrix or, with three dimensions, a stack of them."""
     if len(getattr(weight, "sizes", ())) != ndim or weight.sizes[-1] != weight.packed.inputs:
         return False
     return transposed in (None, weight.transposed)
@@ -44,19 +44,19 @@ def _to(weight: Any, *, dtype: Any = None, device: Any = None, copy: bool = Fals
 
 def _transpose(weight: Any, one: int = 0, other: int = 1) -> Any:
     ndim = len(weight.sizes)
-    if not (_has(weight, ndim) and {one % ndim, other % ndim} == {ndim - 2, ndim - 1}):
+    if not (_is_quantized(weight, ndim) and {one % ndim, other % ndim} == {ndim - 2, ndim - 1}):
         return None
     return type(weight)(weight.packed, weight.dtype, weight.sizes, not weight.transposed)
 
 
 def _select(weight: Any, dim: int, index: int) -> Any:
-    if not (_has(weight, 3) and dim == 0):
+    if not (_is_quantized(weight, 3) and dim == 0):
         return None
     return type(weight)(_picked(weight, lambda part: part[index]), weight.dtype, (), weight.transposed)
 
 
 def _index(weight: Any, indices: list[Any]) -> Any:
-    if not (_has(weight, 3) and len(indices) == 1 and indices[0].ndim == 1):
+    if not (_is_quantized(weight, 3) and len(indices) == 1 and indices[0].ndim == 1):
         return None
     packed, sizes = _picked(weight, lambda part: part[indices[0]]), (-1, *weight.sizes[1:])
     return type(weight)(packed, weight.dtype, sizes, weight.transposed) if packed.outputs else None
@@ -64,14 +64,19 @@ def _index(weight: Any, indices: list[Any]) -> Any:
 
 def _embedding(weight: Any, ids: torch.Tensor, *_options: Any) -> Any:
     """`index_select` refuses a negative id, as torch's embedding does."""
-    if not _has(weight, 2, False):
+    if not _is_quantized(weight, 2, False):
         return None
     rows = _changed(weight, lambda part: part.index_select(0, ids.flatten()))
     return rows.floats(slice(None), weight.dtype).view(*ids.shape, rows.inputs)
 
 
 def _addmm(bias: Any, x: Any, weight: Any, **factors: Any) -> Any:
-    if factors or not _has(weight, 2) or hasattr(x, "floats") or (bias is not None and bias.ndim != 1):
+    if (
+        factors
+        or not _is_quantized(weight, 2)
+        or hasattr(x, "floats")
+        or (bias is not None and bias.ndim != 1)
+    ):
         return None
     if weight.transposed:
         return linear(x, weight.packed, bias)
@@ -79,7 +84,13 @@ def _addmm(bias: Any, x: Any, weight: Any, **factors: Any) -> Any:
 
 
 def _grouped_mm(x: Any, weight: Any, offs: Any = None, *others: Any) -> Any:
-    if others or not _has(weight, 3) or x.ndim != 2 or offs is None or offs.shape != weight.sizes[:1]:
+    if (
+        others
+        or not _is_quantized(weight, 3)
+        or x.ndim != 2
+        or offs is None
+        or offs.shape != weight.sizes[:1]
+    ):
         return None
     if weight.transposed:
         return operators.linear(x, *_parts(weight), None, offs, None)
@@ -87,10 +98,10 @@ def _grouped_mm(x: Any, weight: Any, offs: Any = None, *others: Any) -> Any:
 
 
 def _bmm(x: Any, weight: Any) -> Any:
-    if _has(x, 3, False) and not hasattr(weight, "floats"):
+    if _is_quantized(x, 3, False) and not hasattr(weight, "floats"):
         result = _bmm(weight.mT, _transpose(x, 1, 2))
         return None if result is None else result.mT.contiguous()
-    if not _has(weight, 3, True) or hasattr(x, "floats") or x.shape[0] != weight.sizes[0]:
+    if not _is_quantized(weight, 3, True) or hasattr(x, "floats") or x.shape[0] != weight.sizes[0]:
         return None
     ends = torch.arange(1, len(x) + 1, device=x.device) * x.shape[1]
     return _grouped_mm(x.flatten(0, 1), weight, ends).unflatten(0, x.shape[:2])

@@ -1,8 +1,10 @@
 """Helpers for all kernels: checks a tensor, views its bits, and imports a back end."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from nbutils.errors import InputError, InputTypeError
@@ -20,6 +22,16 @@ def check_tensor(x: torch.Tensor, name: str = "x", dtypes: tuple = (*FLOATS, tor
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         raise InputError(f"{name} must be a dense tensor, not {'nested' if x.is_nested else x.layout}")
+
+
+def define_operator(name: str, arguments: str, function: Callable, fake: Callable | None = None) -> Any:
+    """`fake` gives an empty result for tracing. Without it, tracing looks into `function`."""
+    LIBRARY.define(f"{name}({arguments}) -> Tensor")
+    LIBRARY.impl(name, function, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
+    operator = getattr(OPERATORS, name).default
+    if fake:
+        torch.library.register_fake(operator, fake)
+    return operator
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:

@@ -1,10 +1,11 @@
 """Records the operations that torch runs, for the float16 check and both audits."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
-from nbutils.torch_internals import EagerMode, is_composite, run_composite
+from nbutils.torch_internals import EagerMode, is_composite, run_composite, schema
 
 SIZED_BY_VALUES = {
     *("nonzero", "masked_select", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive"),
@@ -21,6 +22,22 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             tensors += tensors_in(value)
     return tensors
+
+
+@cache
+def _written_arguments(op: Any) -> list[tuple[int, str]]:
+    """Batch norm writes to its running statistics without declaring it."""
+    return [
+        (position, formal.name)
+        for position, formal in enumerate(schema(op).arguments)
+        if (formal.alias_info and formal.alias_info.is_write) or formal.name.startswith("running_")
+    ]
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if not (written := _written_arguments(op)):  # as for most operations
+        return []
+    return tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in written)
 
 
 def is_cache(value: Any) -> bool:

@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 import torch
-from nbutils.audit.undo_writes import UndoWrites, written_by
+from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import ExecutionError, InputTypeError
-from nbutils.pytorch.tracing import tensors_in
+from nbutils.pytorch.tracing import tensors_in, written_by
 from nbutils.torch_internals import (
     copy_view_flags,
     make_wrapper_subclass,

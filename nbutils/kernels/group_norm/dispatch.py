@@ -10,7 +10,7 @@ from nbutils.errors import InputError
 from nbutils.kernels.group_norm import reference
 from nbutils.kernels.group_norm.layouts import memory_format, planar_shape
 from nbutils.kernels.group_norm.problem import Problem, describe
-from nbutils.kernels.tensors import FLOATS, LIBRARY, OPERATORS, PLAIN, check_tensor, load_backend
+from nbutils.kernels.tensors import FLOATS, PLAIN, check_tensor, define_operator, load_backend, needs_gradient
 from nbutils.torch_internals import is_func_tensor, is_in_forward_ad, is_plain_inference, is_traced
 from torch.autograd import forward_ad
 
@@ -35,7 +35,7 @@ def _unsupported_reason(x: torch.Tensor, problem: Problem, in_graph: bool = Fals
     for tensor in (x, problem.weight, problem.bias):
         if tensor is None:
             continue
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if needs_gradient(tensor):
             return "gives no gradients: call it under torch.no_grad()"
         if type(tensor) not in PLAIN and not in_graph:
             return f"needs a plain tensor, not a {type(tensor).__name__}"
@@ -78,17 +78,19 @@ def _run(
         raise InputError(f"backend {backend!r} {reason}; backend=None would use torch")
     dense = x.resolve_neg().contiguous(memory_format=memory_format(x))
     if in_graph:
-        return OPERATORS._group_norm(dense, groups, weight, bias, eps, activation, backend)
+        return _opaque(dense, groups, weight, bias, eps, activation, backend)
     module = load_backend("group_norm", backend or "numba")
     if not x.numel():
         return torch.empty_like(dense)
-    affine = problem.affine()
-    if backend != "opencl" and dense is x and affine[0] is weight and affine[1] is bias:
-        if signature := _signature(x, weight, bias, groups, eps, activation, backend):
-            _prepared[signature] = module.prepare(x, problem)
+    if backend == "opencl":
+        return module.group_norm(dense, problem)
+    prepared, affine = module.prepare(dense, problem), problem.affine()
+    needed_no_copy = dense is x and affine[0] is weight and affine[1] is bias
+    if needed_no_copy and (signature := _signature(x, weight, bias, groups, eps, activation, backend)):
+        _prepared[signature] = prepared
         if len(_prepared) > _MOST_PREPARED:
             _prepared.clear()
-    return module.group_norm(dense, problem)
+    return prepared(dense, *affine)
 
 
 def _in_graph(x: Any, *arguments: Any) -> torch.Tensor:
@@ -98,10 +100,8 @@ def _in_graph(x: Any, *arguments: Any) -> torch.Tensor:
 
 # Tracing looks into the first operator, which then calls the second or the reference.
 _ARGUMENTS = "Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, str? activation, str? backend"
-for _name, _function, _key in (("group_norm", _run, "Implicit"), ("_group_norm", _in_graph, "Explicit")):
-    LIBRARY.define(f"{_name}({_ARGUMENTS}) -> Tensor")
-    LIBRARY.impl(_name, _function, f"Composite{_key}Autograd")
-torch.library.register_fake("nbutils::_group_norm", lambda x, *_: torch.empty_like(x))
+_operator = define_operator("group_norm", _ARGUMENTS, _run)
+_opaque = define_operator("_group_norm", _ARGUMENTS, _in_graph, lambda x, *_: torch.empty_like(x))
 
 
 def group_norm(
@@ -120,7 +120,7 @@ def group_norm(
     the reference, which runs on any device and gives gradients.
     """
     if torch.compiler.is_compiling():
-        return OPERATORS.group_norm(x, num_groups, weight, bias, eps, activation, backend)
+        return _operator(x, num_groups, weight, bias, eps, activation, backend)
     # After a convolution has emptied the caches, the checks would take as long as the kernel.
     if prepared := _prepared.get(_signature(x, weight, bias, num_groups, eps, activation, backend)):
         return prepared(x, weight, bias)
@@ -139,11 +139,8 @@ def group_norm_blocked(
 ) -> torch.Tensor:
     """GroupNorm in OpenCL, from and to the layout of `to_blocked`. The padding comes back as zeros."""
     problem = describe(blocked, planar_shape(blocked, channels), num_groups, weight, bias, eps, activation)
-    if (
-        reason := "cannot be compiled"
-        if torch.compiler.is_compiling()
-        else _unsupported_reason(blocked, problem)
-    ):
+    reason = "cannot be compiled" if torch.compiler.is_compiling() else _unsupported_reason(blocked, problem)
+    if reason:
         raise InputError(f"group_norm_blocked {reason}")
     dense = blocked.resolve_neg().contiguous()
     opencl = load_backend("group_norm", "opencl")

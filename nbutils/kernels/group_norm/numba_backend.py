@@ -58,24 +58,15 @@ def prepare(x: torch.Tensor, problem: Problem) -> Callable[..., torch.Tensor]:
     zeros, carrier = bytes(16 * problem.batch * problem.groups * pieces), CARRIERS[dtype_name(x)]
     sizes = (spans, size, piece, pieces, problem.channels, problem.groups, width, channels_last, problem.silu)
     # A span of one piece is scaled at once, while it is still in the cache.
-    passes, eps, is_large = (
-        (SUM | SCALE,) if pieces == 1 else (SUM, SCALE),
-        problem.eps,
-        x.nbytes >= _MIN_REUSED,
-    )
+    passes = (SUM | SCALE,) if pieces == 1 else (SUM, SCALE)
+    eps, is_large = problem.eps, x.nbytes >= _MIN_REUSED  # `run` is cached, so it must hold no tensor
 
     def run(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        (out, uncached), sums = (
-            _large_like(x) if is_large else (torch.empty_like(x), False),
-            array("d", zeros),
-        )
+        out, uncached = _large_like(x) if is_large else (torch.empty_like(x), False)
+        sums = array("d", zeros)
         addresses = (x.data_ptr(), out.data_ptr(), weight.data_ptr(), bias.data_ptr(), sums.buffer_info()[0])
         for steps in passes:
             run_job(normalize, carrier, JOB, (*addresses, *sizes, uncached, steps, eps), threads)
         return out
 
     return run
-
-
-def group_norm(x: torch.Tensor, problem: Problem) -> torch.Tensor:
-    return prepare(x, problem)(x, *problem.affine())

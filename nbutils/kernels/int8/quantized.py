@@ -48,6 +48,6 @@ def quantize(
     """
     scheme = Scheme(bits, group_size)
     weight = dispatch.checked_matrix(weight, "weight", "[out, in]")
-    with torch.inference_mode(False):  # its tensors do not count their edits
+    with torch.inference_mode(False):  # inference tensors have no version counter, which `_packed` needs
         values, scale, backend = dispatch.run(weight, scheme, backend)
     return Quantized(values, scale, scheme.bits, scheme.group_size, backend)

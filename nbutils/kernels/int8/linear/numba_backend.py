@@ -20,16 +20,12 @@ _HAS_AMX = has_amx()
 def _run(
     loop: Any, code: str, weight: Packed, out: torch.Tensor, x: int, bias: int, rows: int, ends: Any = None
 ) -> None:
-    experts = (0, 0) if ends is None else (ends.numel(), ends.data_ptr())
-    codes, scale, outputs, inputs = (
-        weight.codes,
-        weight.scale,
-        weight.outputs // (experts[0] or 1),
-        weight.inputs,
-    )
+    experts, ends_address = (0, 0) if ends is None else (ends.numel(), ends.data_ptr())
+    codes, scale, inputs = weight.codes, weight.scale, weight.inputs
+    outputs = weight.outputs // (experts or 1)
     threads = torch.get_num_threads() if rows * outputs * inputs >= loops.MIN_FOR_THREADS else 1
     of_weight = codes.data_ptr(), scale.data_ptr(), outputs, inputs, weight.width, _KINDS[scale.dtype]
-    job = (*of_weight, *experts, out.data_ptr(), _KINDS[out.dtype], x, bias, rows, threads)
+    job = (*of_weight, experts, ends_address, out.data_ptr(), _KINDS[out.dtype], x, bias, rows, threads)
     run_job(loop, code, loops.JOB, job, threads)
 
 

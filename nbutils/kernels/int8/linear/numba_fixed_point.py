@@ -36,9 +36,8 @@ def round_step(builder: Any, row: Array, at: Any) -> None:
     rounded = builder.bitcast(fma(builder, step, inverse, step.type(1.5 * 2**23)), words)
     row.store(at, builder.trunc(rounded, ir.VectorType(SHORT, _STEP)))
     row.store(builder.add(at, INDEX(_OFFSETS)), _dot(builder, [_SHORTS(8)] * 4, row, at))
-    power = builder.select(
-        builder.icmp_unsigned("==", largest, WORD(255 << 23)), WORD(511 << 22), power
-    )  # NaN
+    is_not_finite, nan = builder.icmp_unsigned("==", largest, WORD(255 << 23)), WORD(511 << 22)
+    power = builder.select(is_not_finite, nan, power)
     row.store(builder.add(at, INDEX(_POWER)), broadcast(builder, power, 8))
 
 

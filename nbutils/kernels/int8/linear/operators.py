@@ -4,7 +4,6 @@ With `ends`, the weight is a stack of experts: expert n has the nth equal share 
 of `x` that end at `ends[n]`.
 """
 
-from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -15,7 +14,7 @@ from nbutils.kernels.int8 import dispatch
 from nbutils.kernels.int8.linear import reference
 from nbutils.kernels.int8.packed import Packed
 from nbutils.kernels.int8.scheme import Scheme
-from nbutils.kernels.tensors import FLOATS, LIBRARY, OPERATORS, check_tensor, needs_gradient
+from nbutils.kernels.tensors import FLOATS, check_tensor, define_operator, needs_gradient
 from nbutils.torch_internals import is_traced
 
 _ARGUMENTS = "Tensor x, Tensor codes, Tensor scale, int? group_size, Tensor? bias, Tensor? ends, str? backend"
@@ -105,18 +104,12 @@ def _gradient(grad: Any, codes: Any, scale: Any, group_size: Any, inputs: int, e
     return out
 
 
-def _define(name: str, arguments: str, function: Callable, width: Callable | None = None) -> Any:
-    """`width` gives the result's last size. Without it, tracing looks into `function`."""
-    LIBRARY.define(f"{name}({arguments}) -> Tensor")
-    LIBRARY.impl(name, function, f"Composite{'Explicit' if width else 'Implicit'}Autograd")
-    operator = getattr(OPERATORS, name).default
-    if width:
-        torch.library.register_fake(operator, lambda x, *rest: x.new_empty(*x.shape[:-1], width(*rest)))
-    return operator
+def _fake(x: Any, codes: Any, _scale: Any, _group_size: Any, _bias: Any, ends: Any, _backend: Any) -> Any:
+    return x.new_empty(*x.shape[:-1], codes.shape[0] // (1 if ends is None else ends.shape[0]))
 
 
-def _outputs(codes: Any, _scale: Any, _group_size: Any, _bias: Any, ends: Any, _backend: Any) -> int:
-    return codes.shape[0] // (1 if ends is None else ends.shape[0])
+def _fake_gradient(grad: Any, _codes: Any, _scale: Any, _group_size: Any, inputs: int, _ends: Any) -> Any:
+    return grad.new_empty(*grad.shape[:-1], inputs)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
@@ -129,12 +122,12 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
     return input_gradient(grad, *ctx.arguments), None, None, None, of_bias, None, None
 
 
-linear = _define("quantized_linear", _ARGUMENTS, _choose)
-_opaque = _define("_quantized_linear", _ARGUMENTS, _run, _outputs)
-input_gradient = _define(
+linear = define_operator("quantized_linear", _ARGUMENTS, _choose)
+_opaque = define_operator("_quantized_linear", _ARGUMENTS, _run, _fake)
+input_gradient = define_operator(
     "_input_gradient",
     "Tensor grad, Tensor codes, Tensor scale, int? group_size, SymInt inputs, Tensor? ends",
     _gradient,
-    lambda *arguments: arguments[3],
+    _fake_gradient,
 )
 torch.library.register_autograd(_opaque, _backward, setup_context=_save)

@@ -42,6 +42,17 @@ class Report:
         return plain({name: getattr(self, name) for name in self._json})
 
 
+class AuditReport(Report):
+    """It is true when it is `ok`, so that `assert report` can fail."""
+
+    @property
+    def ok(self) -> bool:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
 @dataclass(frozen=True, repr=False)
 class ErrorReport(Report):
     """`errors` holds each output's worst relative error, which is infinite for NaN or a changed shape."""

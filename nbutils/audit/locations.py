@@ -4,8 +4,10 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePath
@@ -14,10 +16,13 @@ from typing import Any
 
 import torch
 from nbutils import torch_internals
+from nbutils.audit.patching import intercept
+from torch.utils.weak import WeakIdKeyDictionary
 
+Line = tuple[str, int, str]  # a file, a line's number and its source
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = Path(__file__).parents[1]
-_AUDITS = (
+AUDIT_FILES = (
     f"{_PACKAGE / 'audit'}{os.sep}",
     str(_PACKAGE / "pytorch" / "tracing.py"),
     torch_internals.__file__,
@@ -64,7 +69,7 @@ class Place:
 
 
 @cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     """Whether it is Python's, ours, or in a package that an installer put on the path."""
     if file.startswith(("<frozen", f"{_PACKAGE}{os.sep}", sysconfig.get_path("stdlib") + os.sep)):
         return True
@@ -76,7 +81,7 @@ def frames() -> Iterator[FrameType]:
     """The audited call's frames, innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not Locator.call.__code__:
-        if not frame.f_code.co_filename.startswith(_AUDITS):
+        if not frame.f_code.co_filename.startswith(AUDIT_FILES):
             yield frame
         frame = frame.f_back
 
@@ -85,43 +90,78 @@ def owner_of(frame: FrameType) -> Any:
     return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
 
 
-def _line(frame: FrameType) -> tuple[str, int, str]:
+def _line(frame: FrameType) -> Line:
     file, line = frame.f_code.co_filename, frame.f_lineno
     return file, line, linecache.getline(file, line, frame.f_globals).strip()
 
 
+def caller_file() -> str:
+    return next((frame.f_code.co_filename for frame in frames()), TORCH)
+
+
 class Locator:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model = model
-        self.names = {id(module): name or type(module).__name__ for name, module in model.named_modules()}
+    """Without a `model`, as for a script, each module that has weights and is called becomes one."""
+
+    def __init__(self, model: torch.nn.Module | None = None) -> None:
+        self.names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.finds_models = model is None
         self.calls: Counter[str] = Counter()
+        self.depth = 0  # of the calls of a model's modules that are running
+        if model is not None:
+            self._add(model)
         outer = [frame for frame in frames() if not frame.f_code.co_filename.startswith(TORCH)]
         # If a call runs only library code, as `generate` does, the user's line is the call of the audit.
-        self.audit_line = _line(next((f for f in outer if not _is_library(f.f_code.co_filename)), outer[0]))
+        self.audit_line = _line(next((f for f in outer if not is_library(f.f_code.co_filename)), outer[0]))
+
+    def _add(self, model: torch.nn.Module) -> None:
+        self.names.update({module: name or type(module).__name__ for name, module in model.named_modules()})
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
-    def count_calls(self) -> None:
-        """Call this after `move_temporarily`, whose cleanup removes these hooks."""
-        for module in self.model.modules():
-            module.register_forward_pre_hook(lambda m, _: self.calls.update([self.names.get(id(m), "")]))
+    def watch_calls(self, cleanup: ExitStack, on_call: Callable[..., None] | None = None) -> None:
+        """`on_call(module, args, kwargs)` precedes each outermost call of a module."""
+        thread = threading.get_ident()
+
+        def call(original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return original(module, *args, **kwargs)
+            is_new = self.finds_models and module not in self.names
+            if is_new and (self.depth or next(module.parameters(), None) is not None):
+                self._add(module)
+            if (name := self.names.get(module)) is None:
+                return original(module, *args, **kwargs)
+            if on_call and not self.depth and not torch_internals.is_backward():
+                on_call(module, args, kwargs)
+            self.calls[name] += 1
+            self.depth += 1
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                self.depth -= 1
+
+        intercept(torch.nn.Module, "__call__", call, cleanup)
 
     def line(self) -> tuple[str, int] | None:
         """The innermost line outside torch. This is much faster than `here`."""
         lines = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
         return next((line for line in lines if not line[0].startswith(TORCH)), None)
 
+    def user_line(self) -> Line:
+        return next((_line(f) for f in frames() if not is_library(f.f_code.co_filename)), self.audit_line)
+
+    def _name_of(self, frame: FrameType) -> str | None:
+        return self.names.get(owner) if isinstance(owner := owner_of(frame), torch.nn.Module) else None
+
     def here(self) -> Place:
         stack, phase, module = list(frames()), "other", ""
         for frame in stack:
-            owner = owner_of(frame)
-            if id(owner) in self.names:
-                module = module or self.names[id(owner)]
+            if name := self._name_of(frame):
+                module = module or name
                 if frame.f_code.co_name in ("forward", "_call_impl"):
                     phase = "forward"
                     break
-            elif isinstance(owner, torch.optim.Optimizer | torch.amp.GradScaler):
+            elif isinstance(owner_of(frame), torch.optim.Optimizer | torch.amp.GradScaler):
                 phase = "optimizer"
                 break
         if torch_internals.is_backward():
@@ -129,7 +169,5 @@ class Locator:
         shown = () if phase == "forward" else _TORCH_TRAINING
         files = [(frame, frame.f_code.co_filename) for frame in stack]
         inner = next((f for f, file in files if not file.startswith(TORCH) or file.startswith(shown)), None)
-        inner = inner or next((frame for frame in stack if id(owner_of(frame)) in self.names), None)
-        user = next((frame for frame, file in files if not _is_library(file)), None)
-        user_line = _line(user) if user else self.audit_line
+        inner, user_line = inner or next(filter(self._name_of, stack), None), self.user_line()
         return Place(*(_line(inner) if inner else user_line), *user_line, module, phase)

@@ -25,7 +25,7 @@ class _CopyingTensorsWith(TorchFunctionMode):
         self.move = move
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.move(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **kwargs or {})
+        return self.move(args[0]) if func.__name__ == "__deepcopy__" else func(*args, **kwargs or {})
 
 
 def copied(value: Any, move: Move, memo: dict[int, Any] | None = None) -> Any:

@@ -1,18 +1,25 @@
-"""Saves and restores the optimizers, schedulers and gradient scalers that `run` may step."""
+"""Saves and restores the optimizers, schedulers, gradient scalers and averages that `run` may step."""
 
 import copy
 import gc
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from nbutils.audit.locations import frames, owner_of
 from nbutils.audit.model_state import CONTAINERS, Move, restore_contents
+from nbutils.audit.patching import intercept
 from nbutils.torch_internals import untraced
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+_DIFFUSERS = {
+    "diffusers.training_utils": "EMAModel",
+    "diffusers.schedulers.scheduling_utils": "SchedulerMixin",
+}
 
 
 def _with_subclasses(*kinds: type) -> set[type]:
@@ -51,7 +58,11 @@ class Optimizers:
     """Create it before the model is moved. `run` may use any optimizer, so all are found through `gc`."""
 
     def __init__(self, model: torch.nn.Module, move: Move, cleanup: ExitStack) -> None:
-        kinds = _with_subclasses(Optimizer, LRScheduler, torch.amp.GradScaler)
+        others = [
+            getattr(sys.modules[file], name) for file, name in _DIFFUSERS.items() if file in sys.modules
+        ]
+        diffusers_kinds = _with_subclasses(*others)
+        kinds = _with_subclasses(Optimizer, LRScheduler, torch.amp.GradScaler) | diffusers_kinds
         self.snapshots = {id(o): _Snapshot(o) for o in gc.get_objects() if type(o) in kinds}
         self.moved_ids, self.move, self.thread = set(map(id, model.parameters())), move, threading.get_ident()
         self.stepped: set[int] = set()
@@ -60,6 +71,24 @@ class Optimizers:
         for scaler in (s.owner for s in self.snapshots.values() if isinstance(s.owner, torch.amp.GradScaler)):
             vars(scaler).update({k: move(v.data) for k, v in vars(scaler).items() if torch.is_tensor(v)})
         cleanup.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        for kind in {type(snapshot.owner) for snapshot in self.snapshots.values()} & diffusers_kinds:
+            if hasattr(kind, "step"):
+                intercept(kind, "step", self._note_step, cleanup)
+
+    def _note_step(self, step: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == self.thread:
+            self.stepped.add(id(owner))
+        return step(owner, *args, **kwargs)
+
+    def restart_samplers(self) -> list[Any]:
+        """Returns the diffusers schedulers that were set up before `run`. Most can run only once."""
+        samplers = []
+        for snapshot in self.snapshots.values():
+            if id(snapshot.owner) in self.stepped and hasattr(snapshot.owner, "set_timesteps"):
+                timesteps = snapshot.owner.timesteps
+                snapshot.restore(self.moved_ids)
+                samplers += [snapshot.owner] if snapshot.owner.timesteps is timesteps else []
+        return samplers
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if threading.get_ident() != self.thread:

@@ -1,15 +1,21 @@
 """Undoes writes to tensors that existed before the audit, such as weights and optimizer state."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 import torch
+from nbutils.audit.model_state import move_tensor_temporarily
 from nbutils.pytorch.tracing import tensors_in, written_by
 from nbutils.torch_internals import EagerMode, schema, storage_id
+from torch.overrides import TorchFunctionMode
+
+SET_DATA = torch.Tensor.data.__set__
 
 
 @cache
-def _allocates(op: Any) -> bool:
+def allocates(op: Any) -> bool:
     """`lift_fresh` is how a tensor from Python's or numpy's data first appears."""
     return op is torch.ops.aten.lift_fresh.default or not any(r.alias_info for r in schema(op).returns)
 
@@ -36,7 +42,7 @@ class UndoWrites(EagerMode):
                 if view not in self.saved:
                     self.saved[view] = target.data, target.clone()
         result = op(*args, **kwargs)
-        if _allocates(op):
+        if allocates(op):
             self.made.update(map(storage_id, tensors_in([result])))
         return result
 
@@ -44,3 +50,22 @@ class UndoWrites(EagerMode):
         with torch.inference_mode():
             for target, values in reversed(self.saved.values()):  # views may overlap
                 target.copy_(values)
+
+
+class UndoAssignments(TorchFunctionMode):
+    """`tensor.data = ...` and `set_` give a tensor other memory, and write nothing."""
+
+    def __init__(self, undo_writes: UndoWrites, cleanup: ExitStack) -> None:
+        super().__init__()
+        self.undo_writes, self.cleanup = undo_writes, cleanup
+        self.saved: set[int] = set()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_assignment = func == SET_DATA or func is torch.Tensor.set_
+        if is_assignment and id(args[0]) not in self.saved and self.undo_writes.is_old(args[0]):
+            self.saved.add(id(args[0]))
+            # A tensor of another class cannot be assigned back, so the whole tensor is exchanged.
+            changes_class = func == SET_DATA and type(args[0].data) is not type(args[1].data)
+            move = (lambda _: args[1].detach()) if changes_class else (lambda same: same)
+            move_tensor_temporarily(args[0], move, self.cleanup)
+        return func(*args, **kwargs or {})

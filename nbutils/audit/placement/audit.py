@@ -10,12 +10,12 @@ from nbutils.audit.model_state import copied
 from nbutils.audit.placement import stand_in
 from nbutils.audit.placement.captured_tensors import CapturedTensors
 from nbutils.audit.placement.copies import ExplicitCopies
-from nbutils.audit.placement.device_alias import show_as_accelerator
+from nbutils.audit.placement.device_alias import DeviceAlias
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.report import PlacementReport
-from nbutils.audit.undo_writes import UndoWrites
+from nbutils.audit.undo_writes import UndoAssignments, UndoWrites
 from nbutils.errors import InputError
-from nbutils.pytorch.devices import synchronize, torch_device
+from nbutils.pytorch.devices import ACCELERATORS, synchronize, torch_device
 from nbutils.torch_internals import function_modes_in_backward, is_compiled
 
 
@@ -38,7 +38,7 @@ def _unseen(call: Call, recorder: Recorder, stepped: bool) -> Iterator[str]:
         yield "the work of other threads"
     if any(map(is_compiled, call.module.modules())):
         yield "what torch.compile makes of the model, which ran uncompiled"
-    yield from (f"{what}, at {'; '.join(lines)}" for what, lines in recorder.unseen.items())
+    yield from recorder.unseen
 
 
 def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = False) -> PlacementReport:
@@ -53,20 +53,25 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
     with ExitStack() as cleanup, ExitStack() as modes:
         stand_in.mark_audit_running(cleanup)
         call.prepare(device, move, undo_writes, cleanup)
-        if call.run:
-            call.locator.count_calls()
+        call.locator.watch_calls(cleanup)
+        recorder.watch_waits(modes)
         # Each mode passes its operations on to those that were entered before it.
         modes.enter_context(undo_writes)
         modes.enter_context(recorder)
         modes.enter_context(ExplicitCopies(recorder))
+        modes.enter_context(UndoAssignments(undo_writes, cleanup))
         if on_stand_in and call.run:
-            modes.enter_context(CapturedTensors(recorder, undo_writes, cleanup))
+            modes.enter_context(CapturedTensors(recorder, cleanup))
         if on_stand_in and not cpu_branches:
-            show_as_accelerator(recorder, modes)
+            DeviceAlias(ACCELERATORS, recorder.note_unseen).install(modes)
         modes.enter_context(function_modes_in_backward())
         with same_random_state(device):
             call(warm_up)
             synchronize(device)
+        samplers = call.optimizers.restart_samplers() if call.optimizers else []
+        samplers = [sampler for sampler in samplers if on_stand_in and torch.is_tensor(sampler.timesteps)]
+        for sampler in samplers:
+            sampler.timesteps = move(sampler.timesteps)
         recorder.restart()
         steps_before = call.optimizers and call.optimizers.steps
         output = call(measured)
@@ -74,6 +79,9 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         synchronize(device)
         stepped = bool(call.optimizers and call.optimizers.steps != steps_before)
         unseen = list(_unseen(call, recorder, stepped))
+        unseen += [
+            f"whether the timesteps of {type(s).__name__} are on the device, as assumed" for s in samplers
+        ]
         if on_stand_in or call.run:  # the output may include a weight, which is about to be restored
             output = copied(output, lambda tensor: stand_in.unwrap(tensor).detach().clone())
     called = "call of run" if call.run else "forward pass"

@@ -16,14 +16,16 @@ from typing import Any
 import torch
 from nbutils.audit.locations import TORCH, frames
 from nbutils.audit.model_state import move_tensor_temporarily
+from nbutils.audit.placement.device_alias import caller_is_torch
+from nbutils.audit.placement.host_tensors import origin_of
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.placement.stand_in import DEVICE, HOST, PlacementError, StandInTensor, wrap
-from nbutils.audit.undo_writes import UndoWrites
 from nbutils.pytorch.tracing import tensors_in
 from nbutils.torch_internals import parse_to
 from torch.overrides import TorchFunctionMode
 
 _MODULE_TO = os.path.join(TORCH, "nn", "modules", "module.py")
+_READS = {getattr(torch.Tensor, name) for name in ("item", "tolist", "__bool__", "__int__", "__float__")}
 _GET_DEVICE = torch.Tensor.device.__get__
 
 
@@ -37,9 +39,9 @@ def _has_cpu_literal(code: CodeType, offset: int) -> bool:
 
 
 class CapturedTensors(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, undo_writes: UndoWrites, cleanup: ExitStack) -> None:
+    def __init__(self, recorder: Recorder, cleanup: ExitStack) -> None:
         super().__init__()
-        self.recorder, self.undo_writes, self.cleanup = recorder, undo_writes, cleanup
+        self.recorder, self.cleanup = recorder, cleanup
 
     def _resolve_device(self, value: Any) -> Any:
         if not isinstance(value, str | torch.device) or value is HOST or str(value) != "cpu":
@@ -59,6 +61,13 @@ class CapturedTensors(TorchFunctionMode):
         if func == _GET_DEVICE:  # this exact object always means the host
             return HOST if (device := func(*args)) == HOST else device
         kwargs = kwargs or {}
+        if (
+            func in _READS
+            and not isinstance(args[0], StandInTensor)
+            and not origin_of(args[0])
+            and not caller_is_torch()
+        ):
+            self.recorder.note_unseen("a sync, if this tensor from before the audit is on the device")
         if func is torch.Tensor.to:
             args = tuple(map(self._resolve_device, args))
         if "device" in kwargs and func is not parse_to:
@@ -67,7 +76,7 @@ class CapturedTensors(TorchFunctionMode):
             return func(*args, **kwargs)
         except PlacementError:
             on_host = [t for t in tensors_in([*args, *kwargs.values()]) if not isinstance(t, StandInTensor)]
-            older = {id(tensor): tensor for tensor in on_host if self.undo_writes.is_old(tensor)}
+            older = {id(tensor): tensor for tensor in on_host if not origin_of(tensor)}
             if not older or self._is_in_the_model():
                 raise
         for tensor in older.values():

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from nbutils.audit.placement.recorder import Recorder, on_device
+from nbutils.audit.placement.recorder import Recorder
+from nbutils.audit.placement.rules import on_device
 from nbutils.audit.placement.stand_in import HOST, StandInTensor, assign_data
+from nbutils.audit.undo_writes import SET_DATA
 from nbutils.torch_internals import default_device, dispatch_modes_enabled, pytree
 from torch.overrides import TorchFunctionMode
 
@@ -48,7 +50,7 @@ class ExplicitCopies(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FROM_DATA:
             return _from_data(func, args, kwargs)
-        if func == torch.Tensor.data.__set__ and any(isinstance(tensor, StandInTensor) for tensor in args):
+        if func == SET_DATA and any(isinstance(tensor, StandInTensor) for tensor in args):
             return assign_data(*args)
         if func is torch.Tensor.new and on_device(args[0]):
             made = func(torch.empty(0, dtype=args[0].dtype), *map(_downloaded, args[1:]))
@@ -65,8 +67,6 @@ class ExplicitCopies(TorchFunctionMode):
                 lists = [_host_index(part) if isinstance(part, list) else part for part in parts]
                 args = (args[0], tuple(lists) if parts is args[1] else lists[0], *args[2:])
         if func is torch.nn.functional.one_hot and kwargs.get("num_classes", (*args, -1)[1]) > 0:
-            recorded = len(self.recorder.events)
-            result = func(*args, **kwargs)
-            del self.recorder.events[recorded:]  # only the CPU's kernel reads the indices to check them
-            return result
+            with self.recorder.paused():  # only the CPU's kernel reads the indices to check them
+                return func(*args, **kwargs)
         return func(*args, **kwargs)

@@ -1,81 +1,115 @@
 """Makes the stand-in look like an accelerator to Python code.
 
-The kernels know it as `cpu:0`. The model is shown `privateuseone`, so that it takes the branches meant for
-an accelerator, and each use of that name, or of `cuda`, is translated back.
+The kernels know it as `cpu:0`. The model is shown another type, so that it takes the branches meant for an
+accelerator, and each name of an accelerator that is absent is translated back.
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from nbutils.audit.locations import TORCH, frames
-from nbutils.audit.placement.recorder import Recorder
+from nbutils.audit.locations import TORCH, caller_file
+from nbutils.audit.patching import intercept, replace
 from nbutils.audit.placement.stand_in import DEVICE, HOST, StandInTensor
 from nbutils.torch_internals import custom_backend_name, parse_to
 from torch.overrides import TorchFunctionMode
 
 _KIND = custom_backend_name()
-_SHOWN = torch.device(_KIND, 0)
-_ALIASES = dict.fromkeys((_KIND, str(_SHOWN), "cuda", "cuda:0"), DEVICE) | {"cpu:0": HOST}
+_GETTERS = {
+    getattr(torch.Tensor, name).__get__: name for name in ("device", "is_cpu", "is_cuda", "is_xpu", "is_mps")
+}
+_MOVES = {torch.Tensor.cuda: "cuda", torch.Tensor.xpu: "xpu"}
 
 
-def _caller_is_torch() -> bool:
-    return next((frame.f_code.co_filename for frame in frames()), TORCH).startswith(TORCH)
+def caller_is_torch() -> bool:
+    return caller_file().startswith(TORCH)
 
 
-def _to_kernel_device(value: Any) -> Any:
-    if not isinstance(value, torch.device | str):
-        return value
-    if value == DEVICE and _caller_is_torch():  # its clipping and optimizers get the name from the kernels
-        return value
-    return _ALIASES.get(str(value), value)
+class DeviceAlias(TorchFunctionMode):
+    """`absent` lists the device types that mean the stand-in.
 
+    With `note_unseen`, its type is `privateuseone`. Without, it is the first type that the code moves to.
+    """
 
-def _legacy_type(tensor: torch.Tensor, name: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """`y.type(x.type())` moves y to the device of x."""
-    if name is None and not kwargs and isinstance(tensor, StandInTensor):
-        return tensor.type().replace("torch.", f"torch.{_KIND}.")
-    if isinstance(name, str) and f".{_KIND}." in name:
-        return tensor.to(DEVICE, torch.empty(0).type(name.replace(f".{_KIND}.", ".")).dtype)
-    return tensor.type(*([name] if name is not None else []), *args, **kwargs)
-
-
-class _DeviceAlias(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, absent: Collection[str], note_unseen: Callable[[str], None] | None = None) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.absent, self.note_unseen = {_KIND, *absent}, note_unseen
+        self.kind = _KIND
+
+    def kernel_device(self, value: Any) -> Any:
+        if not isinstance(value, torch.device | str):
+            return value
+        if (text := str(value)) == "cpu:0":  # torch's clipping and optimizers get the name from the kernels
+            return value if caller_is_torch() else HOST
+        if (kind := text.partition(":")[0]) not in self.absent:
+            return value
+        if self.kind == _KIND and not self.note_unseen:
+            self.kind = kind
+        return DEVICE
+
+    def _describe(self, attribute: str) -> Any:
+        kind = _KIND if self.kind == _KIND or caller_is_torch() else self.kind
+        if attribute == "device":
+            # A checkpoint compares the devices that it read inside an operation and outside one.
+            is_checkpoint = sys._getframe(2).f_code.co_name == "_default_meta_extractor"
+            return DEVICE if is_checkpoint else torch.device(kind, 0)
+        if attribute == "is_cuda" and self.note_unseen and not caller_is_torch():
+            self.note_unseen("code that runs only on CUDA")
+        return attribute == f"is_{kind}"
+
+    def _legacy_type(self, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`y.type(x.type())` moves y to the device of x, and `y.type(torch.cuda.FloatTensor)` to CUDA."""
+        if dtype is None and isinstance(tensor, StandInTensor):
+            return tensor.type().replace("torch.", f"torch.{self.kind}.")
+        name = f"{dtype.__module__}.{dtype.__name__}" if isinstance(dtype, type) else str(dtype)
+        kind, _, name = name.removeprefix("torch.").rpartition(".")
+        if kind in self.absent:
+            return tensor.to(self.kernel_device(kind), getattr(torch, name).dtype)
+        return tensor.type(dtype, *args, **kwargs)
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.device, parse_to):  # their results go back to the model's code
             return func(*args, **kwargs)
-        if func == torch.Tensor.device.__get__ and isinstance(args[0], StandInTensor):
-            # A checkpoint compares the devices that it read inside an operation and outside one.
-            return DEVICE if sys._getframe(1).f_code.co_name == "_default_meta_extractor" else _SHOWN
-        if func == torch.Tensor.is_cpu.__get__ and isinstance(args[0], StandInTensor):
-            return False
-        if func == torch.Tensor.is_cuda.__get__ and not _caller_is_torch():
-            self.recorder.note_unseen("code that runs only on CUDA")
+        if func in _GETTERS and isinstance(args[0], StandInTensor):
+            return self._describe(_GETTERS[func])
         if func is torch.Tensor.type:
-            return _legacy_type(*args, **kwargs)
-        if func is torch.Tensor.pin_memory:
-            return args[0].clone()
-        if func is torch.Tensor.cuda or (func is torch.Tensor.to and [*map(type, args[1:])] == [int]):
-            return args[0].to(DEVICE)
-        casting = torch.is_autocast_enabled(_KIND)
-        with torch.autocast("cpu", torch.get_autocast_dtype(_KIND)) if casting else nullcontext():
-            return func(
-                *map(_to_kernel_device, args),
-                **{name: _to_kernel_device(value) for name, value in kwargs.items()},
-            )
+            return self._legacy_type(*args, **kwargs)
+        if _MOVES.get(func) in self.absent:
+            return args[0].to(self.kernel_device(_MOVES[func]))
+        if "cuda" in self.absent:  # the default accelerator
+            if func is torch.Tensor.pin_memory:
+                return args[0].clone()
+            if func is torch.Tensor.to and len(args) > 1 and type(args[1]) is int:
+                args = args[0], "cuda", *args[2:]
+            if kwargs:
+                kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+                kwargs |= {"device": "cuda"} if type(kwargs.get("device")) is int else {}
+        translated = {name: self.kernel_device(value) for name, value in kwargs.items()}
+        return func(*map(self.kernel_device, args), **translated)
 
+    def _autocast(
+        self, init: Callable, context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if device_type in self.absent:
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype(device_type)
+        init(context, device_type, dtype, *args, **kwargs)
 
-def show_as_accelerator(recorder: Recorder, cleanup: ExitStack) -> None:
-    if not hasattr(torch, _KIND):  # torch.autocast(x.device.type) asks the device's module for its dtypes
-        module = SimpleNamespace(get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16])
-        setattr(torch, _KIND, module)
-        cleanup.callback(delattr, torch, _KIND)
-    cleanup.enter_context(_DeviceAlias(recorder))
+    def _is_autocast_enabled(self, original: Callable, device_type: str = "cuda") -> bool:
+        return original("cpu" if device_type in self.absent else device_type)
+
+    def _autocast_dtype(self, original: Callable, device_type: str) -> torch.dtype:
+        return original(
+            "cpu" if device_type in self.absent and torch.is_autocast_enabled("cpu") else device_type
+        )
+
+    def install(self, cleanup: ExitStack) -> None:
+        if not hasattr(torch, _KIND):  # a checkpoint looks up the module of its tensors' device
+            replace(torch, _KIND, SimpleNamespace(), cleanup)
+        intercept(torch.autocast, "__init__", self._autocast, cleanup)
+        intercept(torch, "is_autocast_enabled", self._is_autocast_enabled, cleanup)
+        intercept(torch, "get_autocast_dtype", self._autocast_dtype, cleanup)
+        cleanup.enter_context(self)

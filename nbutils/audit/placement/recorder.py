@@ -1,105 +1,111 @@
-"""Records the operations that are uploads or syncs, by the same rules on a real device and the stand-in."""
+"""Records uploads and syncs, with the lines that cause them."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from nbutils.audit.locations import Locator
+from nbutils.audit.placement.host_tensors import derived_origin, origin_of, set_origin
+from nbutils.audit.locations import Line, Locator, short_location
+from nbutils.audit.patching import intercept
 from nbutils.audit.placement.report import Event
-from nbutils.audit.placement.stand_in import HOST, INDEXING
-from nbutils.pytorch.tracing import SIZED_BY_VALUES, Tracer, is_custom_op, is_mask, reads_its_size
+from nbutils.audit.placement.rules import may_be_traffic, on_host, traffic
+from nbutils.audit.placement.stand_in import HOST, PlacementError
+from nbutils.audit.undo_writes import allocates
+from nbutils.pytorch.devices import ACCELERATORS
+from nbutils.pytorch.tracing import Tracer, is_custom_op, tensors_in
 from nbutils.torch_internals import is_backward
 
-_COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
 _MAX_LINES = 3  # reported for each item in `unseen`
-_READS = {
-    "_local_scalar_dense": "item",
-    "equal": "equal",
-    "allclose": "allclose",
-    "_linalg_check_errors": "linalg",
-}
 
 
-def on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device != HOST
-
-
-def _on_host(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == HOST
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
-def _indexing_traffic(args: Any) -> Iterator[tuple[str, str, int]]:
-    _, indices, *rest = args
-    indices = [index for index in indices if index is not None]
-    masks = [index for index in indices if on_device(index) and is_mask(index)]
-    yield from (("upload", "index", _size(index)) for index in indices if _on_host(index))
-    value: Any = rest[0] if rest else None
-    accumulate = any(rest[1:2])
-    if _on_host(value) and len(indices) == len(masks) == 1 and value.numel() == 1 and not accumulate:
-        return  # with a scalar from the host, torch runs x[mask] = value as masked_fill_
-    if _on_host(value):
-        yield "upload", "assignment", _size(value)
-    yield from (("sync", "boolean indexing", _COUNT_BYTES) for _ in masks)
-
-
-def _traffic(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Iterator[tuple[str, str, int]]:
-    """The kind, the name and the bytes of each event in one operation."""
-    name = op.overloadpacket.__name__
-    if name in ("_to_copy", "copy_"):
-        source = args[name == "copy_"]
-        if _on_host(source) and on_device(result):
-            yield "upload", "copy", _size(result if name == "_to_copy" else source)
-        elif on_device(source) and _on_host(result):
-            yield "sync", "download", _size(source)
-    elif not args or not on_device(args[0]):
-        return
-    elif op.overloadpacket in INDEXING:
-        yield from _indexing_traffic(args)
-    elif name == "lift_fresh" and args[0].dim():  # a nested list, which torch has turned into an index
-        yield "upload", "index", _size(result)
-    elif name in _READS:
-        yield "sync", _READS[name], 1 if isinstance(result, bool) else args[0].element_size()
-    elif reads_its_size(op, kwargs):
-        yield "sync", name.strip("_2"), _COUNT_BYTES
-
-
-@cache
-def _may_be_traffic(op: Any) -> bool:
-    names = {"_to_copy", "copy_", "lift_fresh", *_READS, *SIZED_BY_VALUES}
-    return op.overloadpacket in INDEXING or op.overloadpacket.__name__ in names
+def _quoted(line: Line) -> str:
+    return f"{short_location(*line[:2])} ({line[2]})"
 
 
 class Recorder(Tracer):
     def __init__(self, locator: Locator) -> None:
         super().__init__()
-        self.locator = locator
-        self.unseen: dict[str, list[str]] = {}
+        self.locator, self.is_recording = locator, True
+        self.lines_unseen: dict[str, list[str]] = {}
         self.restart()
 
     def restart(self) -> None:
         self.events: list[Event] = []
         self.operations, self.saw_backward = 0, False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_recording, self.is_recording = self.is_recording, False
+        try:
+            yield
+        finally:
+            self.is_recording = was_recording
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self.run(op, args, kwargs)
+        except PlacementError as error:
+            error.args = (f"{_quoted(self.locator.user_line())}: {error}. {self._origin(error.tensor)}",)
+            raise
+
+    def _origin(self, tensor: torch.Tensor) -> str:
+        if origin := origin_of(tensor):
+            return f"The host tensor was made at {_quoted(origin.line)}"
+        for module, path in self.locator.names.items():
+            for name, value in vars(module).items():
+                if any(held.is_set_to(tensor) for held in tensors_in([value]) if on_host(held)):
+                    return f"The host tensor is {path}.{name}"
+        return "The host tensor comes from a file, or from before the audit"
+
     def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         self.operations += 1
         self.saw_backward |= is_backward()
+        if allocates(op) and (made := list(filter(on_host, tensors_in([result])))):
+            is_data = op is torch.ops.aten.lift_fresh.default
+            operands = [] if is_data or op.overloadpacket.__name__.endswith("_like") else tensors_in(args)
+            if origin := derived_origin(list(filter(on_host, operands)), is_data, self.locator):
+                for tensor in made:
+                    set_origin(tensor, origin)
+        if not self.is_recording:
+            return
         if is_custom_op(op):
             self.note_unseen(f"the operations inside {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
             self.note_unseen("sparse tensors")
-        elif _may_be_traffic(op):
-            for kind, operation, nbytes in _traffic(op, args, kwargs, result):
+        elif may_be_traffic(op):
+            for kind, operation, nbytes in traffic(op, args, kwargs, result):
                 if nbytes:
-                    place = vars(self.locator.here())
-                    self.events.append(Event(**place, kind=kind, operation=operation, nbytes=nbytes))
+                    self.add(self._event(kind, operation, nbytes), args, result)
+
+    def _event(self, kind: str, operation: str, nbytes: int = 0) -> Event:
+        return Event(**vars(self.locator.here()), kind=kind, operation=operation, nbytes=nbytes)
+
+    def add(self, event: Event, args: Any = (), result: Any = None) -> None:
+        self.events.append(event)
+
+    def record_wait(self, wait: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_recording:
+            self.add(self._event("sync", "synchronize"))
+        with self.paused():  # one such function may call another
+            return wait(*args, **kwargs)
+
+    def watch_waits(self, cleanup: ExitStack) -> None:
+        """An explicit `synchronize` is no operation, so no mode sees it."""
+        for backend in (getattr(torch, name, None) for name in ("accelerator", *ACCELERATORS)):
+            for owner in (backend, getattr(backend, "Event", None), getattr(backend, "Stream", None)):
+                if hasattr(owner, "synchronize"):
+                    intercept(owner, "synchronize", self.record_wait, cleanup)
 
     def note_unseen(self, what: str) -> None:
         """Notes something that the audit cannot see, or has to assume, at the current line."""
-        lines = self.unseen.setdefault(what, [])
+        lines = self.lines_unseen.setdefault(what, [])
         if len(lines) < _MAX_LINES and (line := self.locator.here().short_location) not in lines:
             lines.append(line)
+
+    @property
+    def unseen(self) -> list[str]:
+        return [f"{what}, at {'; '.join(lines)}" for what, lines in self.lines_unseen.items()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbutils.audit.locations import Place
 from nbutils.extras import explain_missing_extra
-from nbutils.report import Report, Rows, byte_size, counted, without_empty_columns
+from nbutils.report import AuditReport, Rows, byte_size, counted, without_empty_columns
 
 _FIXED_SHAPE = "Keep the shape fixed: multiply by the mask, or use torch.where"
 _FIXED_SIZE = "Use scatter_add_ into a tensor of a fixed size"
@@ -15,6 +15,7 @@ _ANYWHERE = {
     "copy": "Compute it on the device, or upload it once and keep it, as register_buffer does",
     "index": "Use a slice, or keep the index on the device",
     "assignment": "Assign a tensor that is on the device, or use fill_",
+    "synchronize": "Remove it, or call it only where you take the time",
     "linalg": "Use the function's _ex form, which does not check its result",
     "repeat_interleave": "Pass output_size=",
     **dict.fromkeys(("boolean indexing", "nonzero", "masked_select"), _FIXED_SHAPE),
@@ -67,7 +68,7 @@ def _merged(events: list[Event], key: Callable[[Event], Hashable]) -> list[Event
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PlacementReport(Report):
+class PlacementReport(AuditReport):
     """One call. `events` are in the order in which they happened; `output` is what it returned."""
 
     device: str
@@ -77,7 +78,11 @@ class PlacementReport(Report):
     cpu_branches: bool = False
     called: str = "forward pass"
     unseen: list[str] = field(default_factory=list)
-    _json = ("device", "stand_in", "cpu_branches", "called", "operations", "events", "rows", "unseen")
+    _json = ("ok", "device", "stand_in", "cpu_branches", "called", "operations", "events", "rows", "unseen")
+
+    @property
+    def ok(self) -> bool:
+        return not self.events
 
     @property
     def stand_in(self) -> bool:

@@ -5,6 +5,7 @@ Nothing is registered with torch, because a registered back end lasts for the pr
 `cpu`.
 """
 
+import copy
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,8 +20,11 @@ from nbutils.torch_internals import (
     make_wrapper_subclass,
     no_torch_function,
     pytree,
+    swap_tensors,
+    untraced,
     without_torch_function,
 )
+from torch.overrides import handle_torch_function, has_torch_function
 
 DEVICE = torch.device("cpu", 0)
 HOST = torch.device("cpu")
@@ -31,7 +35,11 @@ _TAKE_HOST_TENSORS = (*INDEXING, _aten.copy_, _aten._pack_padded_sequence, _aten
 
 
 class PlacementError(ExecutionError):
-    """The model does something that a real accelerator refuses."""
+    """The model does something that a real accelerator refuses. `tensor` is the one on the host."""
+
+    def __init__(self, message: str, tensor: torch.Tensor | None = None) -> None:
+        super().__init__(message)
+        self.tensor = tensor
 
 
 class StandInTensor(torch.Tensor):
@@ -58,7 +66,7 @@ class StandInTensor(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if cls.audits_running:
             cls.used_in_threads |= threading.get_ident() not in cls.audits_running
-            return _run(op, args, kwargs or {})
+            return run(op, args, kwargs or {})
         args, kwargs = pytree.tree_map_only(StandInTensor, unwrap, (args, kwargs or {}))
         return op(*args, **kwargs)
 
@@ -67,6 +75,30 @@ class StandInTensor(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.cpu(), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A checkpoint holds ordinary tensors. They share memory, so that tied weights stay tied."""
+        self.cpu()  # for the recorder
+        with untraced():
+            plain = self.values_on_host.detach().requires_grad_(self.requires_grad)
+            is_weight = isinstance(self, torch.nn.Parameter)
+            return (torch.nn.Parameter(plain, self.requires_grad) if is_weight else plain).__reduce_ex__(
+                protocol
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if has_torch_function((self,)):  # as torch's own does, so that a mode can take over
+            return handle_torch_function(StandInTensor.__deepcopy__, (self,), self, memo)
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "values_on_host"}, memo))
+        return twin
+
+    def data_ptr(self) -> int:
+        """safetensors and transformers find tied weights by their address, and would drop all but one."""
+        return self.values_on_host.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.values_on_host.untyped_storage()
 
     def tolist(self) -> Any:
         return self.cpu().tolist()
@@ -94,20 +126,24 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
 
 def _check_operands(op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]) -> None:
     if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
-        raise PlacementError("a tensor on the host is indexed by a device tensor, which accelerators refuse")
+        raise PlacementError(
+            "a tensor on the host is indexed by a device tensor, which accelerators refuse", args[0]
+        )
     if op.overloadpacket in _TAKE_HOST_TENSORS:
         return
     for tensor in on_host:
         is_number = not tensor.dim() and not any(tensor is target for target in written)
         if tensor.layout == torch.strided and tensor.numel() and not is_number:
             raise PlacementError(
-                f"{op.overloadpacket.__name__} mixes a device tensor with a host tensor of shape "
-                f"{tuple(tensor.shape)}, which accelerators refuse: create that tensor with device=, "
-                "or register it as a buffer"
+                f"this mixes a device tensor with a host tensor of shape {tuple(tensor.shape)}, which "
+                "accelerators refuse: create that tensor with device=, or register it as a buffer",
+                tensor,
             )
 
 
-def _run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | None = None) -> Any:
+def run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | None = None) -> Any:
+    if op is _aten.histc.default and not args[0].is_floating_point():  # only CUDA's kernel takes integers
+        return run(op, (args[0].double(), *args[1:]), kwargs, undo_writes).to(args[0].dtype)
     tensors = tensors_in([*args, *kwargs.values()])
     on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
     on_device = len(on_host) < len(tensors)
@@ -141,7 +177,20 @@ class Kernels(UndoWrites):
     """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _run(op, args, kwargs or {}, self)
+        return run(op, args, kwargs or {}, self)
+
+
+def _exchange(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Keeps what an assignment to `data` keeps: the gradient, and attributes that libraries have set."""
+    kept = {k: v for k, v in vars(tensor).items() if k not in ("values_on_host", "_is_param")}
+    gradient = tensor.grad if tensor.is_leaf else None
+    swap_tensors(tensor, new)
+    vars(tensor).update(kept)
+    if gradient is not None:
+        assign_data(
+            gradient, wrap(unwrap(gradient)) if isinstance(tensor, StandInTensor) else unwrap(gradient)
+        )
+        tensor.grad = gradient
 
 
 def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -150,9 +199,9 @@ def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
         tensor.values_on_host = data.values_on_host
         tensor.data = data  # swapping would drop its gradient
     elif isinstance(tensor, torch.nn.Parameter):
-        torch.utils.swap_tensors(tensor, torch.nn.Parameter(data.detach(), tensor.requires_grad))
+        _exchange(tensor, torch.nn.Parameter(data.detach(), tensor.requires_grad))
     else:
-        torch.utils.swap_tensors(tensor, data.detach())
+        _exchange(tensor, data.detach().requires_grad_(tensor.requires_grad))
 
 
 def mark_audit_running(cleanup: ExitStack) -> None:

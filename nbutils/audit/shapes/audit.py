@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from nbutils.audit.call import Call, Run, own_copy
-from nbutils.audit.shapes.inputs import Layout, input_sources, layout_of
-from nbutils.audit.shapes.report import ShapeReport, Source
-from nbutils.audit.shapes.signatures import Signatures
-from nbutils.audit.undo_writes import UndoWrites
+from nbutils.audit.shapes.counter import ShapeCounter
+from nbutils.audit.shapes.inputs import layout_of
+from nbutils.audit.shapes.report import ShapeReport
+from nbutils.audit.undo_writes import UndoAssignments, UndoWrites
 from nbutils.errors import InputError, InputTypeError
 from nbutils.pytorch.devices import synchronize
 
@@ -25,24 +25,14 @@ def _check(batches: Any, buckets: int) -> None:
         raise InputError(f"buckets must be an integer from 1 up, not {buckets!r}")
 
 
-def _unseen(call: Call, signatures: Signatures) -> Iterator[str]:
-    if len(signatures.new_per_batch) == 1:
+def _unseen(call: Call, counter: ShapeCounter) -> Iterator[str]:
+    if len(counter.signatures.new_per_batch) == 1:
         yield "what changes between batches: there was only one"
     yield from call.unseen()
-    for origin in signatures.lines.values():
-        if origin.place and not origin.added:
-            yield f"other shapes at {origin.place.short_location}, which other values would give"
-    yield from (f"the operations inside {name}" for name in signatures.foreign)
-
-
-def _sources(signatures: Signatures, layouts: list[Layout], buckets: int) -> list[Source]:
-    sources = list(input_sources(layouts, signatures.inputs.added, buckets))
-    for origin in signatures.lines.values():
-        if origin.place and (added := origin.added):
-            sources.append(
-                Source(origin.kind, origin.place.location, added.total(), list(added), origin.place)
-            )
-    return sorted(sources, key=lambda source: -source.signatures)
+    yield from counter.unseen()
+    for line in counter.sequences.outside:
+        yield f"whether {line} is compiled. If it is, a Python number that changes there compiles it again"
+    yield from (f"the operations inside {name}" for name in counter.signatures.foreign)
 
 
 @torch.inference_mode(False)
@@ -61,29 +51,28 @@ def audit_shapes(
     call = Call(model, run)
     _check(batches, buckets)
     device = next(iter(call.devices), torch.device("cpu"))
-    signatures = Signatures(call.locator, counts_host=device.type == "cpu")
-    layouts: list[Layout] = []
-    combinations: set[frozenset] = set()
-    recompiling = []
+    counter = ShapeCounter(call.locator, counts_host=device.type == "cpu")
     with ExitStack() as cleanup:
         undo_writes = UndoWrites()
+        undo_assignments = UndoAssignments(undo_writes, cleanup)
         call.prepare(device, lambda tensor: tensor, undo_writes, cleanup)
-        call.locator.count_calls()
+        call.locator.watch_calls(cleanup, counter.add_call)
         for index, inputs in enumerate(batches):
             call.check(inputs, f"batch {index}")
-            layouts.append(layout := layout_of(inputs))
-            is_new = (combination := frozenset(layout.items())) not in combinations
-            combinations.add(combination)
-            changed = [form[0] for name, form in layout.items() if is_new and form != layouts[0].get(name)]
-            signatures.begin(is_new, list(map(torch.Size, changed)))
+            counter.begin(layout_of(inputs))
             with undo_writes:
                 own = own_copy(inputs, lambda tensor: tensor.to(device))
-                with signatures:
+                with counter, undo_assignments:
                     call(own)
             synchronize(device)
-            if index and (is_new or signatures.new_per_batch[-1]):
-                recompiling.append(index)
-    if not layouts:
+        counter.end()
+    if not (new_per_batch := counter.signatures.new_per_batch):
         raise InputError("batches yielded nothing: if it is a generator, it may have been used up")
-    sources, unseen = _sources(signatures, layouts, buckets), list(_unseen(call, signatures))
-    return ShapeReport(str(device), signatures.new_per_batch, sources, recompiling, unseen)
+    sources = sorted(
+        (source for source, _ in counter.sources(buckets)), key=lambda source: -source.signatures
+    )
+    recompiling = counter.with_new_inputs.union(*(source.batches for source in sources))
+    recompiling |= {batch for batch, count in enumerate(new_per_batch) if count}
+    return ShapeReport(
+        str(device), new_per_batch, sources, sorted(recompiling - {0}), list(_unseen(call, counter))
+    )

@@ -14,12 +14,14 @@ def _covering(sizes: list[Size]) -> Size:
     return tuple(map(max, zip(*sizes, strict=True)))
 
 
+def bucket_of(size: Size, buckets: list[Size]) -> Size:
+    """The smallest that fits."""
+    return min((bucket for bucket in buckets if _covering([size, bucket]) == bucket), key=math.prod)
+
+
 def _padding(uses: Mapping[Size, int], buckets: list[Size]) -> float:
-    """Added elements, as a share of the real ones, when each size takes the smallest bucket that fits."""
-    padded = sum(
-        count * min(math.prod(bucket) for bucket in buckets if _covering([size, bucket]) == bucket)
-        for size, count in uses.items()
-    )
+    """Added elements, as a share of the real ones."""
+    padded = sum(count * math.prod(bucket_of(size, buckets)) for size, count in uses.items())
     real = sum(count * math.prod(size) for size, count in uses.items())
     return (padded - real) / (real or 1)
 

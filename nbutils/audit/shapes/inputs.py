@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
-from nbutils.audit.shapes.buckets import Size, propose
+from nbutils.audit.shapes.buckets import Size, bucket_of, propose
 from nbutils.audit.shapes.report import Source
 from nbutils.models.arguments import flatten
 
@@ -50,25 +50,44 @@ def _shares(series: list[list[Any]], added: Counter[int]) -> list[Counter[int]]:
     return shares
 
 
+def _proposal(
+    sizes: list[Any], elements: list[int], is_first_axis: bool, most: int
+) -> tuple[list[Size], float]:
+    uses: Counter[Size] = Counter()
+    for size, count in zip(sizes, elements, strict=True):
+        uses.update({} if size is None else {size: count})
+    # Full batches and one short one need one size, however much of the short one is padding.
+    is_ragged = is_first_axis and len(uses) == 2 and sizes[0] == max(uses)
+    return propose(uses, 1 if is_ragged else max(1, min(most, len(uses) - 1)))
+
+
+def _proposals(groups: dict[tuple, list], most: int) -> dict[tuple, tuple[list[Size], float]]:
+    """Buckets for each source with axes. Together they leave fewer combinations of sizes than there are."""
+    series = {key: list(key[2:]) for key in groups if key[1]}
+    for limit in range(most, 0, -1):
+        proposals = {key: _proposal(sizes, groups[key][0][1], key[0], limit) for key, sizes in series.items()}
+        padded = [
+            [size and bucket_of(size, proposals[key][0]) for size in sizes] for key, sizes in series.items()
+        ]
+        if len(set(zip(*padded, strict=True))) < len(set(zip(*series.values(), strict=True))):
+            break
+    return proposals
+
+
+def _plain(sizes: list[Size]) -> list[Any]:
+    return [size[0] if len(size) == 1 else size for size in sizes]
+
+
 def input_sources(layouts: list[Layout], added: Counter[int], most_buckets: int) -> Iterator[Source]:
     """Inputs that vary together, as ids and their mask do, are one source."""
     groups: dict[tuple, list[tuple[str, list[int]]]] = {}
     for name, axes, sizes, others in _varying(layouts):
         groups.setdefault((axes == (0,), bool(axes), *sizes), []).append((name, others))
-    series = [list(key[2:]) for key in groups]
+    series, proposals = [list(key[2:]) for key in groups], _proposals(groups, most_buckets)
     for (key, members), sizes, share in zip(groups.items(), series, _shares(series, added), strict=True):
-        is_first_axis, has_axes = key[:2]
-        name = ", ".join(dict.fromkeys(name for name, _ in members))
-        if not share.total():
-            continue
-        if not has_axes:
-            yield Source("input", name, share.total(), sorted(share), sizes=sorted(set(sizes)))
-            continue
-        uses: Counter[Size] = Counter()
-        for size, elements in zip(sizes, members[0][1], strict=True):
-            uses.update({} if size is None else {size: elements})
-        # Full batches and one short one need one size, however much of the short one is padding.
-        is_ragged = is_first_axis and len(uses) == 2 and sizes[0] == max(uses)
-        proposed, padding = propose(uses, 1 if is_ragged else most_buckets)
-        seen, buckets = ([s[0] if len(s) == 1 else s for s in given] for given in (sorted(uses), proposed))
-        yield Source("input", name, share.total(), sorted(share), None, seen, buckets, padding, is_first_axis)
+        found = "input", ", ".join(dict.fromkeys(name for name, _ in members)), share.total(), sorted(share)
+        if share and key in proposals:
+            (buckets, padding), seen = proposals[key], sorted(set(sizes) - {None})
+            yield Source(*found, None, _plain(seen), _plain(buckets), padding, is_first_axis=key[0])
+        elif share:
+            yield Source(*found, sizes=sorted(set(sizes)))

@@ -5,18 +5,23 @@ from typing import Any
 
 from nbutils.audit.locations import Place
 from nbutils.extras import explain_missing_extra
-from nbutils.report import Report, Rows, counted, percent, without_empty_columns
+from nbutils.report import AuditReport, Rows, counted, percent, without_empty_columns
 
 _MAX_SIZES = 5
+_MAX_BRANCHES = 2  # compilations for one line outside the model, such as for logging with and without a save
 _CAUSES = {
     "values": "a shape that depends on values",
     "growth": "a tensor that grows",
     "branch": "code that earlier batches did not run",
+    "number": "a Python number that changes",
+    "sequence": "a sequence of operations that changes",
 }
 _CURES = {
     "values": "Keep the shape fixed: multiply by the mask, use torch.where, or pad to an upper bound",
     "growth": 'Make it at its full length and write into it; for generate, cache_implementation="static"',
     "branch": "None is needed if it happens once, as in an optimizer's second step",
+    "number": "Pass it as a tensor; in place of a slice, use index_copy_ or index_select with a tensor of positions",
+    "sequence": "Run the same operations in every call, and choose between their results with torch.where",
 }
 
 
@@ -27,7 +32,7 @@ def _listed(sizes: list[Any]) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """Why some signatures were new: an "input", a shape set by "values", "growth", or a new "branch".
+    """Why batches compile: an "input", "values", "growth", a "number", a "sequence" or a new "branch".
 
     An input has `sizes`, and `buckets` to pad to, at the cost of `padding`. The others have a `place`.
     """
@@ -43,6 +48,12 @@ class Source:
     is_first_axis: bool = False
 
     @property
+    def is_allowed(self) -> bool:
+        """Code outside the model that runs now and then is compiled once, and nothing would avoid that."""
+        is_outside = self.place is not None and self.place.phase != "forward"
+        return self.kind == "branch" and is_outside and len(self.batches) <= _MAX_BRANCHES
+
+    @property
     def cause(self) -> str:
         if self.kind != "input":
             return _CAUSES[self.kind]
@@ -52,7 +63,7 @@ class Source:
     @property
     def cure(self) -> str:
         if self.kind != "input":
-            return _CURES[self.kind]
+            return _CURES["sequence" if self.kind == "branch" and not self.is_allowed else self.kind]
         if not self.buckets:
             return "Give every batch the same inputs, with the same ranks and dtypes"
         padded = f"Pad to {' or '.join(_listed([bucket]) for bucket in self.buckets)}"
@@ -61,7 +72,7 @@ class Source:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ShapeReport(Report):
+class ShapeReport(AuditReport):
     """`recompiling` lists the batches after the first for which a full graph must be compiled again."""
 
     device: str
@@ -69,7 +80,12 @@ class ShapeReport(Report):
     sources: list[Source]
     recompiling: list[int]
     unseen: list[str]
-    _json = ("device", "new_per_batch", "recompiling", "sources", "unseen")
+    _json = ("ok", "device", "new_per_batch", "recompiling", "sources", "unseen")
+
+    @property
+    def ok(self) -> bool:
+        explained = {batch for source in self.sources for batch in source.batches}
+        return all(source.is_allowed for source in self.sources) and explained.issuperset(self.recompiling)
 
     @property
     def finding(self) -> str:
@@ -77,13 +93,16 @@ class ShapeReport(Report):
         start = f"The first batch has {counted(first, 'signature')}"
         if not later:
             return start
+        if not any(later) and self.recompiling:
+            return f"{start}; {len(self.recompiling):,} of the next {len(later):,} compile again with the same ones"
         if not any(later):
             return f"{start}, and the later ones add none"
         return f"{start}; {sum(map(bool, later)):,} of the next {len(later):,} add {sum(later):,}"
 
     def _findings(self) -> list[str]:
         lines = [f"{self.finding}. Counted on {self.device}: an estimate of what a Gaudi or XLA compiles"]
-        if mixed := sum(not self.new_per_batch[batch] for batch in self.recompiling):
+        of_inputs = {batch for source in self.sources if source.kind == "input" for batch in source.batches}
+        if mixed := sum(not self.new_per_batch[batch] for batch in of_inputs):
             lines.append(
                 f"{counted(mixed, 'batch', 'es')} added none, but combined the inputs' shapes in a new way, "
                 "for which a full graph is compiled again"

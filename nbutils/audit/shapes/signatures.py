@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import Locator, Place
-from nbutils.pytorch.tracing import Tracer, is_custom_op, is_mask, reads_its_size, tensors_in
+from nbutils.audit.placement.stand_in import HOST
+from nbutils.pytorch.tracing import is_custom_op, is_mask, reads_its_size, tensors_in
 from nbutils.torch_internals import pytree
 
 _aten = torch.ops.aten
@@ -31,15 +32,14 @@ def _sizes(shapes: list[torch.Size]) -> set[int]:
     return {size for shape in shapes for size in shape}
 
 
-class Signatures(Tracer):
+class Signatures:
     """A signature is an operation, with the shapes and dtypes of its operands and results."""
 
     def __init__(self, locator: Locator, counts_host: bool) -> None:
-        super().__init__()
         self.locator, self.counts_host = locator, counts_host
         self.new_per_batch: list[int] = []
         self.inputs = Origin("input")
-        self.lines: dict[tuple[str, str], Origin] = {}
+        self.lines: dict[tuple[str, ...], Origin] = {}
         self.foreign: set[str] = set()
         self._known: set[int] = set()  # hashes, so that a long run keeps little
         self._first_batch_of_shape: dict[torch.Size, int] = {}
@@ -47,32 +47,38 @@ class Signatures(Tracer):
         self._first_read: dict[Any, int] = {}
         self._joined: dict[tuple, int] = {}
 
-    def begin(self, has_new_inputs: bool, changed: list[torch.Size]) -> None:
-        """Starts a batch. Signatures of the first batch have no origin, unless one is detected in it."""
-        self.batch = len(self.new_per_batch)
+    def begin(self, is_first: bool, has_new_inputs: bool, changed: list[torch.Size]) -> None:
+        """Starts a batch. Signatures of a model's first have no origin, unless one is detected in it."""
+        self.batch, self.is_first = len(self.new_per_batch), is_first
         self.new_per_batch.append(0)
-        self._default = self._latest = self.inputs if has_new_inputs and self.batch else None
+        self._default = self._latest = self.inputs if has_new_inputs and not is_first else None
         self._by_shape: dict[torch.Size, Origin] = dict.fromkeys(changed, self.inputs)
         self._by_size: dict[int, Origin] = {}
         self._read: dict[int, Place] = {}
 
-    def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def add(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
+        """Returns the operation's signature, or None if it does not count."""
         operands, results = tensors_in([*args, *kwargs.values()]), tensors_in([result])
         tensors = operands + results
         if op is _aten._local_scalar_dense.default and type(result) is int:
             line = self.locator.line()
             if self._first_read.setdefault(line, result) != result:  # a constant changes no shape
                 self._read[result] = self.locator.here()
-        if not any(self.counts_host or not tensor.is_cpu for tensor in tensors):
-            return
+        on_device = [self.counts_host or tensor.device != HOST for tensor in tensors]
+        if not any(on_device) or (op is _aten._to_copy.default and not all(on_device)):  # a transfer
+            return None
         signature = hash((op, *[(tensor.shape, tensor.dtype) for tensor in tensors]))
-        if signature in self._known:
-            return
-        self._known.add(signature)
+        if signature not in self._known:
+            self._known.add(signature)
+            self._count(
+                op, args, kwargs, [tensor.shape for tensor in operands], [tensor.shape for tensor in results]
+            )
+        return signature
+
+    def _count(self, op: Any, args: Any, kwargs: Any, given: list, made: list) -> None:
         if is_custom_op(op):
             self.foreign.add(op.name())
         self.new_per_batch[-1] += 1
-        given, made = [tensor.shape for tensor in operands], [tensor.shape for tensor in results]
         for shape in given + made:
             self._first_batch_of_shape.setdefault(shape, self.batch)
         if origin := self._trace(op, args, kwargs, given, made):
@@ -88,7 +94,7 @@ class Signatures(Tracer):
         ran_before = self._first_batch_of_line.setdefault(line, self.batch) < self.batch
         if _is_sized_by_values(op, args, kwargs):
             origin = self._origin("values", self.locator.here())
-            return origin if self.batch else None
+            return None if self.is_first else origin
         if op.overloadpacket is _aten.cat and self._grows(place := self.locator.here(), given[0], made[0]):
             return self._origin("growth", place)
         numbers = {leaf for leaf in pytree.tree_leaves(args) if type(leaf) is int} if self._read else set()
@@ -98,7 +104,7 @@ class Signatures(Tracer):
         changed = sorted(given, key=lambda shape: -self._first_batch_of_shape[shape])
         inherited = [self._by_shape[shape] for shape in changed if shape in self._by_shape]
         inherited += [self._by_size[size] for size in _sizes(given + made) if size in self._by_size]
-        if inherited or self._default or not self.batch:
+        if inherited or self._default or self.is_first:
             return next(iter(inherited), self._default)
         # One line of these runs many operations, as when a second backward pass adds to the gradients.
         is_reshaped = ran_before and self.locator.here().phase not in ("backward", "optimizer")

@@ -227,7 +227,7 @@ def test_what_an_accelerator_refuses_is_refused(step, error, message):
 @pytest.mark.parametrize(
     "step",
     [
-        lambda m, x: torch.histc(x if x.device.type == "cpu" else x.int(), 3),  # as transformers' experts do
+        lambda m, x: torch.fft.fft(x if x.device.type == "cpu" else x.half()).real,
         lambda m, x: torch.rand(3, device=x.device, generator=torch.Generator(x.device).manual_seed(0)),
     ],
 )

@@ -1,0 +1,103 @@
+"""Finds the batches that compile again though they add no signature.
+
+A graph holds the order of its operations, and the Python numbers that they were given.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nbutils.audit.locations import Locator, Place
+
+
+@dataclass(frozen=True)
+class Change:
+    """`kind` is "number", "sequence" inside a model, or "branch" outside."""
+
+    kind: str
+    place: Place
+    batch: int
+
+
+def _numbers(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _numbers(value)
+        elif isinstance(value, int | float) and value == value:  # each NaN has a hash of its own
+            yield value
+
+
+class Sequences:
+    """It keeps hashes and only the last sequence, so that a long run needs little memory."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.locator = locator
+        self.changes: list[Change] = []
+        self.outside: dict[str, None] = {}  # the lines outside a model at which a number changes
+        self._known: set[int] = set()
+        self._last: dict[Hashable, list[tuple[Any, bool]]] = {}
+        self._settled: dict[Hashable, tuple[int, Change | None]] = {}
+        self._numbers_in_model: set[int] = set()
+        self._numbers: set[int] = set()
+
+    def begin(self, batch: int, model: Hashable, call: Place, may_repeat: bool) -> None:
+        """Only a batch that `may_repeat` an earlier one is compared. `call` is the line of its call."""
+        self._batch, self._model, self._call, self.may_repeat = batch, model, call, may_repeat
+        self._before, self._sequence = self._last.get(model, []), list[tuple[Any, bool]]()
+        self._numbers_before, self._numbers = self._numbers, set()
+        self._number: Change | None = None
+        self._argument: Change | None = None
+        self._divergence: Change | None = None
+        self._outside: str | None = None
+
+    def add_call(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """`torch.compile` treats a number among a module's arguments as a constant, whatever its use."""
+        numbers = tuple(_numbers([*args, *kwargs.values()]))
+        key = hash((id(module), numbers))
+        if numbers and key not in self._numbers_in_model and self.may_repeat:
+            self._argument = self._argument or Change("number", self.locator.here(), self._batch)
+        self._numbers_in_model.add(key)
+
+    def add(self, op: Any, signature: int, args: Any, kwargs: dict[str, Any]) -> None:
+        position, in_model = len(self._sequence), self.locator.depth > 0
+        self._sequence.append((op, in_model))
+        before = self._before[position] if position < len(self._before) else (None, False)
+        if self.may_repeat and not self._divergence and before[0] is not op:
+            kind = "sequence" if in_model or before[1] else "branch"
+            self._divergence = Change(kind, self.locator.here(), self._batch)
+        key = hash((signature, *_numbers(args), *_numbers(kwargs.values())))
+        is_new = (
+            key not in self._numbers_in_model and key not in self._numbers_before and key not in self._numbers
+        )
+        (self._numbers_in_model if in_model else self._numbers).add(key)
+        if is_new and self.may_repeat and not self._number and (in_model or not self._outside):
+            place = self.locator.here()
+            if place.phase == "forward":
+                self._number = Change("number", place, self._batch)
+            elif place.phase == "other":
+                self._outside = place.short_location
+
+    def end(self, inputs: Hashable) -> None:
+        """`inputs` stands for the shapes of the batch's inputs."""
+        self._last[self._model] = self._sequence
+        sequence = hash(tuple(self._sequence))
+        is_new = sequence not in self._known
+        self._known.add(sequence)
+        if not self.may_repeat:
+            return
+        change = self._new_sequence() if is_new else None
+        # The first call for a shape may fill a cache, so the second differs. That counts if a later one does.
+        usual, pending = self._settled.setdefault(inputs, (sequence, change))
+        if sequence != usual:
+            self.changes += filter(None, (pending, change))
+            self._settled[inputs] = usual, None
+        if self._outside and not self._divergence:
+            self.outside[self._outside] = None
+        if (number := self._number or self._argument) and not change:
+            self.changes.append(number)
+
+    def _new_sequence(self) -> Change | None:
+        if self._divergence:  # an optimizer and a backward pass differ in their first steps
+            return self._divergence if self._divergence.place.phase in ("forward", "other") else None
+        missing = self._before[len(self._sequence) :]
+        return Change("sequence" if missing and missing[0][1] else "branch", self._call, self._batch)

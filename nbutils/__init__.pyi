@@ -1,4 +1,5 @@
 from .audit.placement.audit import audit_placement as audit_placement
+from .audit.script.audit import audit_script as audit_script
 from .audit.shapes.audit import audit_shapes as audit_shapes
 from .checkpoint.convert import convert_checkpoint as convert_checkpoint
 from .checkpoint.load import load_quantized as load_quantized

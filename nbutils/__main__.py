@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import nbutils
+from nbutils.audit.script.audit import STEPS
 from nbutils.errors import InputError, UserError
 from nbutils.extras import explain_missing_extra
 from nbutils.float16.api import run_command
@@ -40,6 +41,20 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) not in (None, [])}
 
 
+def _print(report: Any, as_json: bool) -> None:
+    say(json.dumps(report.as_json(), indent=2, allow_nan=False) if as_json else report)
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill also ends the script
+    if not (command := arguments.command[arguments.command[:1] == ["--"] :]):
+        raise InputError("audit needs a SCRIPT, such as train.py")
+    options = _given(arguments, "steps", "baseline")
+    report = nbutils.audit_script(command[0], command[1:], output_to_stderr=arguments.json, **options)
+    _print(report, arguments.json)
+    return int(not report.ok)
+
+
 def _check(arguments: argparse.Namespace) -> int:
     report: Any
     if arguments.against is None:
@@ -51,7 +66,7 @@ def _check(arguments: argparse.Namespace) -> int:
     else:
         given = _given(arguments, "inputs", "tolerance", "device")
         report = nbutils.check_quantized(arguments.against, arguments.model, **given)
-    say(json.dumps(report.as_json(), indent=2, allow_nan=False) if arguments.json else report)
+    _print(report, arguments.json)
     return {"right": 0, "good": 0, "wrong": 1, "bad": 1, "inconclusive": 3, "not checked": 3}[report.status]
 
 
@@ -131,6 +146,21 @@ def _parser() -> _Parser:
     int8.add_argument("--no-check", dest="check", action="store_false", help="skip the quality check")
     int8.add_argument("--device", help="for calibration and the check (default: a GPU if there is one)")
     int8.set_defaults(run=_int8)
+
+    audit = commands.add_parser(
+        "audit",
+        help="run a script, and find its syncs, uploads and recompilations",
+        usage="nbutils audit [--steps N] [--baseline FILE] [--json] SCRIPT [ARGUMENT ...]",
+        epilog="The script really runs, and writes what it writes until it is stopped. "
+        "Exit status: 0 no new finding, 1 a new finding, 2 a mistake or an error in the script.",
+    )
+    audit.add_argument("--steps", type=int, metavar="N", help=f"after the first (default {STEPS})")
+    audit.add_argument("--baseline", metavar="FILE", help="accepted findings; written if it does not exist")
+    audit.add_argument("--json", action="store_true", help="print JSON, and the script's output to stderr")
+    audit.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="all that follows it goes to the script"
+    )
+    audit.set_defaults(run=_audit)
 
     stored = commands.add_parser("cache", help="list or clear converted models")
     stored.add_argument("action", nargs="?", choices=("list", "clear"), default="list")

@@ -68,7 +68,7 @@ def expect(condition: object, message: str) -> None:
         raise ExpectationError(message)
 
 
-def last_line(error: Exception) -> str:
+def last_line(error: BaseException) -> str:
     """Long messages, such as OpenVINO's, start with source locations and end with the cause."""
     lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))]
     return lines[-1] if lines else type(error).__name__

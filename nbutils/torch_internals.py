@@ -30,6 +30,7 @@ custom_backend_name = _C._get_privateuse1_backend_name
 is_in_func_transform = _C._are_functorch_transforms_active
 is_func_tensor = _C._functorch.is_functorch_wrapped_tensor
 _is_jit_tracing = getattr(_C, "_is_tracing", bool)
+DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 has_amx = torch.cpu._is_amx_tile_supported
 LIBRARY_FILE = _C.__file__
 

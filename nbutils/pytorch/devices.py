@@ -9,7 +9,7 @@ from nbutils.pytorch import hpu
 ACCELERATORS = ("hpu", "cuda", "xpu", "mps")
 
 
-def _count(kind: str) -> int:
+def device_count(kind: str) -> int:
     if kind == "hpu":
         hpu.register()
     backend = getattr(torch, kind, None)
@@ -20,7 +20,7 @@ def present_devices() -> dict[str, str]:
     """Product names by device string, best first."""
     devices = {}
     for kind in ACCELERATORS:
-        count = _count(kind)
+        count = device_count(kind)
         for index in range(count):
             product = "Apple GPU" if kind == "mps" else getattr(torch, kind).get_device_name(index)
             devices[kind if count == 1 else f"{kind}:{index}"] = product
@@ -43,9 +43,9 @@ def torch_device(name: str | torch.device = "auto") -> torch.device:
         raise InputTypeError(f"name must be a string such as 'auto', not {name!r}; for a widget, pass .value")
     text = "".join(str(name).split()).lower()
     if text == "auto":
-        return torch.device(next((kind for kind in ACCELERATORS if _count(kind)), "cpu"))
+        return torch.device(next((kind for kind in ACCELERATORS if device_count(kind)), "cpu"))
     kind, colon, index = text.partition(":")
-    count = _count(kind) if kind in ACCELERATORS else int(kind == "cpu")
+    count = device_count(kind) if kind in ACCELERATORS else int(kind == "cpu")
     if not count or (colon and index not in map(str, range(count))):
         raise InputError(f"torch has no device {name!r}; available devices: {', '.join(present_devices())}")
     return torch.device(text)

@@ -39,6 +39,10 @@ class DeviceAlias(TorchFunctionMode):
         self.absent, self.note_unseen = {_KIND, *absent}, note_unseen
         self.kind = _KIND
 
+    @property
+    def is_used(self) -> bool:
+        return self.kind != _KIND
+
     def kernel_device(self, value: Any) -> Any:
         if not isinstance(value, torch.device | str):
             return value
@@ -46,12 +50,12 @@ class DeviceAlias(TorchFunctionMode):
             return value if caller_is_torch() else HOST
         if (kind := text.partition(":")[0]) not in self.absent:
             return value
-        if self.kind == _KIND and not self.note_unseen:
+        if not self.is_used and not self.note_unseen:
             self.kind = kind
         return DEVICE
 
     def _describe(self, attribute: str) -> Any:
-        kind = _KIND if self.kind == _KIND or caller_is_torch() else self.kind
+        kind = self.kind if self.is_used and not caller_is_torch() else _KIND
         if attribute == "device":
             # A checkpoint compares the devices that it read inside an operation and outside one.
             is_checkpoint = sys._getframe(2).f_code.co_name == "_default_meta_extractor"
@@ -106,10 +110,10 @@ class DeviceAlias(TorchFunctionMode):
             "cpu" if device_type in self.absent and torch.is_autocast_enabled("cpu") else device_type
         )
 
-    def install(self, cleanup: ExitStack) -> None:
-        if not hasattr(torch, _KIND):  # a checkpoint looks up the module of its tensors' device
-            replace(torch, _KIND, SimpleNamespace(), cleanup)
+    def translate_autocast(self, cleanup: ExitStack) -> None:
+        if not hasattr(torch, _KIND):  # a checkpoint looks up its tensors' back end, and so does manual_seed
+            backend = SimpleNamespace(_is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None)
+            replace(torch, _KIND, backend, cleanup)
         intercept(torch.autocast, "__init__", self._autocast, cleanup)
         intercept(torch, "is_autocast_enabled", self._is_autocast_enabled, cleanup)
         intercept(torch, "get_autocast_dtype", self._autocast_dtype, cleanup)
-        cleanup.enter_context(self)

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from nbutils.audit.placement.host_tensors import derived_origin, origin_of, set_origin
 from nbutils.audit.locations import Line, Locator, short_location
 from nbutils.audit.patching import intercept
+from nbutils.audit.placement.host_tensors import derived_origin, origin_of, set_origin
 from nbutils.audit.placement.report import Event
 from nbutils.audit.placement.rules import may_be_traffic, on_host, traffic
 from nbutils.audit.placement.stand_in import HOST, PlacementError

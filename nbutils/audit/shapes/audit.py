@@ -69,7 +69,8 @@ def audit_shapes(
     if not (new_per_batch := counter.signatures.new_per_batch):
         raise InputError("batches yielded nothing: if it is a generator, it may have been used up")
     sources = sorted(
-        (source for source, _ in counter.sources(buckets)), key=lambda source: -source.signatures
+        (source for source, _ in counter.sources(buckets, range(len(new_per_batch)))),
+        key=lambda source: -source.signatures,
     )
     recompiling = counter.with_new_inputs.union(*(source.batches for source in sources))
     recompiling |= {batch for batch, count in enumerate(new_per_batch) if count}

@@ -66,17 +66,17 @@ class ShapeCounter(Tracer):
         if self._inputs:
             self.sequences.add_call(module, args, kwargs)
 
-    def _input_sources(self, calls: _Calls, buckets: int, first: int) -> Iterator[Source]:
-        batches, added = [batch for batch in calls.layouts if batch >= first], self.signatures.inputs.added
+    def _input_sources(self, calls: _Calls, buckets: int, counted: range) -> Iterator[Source]:
+        batches, added = [batch for batch in calls.layouts if batch in counted], self.signatures.inputs.added
         new = self.with_new_inputs - {min(calls.layouts)}
         counts = Counter({at: added[batch] for at, batch in enumerate(batches) if batch in new})
         for source in input_sources([calls.layouts[batch] for batch in batches], counts, buckets):
             yield replace(source, batches=[batches[at] for at in source.batches])
 
-    def sources(self, buckets: int, first: int = 0) -> Iterator[tuple[Source, Place]]:
-        """Each with its line, which for an input is the model's call. Batches before `first` are left out."""
+    def sources(self, buckets: int, counted: range) -> Iterator[tuple[Source, Place]]:
+        """Each with its line, which for an input is the model's call. Only `counted` batches are sources."""
         for calls in self.models.values():
-            yield from ((source, calls.place) for source in self._input_sources(calls, buckets, first))
+            yield from ((source, calls.place) for source in self._input_sources(calls, buckets, counted))
         found = {
             key: (origin.kind, origin.place, Counter(origin.added))
             for key, origin in self.signatures.lines.items()
@@ -87,7 +87,7 @@ class ShapeCounter(Tracer):
                 key = *key, change.kind
             found.setdefault(key, (change.kind, change.place, Counter()))[2][change.batch] += 0
         for kind, place, added in found.values():
-            if place and (batches := sorted(batch for batch in added if batch >= first)):
+            if place and (batches := sorted(batch for batch in added if batch in counted)):
                 yield (
                     Source(kind, place.location, sum(added[batch] for batch in batches), batches, place),
                     place,

@@ -1,0 +1,190 @@
+"""Makes `torch.cuda`, `torch.hpu` and the other back ends that are absent answer as if they had a device.
+
+Torch's own code still gets the true answers, because it would go on to call the missing driver.
+"""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+from nbutils.audit.locations import caller_file, is_library
+from nbutils.audit.patching import intercept, replace
+from nbutils.audit.placement.device_alias import DeviceAlias, caller_is_torch
+from nbutils.pytorch.tracing import nested_tensors
+
+NAME = "nbutils stand-in"
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _Stream(nullcontext):
+    """It is also an event, and the context that selects a device or a stream."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self)
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_Stream") -> float:
+        return (end.seconds - self.seconds) * 1e3
+
+    synchronize = wait = wait_stream = wait_event = nothing
+
+
+def _answers() -> dict[str, Any]:
+    """What a back end's functions return, by a pattern for their names."""
+    memory = psutil.virtual_memory().total
+    return {
+        "is_initialized|is_built|is_bf16_supported|is_macos(13)?_or_newer": True,
+        "is_current_stream_capturing": False,
+        "device_count": 1,
+        r"current_device(_index)?|(max_)?memory_(allocated|reserved)|\w+_allocated_memory": 0,
+        r"set_device(_index)?|init|synchronize|empty_cache|reset_\w+|(manual_)?seed(_all)?|set_rng_state(_all)?": None,
+        "range_push|range_pop|set_per_process_memory_fraction": None,
+        "get_device_name|memory_summary": NAME,
+        "get_device_capability": (8, 0),
+        "get_device_properties": SimpleNamespace(
+            name=NAME, major=8, minor=0, total_memory=memory, multi_processor_count=1
+        ),
+        "mem_get_info|get_memory_info": (memory, memory),
+        "get_rng_state": torch.get_rng_state(),
+        "get_rng_state_all": [torch.get_rng_state()],
+        "current_accelerator": torch.device("cuda"),
+        "current_stream|default_stream|stream|device": _Stream(),
+    }
+
+
+def _unless_torch_asks(answer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs) if caller_is_torch() else answer
+
+
+def _is_available(kind: str, original: Callable[..., bool]) -> bool:
+    """A library that saw all kinds at once would mix them, so it sees CUDA, and a Gaudi if that was imported."""
+    if caller_is_torch():
+        return original()
+    is_imported = kind == "hpu" and "habana_frameworks" in sys.modules
+    return kind in ("cuda", "accelerator") or is_imported or not is_library(caller_file())
+
+
+def _hpu_module() -> ModuleType:
+    """Habana's has most of the functions of `torch.cuda`, which also give the answers for no device."""
+    module = ModuleType("torch.hpu")
+    patterns = "|".join(_answers())
+    vars(module).update(
+        {name: value for name, value in vars(torch.cuda).items() if re.fullmatch(patterns, name)}
+    )
+    vars(module).update(
+        is_available=lambda: False, device_count=lambda: 0, synchronize=nothing, random=module
+    )
+    return module
+
+
+def _simulate(kind: str, claims_device: bool, cleanup: ExitStack) -> None:
+    backend = getattr(torch, kind)
+    parts = (
+        getattr(torch.backends, kind, None),
+        getattr(backend, "random", None),
+        getattr(backend, "nvtx", None),
+    )
+    answers = _answers()
+    for module in {backend, *filter(None, parts)}:
+        for name in list(vars(module)):
+            if name == "is_available" and claims_device:
+                intercept(module, name, partial(_is_available, kind), cleanup)
+            elif pattern := next((pattern for pattern in answers if re.fullmatch(pattern, name)), None):
+                if callable(getattr(module, name)) and (claims_device or name != "device_count"):
+                    intercept(module, name, partial(_unless_torch_asks, answers[pattern]), cleanup)
+    if kind != "accelerator":
+        for name in ("Stream", "Event"):
+            replace(backend, name, _Stream, cleanup)
+
+
+def _generator_class(alias: DeviceAlias) -> type:
+    real = torch.Generator
+
+    class AnyGenerator(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, value: Any) -> bool:
+            return isinstance(value, real)
+
+    class Generator(real, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
+        device = None  # which makes the attribute writable
+
+        def __new__(cls, device: Any = "cpu") -> Any:
+            if torch.device(device).type not in alias.absent:
+                return real(device)
+            generator = real.__new__(cls)
+            generator.device = torch.device(device)
+            return generator
+
+        def __init__(self, device: Any = "cpu") -> None:
+            pass
+
+    return Generator
+
+
+def _scaler(
+    alias: DeviceAlias,
+    init: Callable[..., None],
+    scaler: Any,
+    device: str = "cuda",
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    init(scaler, "cpu" if device in alias.absent else device, *args, **kwargs)
+
+
+def _default_device(_original: Callable[..., None], device: Any) -> None:
+    """Torch would put its mode under ours, where no device is translated."""
+    torch.device("cpu" if device is None else device).__enter__()
+
+
+def _load_to_stand_in(alias: DeviceAlias, cleanup: ExitStack) -> None:
+    """`torch.load` moves storages, which no mode sees."""
+    kinds: dict[int, str] = {}
+
+    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+        if location.partition(":")[0] not in alias.absent:
+            return None
+        kinds[storage.data_ptr()] = location
+        return storage
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        kinds.clear()
+        loaded = original(*args, **kwargs)
+        is_module = isinstance(loaded, torch.nn.Module)
+        for tensor in (
+            [*loaded.parameters(), *loaded.buffers()] if is_module else list(nested_tensors(loaded))
+        ):
+            if tensor.is_cpu and (kind := kinds.get(tensor.untyped_storage().data_ptr())):
+                tensor.data = tensor.data.to(kind)
+        return loaded
+
+    torch.serialization.register_package(0, nothing, restore)
+    intercept(torch, "load", load, cleanup)
+
+
+def simulate_backends(alias: DeviceAlias, present: Collection[str], cleanup: ExitStack) -> None:
+    """With a real card, `is_available` tells the truth, so that the script chooses that card.
+
+    A Mac is the exception, since a script that asks only for CUDA would choose its CPU.
+    """
+    if not hasattr(torch, "hpu"):
+        replace(torch, "hpu", _hpu_module(), cleanup)
+    for kind in ("hpu", "cuda", "xpu", "mps", *([] if present else ["accelerator"])):
+        if kind not in present:
+            _simulate(kind, set(present) <= {"mps"}, cleanup)
+    replace(torch, "Generator", _generator_class(alias), cleanup)
+    intercept(torch.amp.GradScaler, "__init__", partial(_scaler, alias), cleanup)
+    intercept(torch, "set_default_device", _default_device, cleanup)
+    _load_to_stand_in(alias, cleanup)

@@ -72,7 +72,7 @@ class Recorder(Tracer):
                     set_origin(tensor, origin)
         if not self.is_recording:
             return
-        if is_custom_op(op):
+        if is_custom_op(op) and tensors_in(args):
             self.note_unseen(f"the operations inside {op.name()}")
         elif getattr(result, "layout", torch.strided) != torch.strided and result.device == HOST:
             self.note_unseen("sparse tensors")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
 from nbutils.audit.locations import Place
@@ -32,7 +33,8 @@ _READS = {
     "optimizer": "Use one that reads nothing back, such as AdamW; with a GradScaler, pass fused=True",
     "other": "Keep tensor.detach() on the device, and read it after the loop, or every so many steps",
 }
-_LIBRARY_CHECK = "The library's own check: look for an option that skips it, or write that loop yourself"
+_LIBRARY_CHECK = "The library's own check: look for an option or an input that skips it"
+_SAMPLER = "Give the scheduler its timestep on the host, or use one that counts steps, such as Euler's"
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,10 @@ class Event(Place):
             return _ANYWHERE[self.operation]
         if self.operation == "download":
             return _DOWNLOADS.get(self.phase, _DOWNLOADS["other"])
-        is_own_line = self.location == self.user_location
-        return _LIBRARY_CHECK if self.phase == "other" and not is_own_line else _READS[self.phase]
+        if PurePath(self.file).match("diffusers/schedulers/*"):
+            return _SAMPLER
+        is_in_library = self.location != self.user_location and self.phase in ("forward", "other")
+        return _LIBRARY_CHECK if is_in_library else _READS[self.phase]
 
 
 def _merged(events: list[Event], key: Callable[[Event], Hashable]) -> list[Event]:

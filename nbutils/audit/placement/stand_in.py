@@ -80,11 +80,9 @@ class StandInTensor(torch.Tensor):
         """A checkpoint holds ordinary tensors. They share memory, so that tied weights stay tied."""
         self.cpu()  # for the recorder
         with untraced():
-            plain = self.values_on_host.detach().requires_grad_(self.requires_grad)
-            is_weight = isinstance(self, torch.nn.Parameter)
-            return (torch.nn.Parameter(plain, self.requires_grad) if is_weight else plain).__reduce_ex__(
-                protocol
-            )
+            plain = _like(self, self.values_on_host)
+            plain.was_on_stand_in = True
+            return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if has_torch_function((self,)):  # as torch's own does, so that a mode can take over
@@ -180,6 +178,12 @@ class Kernels(UndoWrites):
         return run(op, args, kwargs or {}, self)
 
 
+def _like(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(data.detach(), tensor.requires_grad)
+    return data.detach().requires_grad_(tensor.requires_grad)
+
+
 def _exchange(tensor: torch.Tensor, new: torch.Tensor) -> None:
     """Keeps what an assignment to `data` keeps: the gradient, and attributes that libraries have set."""
     kept = {k: v for k, v in vars(tensor).items() if k not in ("values_on_host", "_is_param")}
@@ -198,10 +202,8 @@ def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if isinstance(tensor, StandInTensor) and isinstance(data, StandInTensor):
         tensor.values_on_host = data.values_on_host
         tensor.data = data  # swapping would drop its gradient
-    elif isinstance(tensor, torch.nn.Parameter):
-        _exchange(tensor, torch.nn.Parameter(data.detach(), tensor.requires_grad))
     else:
-        _exchange(tensor, data.detach().requires_grad_(tensor.requires_grad))
+        _exchange(tensor, _like(tensor, data))
 
 
 def mark_audit_running(cleanup: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""The public `audit_script` function: starts the script's process, and compares its findings with a baseline."""
+"""The public `audit_script` function: starts the script's process, and applies a baseline."""
 
 import json
 import os
@@ -38,26 +38,28 @@ def _kill(pids: list[int]) -> None:
             psutil.Process(pid).kill()
 
 
+def _execute(arguments: list[str], stdout: int | None) -> int:
+    # Ctrl-C must not reach the script, which may answer it by saving its model.
+    process = subprocess.Popen(
+        [sys.executable, "-c", _START, str(Path(__file__).parents[3]), *arguments],
+        stdout=stdout,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
+    try:
+        return process.wait()
+    finally:
+        if process.poll() is None:
+            _kill([process.pid, *(child.pid for child in psutil.Process(process.pid).children(True))])
+            process.wait()
+
+
 def _run(command: list[str], steps: int, stdout: int | None) -> dict[str, Any]:
     with TemporaryDirectory() as folder:
-        result, package = Path(folder, "result.json"), str(Path(__file__).parents[3])
-        # Ctrl-C must not reach the script, which may answer it by saving its model.
-        process = subprocess.Popen(
-            [sys.executable, "-c", _START, package, str(result), str(steps), *command],
-            stdout=stdout,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
-        try:
-            process.wait()
-        finally:
-            if process.poll() is None:
-                _kill([process.pid, *(child.pid for child in psutil.Process(process.pid).children(True))])
-                process.wait()
+        result = Path(folder, "result.json")
+        status = _execute([str(result), str(steps), *command], stdout)
         if not result.exists():
-            raise ExecutionError(
-                f"{command[0]} ended its process with status {process.returncode}, before the audit could finish"
-            )
+            raise ExecutionError(f"{command[0]} ended its process, with status {status}, during the audit")
         outcome = json.loads(result.read_bytes())
     _kill(outcome["children"])  # such as a DataLoader's workers
     if "error" in outcome:
@@ -87,7 +89,7 @@ def audit_script(
     file = None if baseline is None else as_path(baseline)
     accepted = None if file is None else read_baseline(file)
     found = _run(command, steps, 2 if output_to_stderr else None)
-    report = ScriptReport(**found | {"findings": [Finding(**finding) for finding in found["findings"]]})
+    report = ScriptReport(findings=[Finding(**finding) for finding in found.pop("findings")], **found)
     if file is None:
         return report
     return record(report, file) if accepted is None else compare(report, accepted, file)

@@ -50,7 +50,8 @@ def _answers() -> dict[str, Any]:
         "is_current_stream_capturing": False,
         "device_count": 1,
         r"current_device(_index)?|(max_)?memory_(allocated|reserved)|\w+_allocated_memory": 0,
-        r"set_device(_index)?|init|synchronize|empty_cache|reset_\w+|(manual_)?seed(_all)?|set_rng_state(_all)?": None,
+        r"set_device(_index)?|init|synchronize|empty_cache|reset_\w+": None,
+        "(manual_)?seed(_all)?|set_rng_state(_all)?": None,
         "range_push|range_pop|set_per_process_memory_fraction": None,
         "get_device_name|memory_summary": NAME,
         "get_device_capability": (8, 0),
@@ -70,7 +71,7 @@ def _unless_torch_asks(answer: Any, original: Callable[..., Any], *args: Any, **
 
 
 def _is_available(kind: str, original: Callable[..., bool]) -> bool:
-    """A library that saw all kinds at once would mix them, so it sees CUDA, and a Gaudi if that was imported."""
+    """A library that saw all kinds would mix them, so it sees CUDA, and a Gaudi after Habana's import."""
     if caller_is_torch():
         return original()
     is_imported = kind == "hpu" and "habana_frameworks" in sys.modules
@@ -99,12 +100,12 @@ def _simulate(kind: str, claims_device: bool, cleanup: ExitStack) -> None:
     )
     answers = _answers()
     for module in {backend, *filter(None, parts)}:
-        for name in list(vars(module)):
+        for name in [name for name, value in vars(module).items() if callable(value)]:
+            pattern = next((pattern for pattern in answers if re.fullmatch(pattern, name)), None)
             if name == "is_available" and claims_device:
                 intercept(module, name, partial(_is_available, kind), cleanup)
-            elif pattern := next((pattern for pattern in answers if re.fullmatch(pattern, name)), None):
-                if callable(getattr(module, name)) and (claims_device or name != "device_count"):
-                    intercept(module, name, partial(_unless_torch_asks, answers[pattern]), cleanup)
+            elif pattern and (claims_device or name != "device_count"):
+                intercept(module, name, partial(_unless_torch_asks, answers[pattern]), cleanup)
     if kind != "accelerator":
         for name in ("Stream", "Event"):
             replace(backend, name, _Stream, cleanup)
@@ -166,7 +167,12 @@ def _load_to_stand_in(alias: DeviceAlias, cleanup: ExitStack) -> None:
         for tensor in (
             [*loaded.parameters(), *loaded.buffers()] if is_module else list(nested_tensors(loaded))
         ):
-            if tensor.is_cpu and (kind := kinds.get(tensor.untyped_storage().data_ptr())):
+            returns = vars(tensor).pop("was_on_stand_in", False) and not (
+                args[1:] or kwargs.get("map_location")
+            )
+            if tensor.is_cpu and (
+                kind := kinds.get(tensor.untyped_storage().data_ptr(), returns and alias.kind)
+            ):
                 tensor.data = tensor.data.to(kind)
         return loaded
 

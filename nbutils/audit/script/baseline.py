@@ -1,8 +1,7 @@
-"""A baseline file lists accepted findings by the text of their lines, so that the lines may move."""
+"""A baseline file lists accepted findings by the text of their statements, so that the lines may move."""
 
 import json
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,8 +22,7 @@ class Accepted:
 
 
 def _key(fields: dict[str, str]) -> tuple[str, ...]:
-    """Without what a formatter changes: spaces, the kind of quotes, and comments."""
-    return tuple(re.sub(r"\s#[^'\"]*$|\s\s#.*|\s", "", fields[name]).replace("'", '"') for name in _FIELDS)
+    return tuple(str(fields[name]) for name in _FIELDS)
 
 
 def read_baseline(file: Path) -> list[Accepted] | None:
@@ -49,29 +47,24 @@ def read_baseline(file: Path) -> list[Accepted] | None:
 
 def record(report: ScriptReport, file: Path) -> ScriptReport:
     accepted = [{name: getattr(one, name) for name in (*_FIELDS, "per_step")} for one in report.findings]
+    text = json.dumps({"format_version": _VERSION, "accepted": accepted}, indent=2)
     check_new(file)
-    atomic_write_bytes(
-        file, json.dumps({"format_version": _VERSION, "accepted": accepted}, indent=2).encode() + b"\n"
-    )
+    atomic_write_bytes(file, f"{text}\n".encode())
     findings = [replace(finding, accepted=True) for finding in report.findings]
-    said = f"{file} did not exist, so nothing was compared. It now accepts {counted(len(findings), 'finding')}: commit it"
+    said = f"{file} did not exist, so nothing was compared. It now accepts these findings: commit it"
     return replace(report, findings=findings, baseline=said, shows_accepted=True)
 
 
 def compare(report: ScriptReport, accepted: list[Accepted], file: Path) -> ScriptReport:
-    """An entry accepts one finding, and only at about its rate. The rate of recompilations is not compared."""
+    """An entry accepts one finding, at about its rate. How often a line recompiles depends on the data."""
     unused, findings = list(accepted), []
     for finding in report.findings:
-        key, rate = _key(vars(finding)), 0 if finding.kind == "recompilation" else finding.per_step
-        fits = (
-            one for one in unused if one.key == key and rate <= one.per_step * _MAX_GROWTH + 1 / report.steps
-        )
-        if match := next(fits, None):
+        rate = 0 if finding.kind == "recompilation" else (finding.per_step - 1 / report.steps) / _MAX_GROWTH
+        if match := next(
+            (one for one in unused if one.key == _key(vars(finding)) and rate <= one.per_step), None
+        ):
             unused.remove(match)
         findings.append(replace(finding, accepted=match is not None))
+    said = f"{file} accepts {counted(len(accepted) - len(unused), 'finding')}"
     gone = f", and lists {len(unused)} more: delete the file to record it again" if unused else ""
-    return replace(
-        report,
-        findings=findings,
-        baseline=f"{file} accepts {counted(len(accepted) - len(unused), 'finding')}{gone}",
-    )
+    return replace(report, findings=findings, baseline=said + gone)

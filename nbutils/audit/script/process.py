@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from nbutils.audit.locations import frames
 from nbutils.audit.placement.report import Event
+from nbutils.audit.placement.rules import on_device
 from nbutils.audit.placement.stand_in import StandInTensor
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.simulation import simulate
+from nbutils.audit.script.steps import Steps
 from nbutils.audit.script.stopping import guard_saving, own_traceback, stop, write_outcome
 from nbutils.errors import last_line
-from nbutils.torch_internals import untraced
 
 _cleanup = ExitStack()  # never closed, because the script's threads and exit handlers need the stand-in too
 
@@ -31,18 +32,38 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _may_train_later() -> bool:
+def _may_train_later(saw_backward: bool) -> bool:
     """Many scripts evaluate, or encode their data, before they train. A wrong guess only delays the stop."""
     codes = [frame.f_code for frame in frames() if frame.f_globals.get("__name__") == "__main__"]
     is_named = any(re.search(r"\boptim\b|Trainer$", name) for code in codes for name in _names(code))
-    return is_named or any(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
+    exists = any(issubclass(type(one), torch.optim.Optimizer) for one in gc.get_objects())
+    return exists or (is_named and not saw_backward)
+
+
+def _obstacle(steps: Steps, count: int) -> str | None:
+    """Why an audit would find nothing, whatever the script does."""
+    if not steps.name:
+        return (
+            "has no steps to audit: its own process and thread stepped no optimizer, "
+            "and called no torch.nn.Module that has weights"
+        )
+    if not on_device(steps.weight):
+        return (
+            f"keeps the weights for {steps.name} on the CPU, which has no uploads or syncs: "
+            'move the model and the batches with .to("cuda") or .to("hpu"), which need no device here'
+        )
+    return (
+        f"ended after one call of {steps.name}: the first step is left out, so let it take two"
+        if count < 1
+        else None
+    )
 
 
 class _Run:
     def __init__(self, result: Path, limit: int, script: str) -> None:
-        self.result, self.script, self.pid = result, Path(script).absolute(), os.getpid()
+        self.result, self.script, self.pid = result, Path(os.path.abspath(script)), os.getpid()
         self.recorder = recorder = ScriptRecorder(self.script, limit, self._on_limit)
-        self.of_calls: dict[str, Any] = {}  # the outcome, if no optimizer steps after all
+        self.at_limit: dict[str, Any] = {}  # the outcome, if no optimizer steps after all
         self.alias = simulate(recorder, _cleanup)
         recorder.locator.watch_calls(_cleanup, recorder.before_call)
         recorder.steps.watch_optimizers(_cleanup)
@@ -51,67 +72,41 @@ class _Run:
 
     def _outcome(self, count: int, after_loop: set[Event], stopped: bool) -> dict[str, Any]:
         steps = self.recorder.steps
-        step = f"{steps.name}.step" if steps.has_optimizer else steps.name
-        if not steps.name:
-            return {
-                "error": "has no steps to audit: its own process and thread stepped no optimizer, and called no torch.nn.Module that has weights"
-            }
-        with untraced():
-            device, is_stand_in = (
-                str(getattr(steps.weight, "device", "cpu")),
-                isinstance(steps.weight, StandInTensor),
-            )
-        if device == "cpu":
-            return {
-                "error": f'keeps the weights of {steps.name} on the CPU, which has no uploads or syncs: move the model and the batches with .to("cuda") or .to("hpu"), which need no device here'
-            }
-        if count < 1:
-            return {"error": f"ended after one call of {step}, and the first step is left out: let it take at least two"}
-        where = {
-            "device": "stand-in" if is_stand_in else device,
-            "stands_for": self.alias.kind if is_stand_in else None,
-        }
-        report = {"script": self.script.name, **where, "steps": count, "step": step, "stopped": stopped}
+        if obstacle := _obstacle(steps, count):
+            return {"error": obstacle}
+        report = {"script": self.script.name, "steps": count, "step": steps.name, "stopped": stopped}
+        if isinstance(steps.weight, StandInTensor):
+            report |= {"device": "stand-in", "stands_for": self.alias.kind}
+        elif steps.weight is not None:
+            report |= {"device": str(steps.weight.device), "stands_for": None}
         return {"report": report | self.recorder.results(count, after_loop)}
 
     def _on_limit(self) -> None:
         if os.getpid() != self.pid:  # a DataLoader's worker
             return
-        outcome = self._outcome(self.recorder.limit, set(), stopped=True)
-        if self.recorder.steps.has_optimizer or not _may_train_later():
-            stop(self.result, outcome)
+        stops = self.recorder.steps.has_optimizer or not _may_train_later(self.recorder.saw_backward)
+        self.at_limit = self._outcome(self.recorder.limit, set(), stops)
+        if stops:
+            stop(self.result, self.at_limit)
         print("nbutils: the script may still train, so it runs on until an optimizer steps", file=sys.stderr)
-        self.of_calls = outcome | (
-            {"report": outcome["report"] | {"stopped": False}} if "report" in outcome else {}
-        )
 
     def _on_error(self, error: BaseException) -> None:
         if os.getpid() == self.pid:
             where = f' on the stand-in for "{self.alias.kind}"' if self.alias.is_used else ""
-            stop(
-                self.result,
-                {
-                    "error": f"failed{where}: {type(error).__name__}: {last_line(error)}",
-                    "traceback": own_traceback(error),
-                },
-            )
+            cause = f"failed{where}: {type(error).__name__}: {last_line(error)}"
+            stop(self.result, {"error": cause, "traceback": own_traceback(error)})
 
     def run(self) -> None:
         try:
             self.recorder.locator.call(runpy.run_path, str(self.script), None, "__main__")
         except SystemExit as error:
             if error.code:
-                stop(
-                    self.result,
-                    {
-                        "error": f"exited with {'status ' if isinstance(error.code, int) else ''}{error.code!r}"
-                    },
-                )
+                stop(self.result, {"error": f"called sys.exit({error.code!r})"})
         except BaseException as error:
             self._on_error(error)
         steps = self.recorder.steps
         if steps.number > self.recorder.limit:
-            return write_outcome(self.result, self.of_calls)
+            return write_outcome(self.result, self.at_limit)
         count = steps.finished if steps.has_optimizer else steps.number
         write_outcome(self.result, self._outcome(count, self.recorder.tally.close(count), stopped=False))
 

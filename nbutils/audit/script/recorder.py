@@ -12,6 +12,7 @@ from nbutils.audit.placement.report import Event
 from nbutils.audit.script.batches import Batches
 from nbutils.audit.script.report import Finding
 from nbutils.audit.script.simulation import StandInRecorder
+from nbutils.audit.script.statements import statement_at
 from nbutils.audit.script.steps import Steps
 from nbutils.audit.script.tally import Tally, rate
 from nbutils.audit.shapes.counter import ShapeCounter
@@ -21,7 +22,7 @@ from nbutils.report import listed
 
 _BUCKETS = 4
 _KINDS = ("recompilation", "sync", "upload")  # the most costly first
-_RARE = "If you need it this seldom, accept it with --baseline. Otherwise: "
+_RARE = "Do it less often, or after the loop. If it has to stay, accept it with --baseline"
 
 
 class ScriptRecorder(StandInRecorder):
@@ -84,13 +85,14 @@ class ScriptRecorder(StandInRecorder):
         is_inside = place.location != place.user_location
         per_step, text = rate(by_step, steps)
         if fields["kind"] != "recompilation" and len(by_step) * 2 <= steps:
-            fields["cure"] = _RARE + fields["cure"][0].lower() + fields["cure"][1:]
+            fields["cure"] = _RARE
         return Finding(
             location=f"{self._name(place.user_file)}:{place.user_line}",
-            source=place.user_source,
+            source=statement_at(place.user_file, place.user_line),
             library_location=short_location(place.file, place.line) if is_inside else "",
-            library_source=place.source if is_inside else "",
+            library_source=statement_at(place.file, place.line) if is_inside else "",
             phase=place.phase,
+            steps=len(by_step),
             per_step=round(per_step, 4),
             rate=text,
             accepted=False,
@@ -145,7 +147,9 @@ class ScriptRecorder(StandInRecorder):
                 "cure": event.cure,
             }
             findings.append(self._finding(event, by_step, steps, **fields))
-        findings.sort(key=lambda one: (-one.per_step, _KINDS.index(one.kind), bool(one.library_location)))
+        findings.sort(
+            key=lambda one: (-one.steps, _KINDS.index(one.kind), bool(one.library_location), -one.per_step)
+        )
         left_out = {
             "moving the batch": [event for event, _ in self.tally.totals(batch, of_batch=True)],
             "what happened only after the last step": after_loop,

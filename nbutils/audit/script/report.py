@@ -6,6 +6,12 @@ from textwrap import shorten
 from nbutils.report import AuditReport, Rows, counted, without_empty_columns
 
 _MAX_SOURCE = 100  # characters
+_PHASES = {
+    "forward": " in the forward pass",
+    "backward": " in the backward pass",
+    "optimizer": " in the optimizer",
+    "other": "",
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Finding:
     library_location: str
     library_source: str
     phase: str
+    steps: int  # in which it happened
     per_step: float
     rate: str
     detail: str
@@ -27,12 +34,7 @@ class Finding:
 
     @property
     def what(self) -> str:
-        phase = (
-            ""
-            if self.phase == "other"
-            else f" in the {self.phase}{'' if self.phase == 'optimizer' else ' pass'}"
-        )
-        return f"{self.kind} ({self.detail}){phase}"
+        return f"{self.kind} ({self.detail}){_PHASES[self.phase]}"
 
     def lines(self) -> list[str]:
         inside = f"    at {self.library_location}  {shorten(self.library_source, _MAX_SOURCE)}"
@@ -46,7 +48,7 @@ class Finding:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ScriptReport(AuditReport):
-    """`findings` are ranked, the most frequent first. `stands_for` is the device type that is simulated."""
+    """`findings` are ranked by the steps that have them. `stands_for` is the simulated device type."""
 
     script: str
     device: str
@@ -60,17 +62,8 @@ class ScriptReport(AuditReport):
     baseline: str = ""  # a sentence about it
     shows_accepted: bool = False
     _json = (
-        "ok",
-        "script",
-        "device",
-        "stands_for",
-        "steps",
-        "step",
-        "stopped",
-        "findings",
-        "not_counted",
-        "unseen",
-        "baseline",
+        *("ok", "script", "device", "stands_for", "steps", "step", "stopped"),
+        *("findings", "not_counted", "unseen", "baseline"),
     )
 
     @property
@@ -82,14 +75,13 @@ class ScriptReport(AuditReport):
         return [finding for finding in self.findings if self.shows_accepted or not finding.accepted]
 
     def _findings(self) -> list[str]:
-        count = counted(
-            len(self._shown), "new finding" if self.baseline and not self.shows_accepted else "finding"
-        )
+        noun = "new finding" if self.baseline and not self.shows_accepted else "finding"
         stand_in = f'the stand-in for "{self.stands_for}", which computes on the CPU'
+        where = stand_in if self.stands_for else self.device
         ending = "was then stopped" if self.stopped else "ran to its end"
         return [
-            f"{count} in {counted(self.steps, 'step')} of {self.script}, on {stand_in if self.stands_for else self.device}",
-            f"Each call of {self.step} marks a step. Set-up and the first step are left out, and the script {ending}",
+            f"{counted(len(self._shown), noun)} in {counted(self.steps, 'step')} of {self.script}, on {where}",
+            f"Steps are calls of {self.step}, after set-up and the first. The script {ending}",
             *([self.baseline] if self.baseline else []),
             *(f"Not counted: {what}" for what in self.not_counted),
             *(f"Not seen: {what}" for what in self.unseen),

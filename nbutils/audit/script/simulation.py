@@ -68,7 +68,7 @@ def simulate(recorder: Recorder, cleanup: ExitStack) -> DeviceAlias:
     simulate_backends(alias, present, cleanup)
     alias.translate_autocast(cleanup)
     recorder.watch_waits(cleanup)
-    sys.meta_path.append(HabanaFinder())  # type: ignore[arg-type]
+    sys.meta_path.append(HabanaFinder())
     intercept(threading.Thread, "start", start_in_modes, cleanup)
     intercept(
         multiprocessing.spawn,

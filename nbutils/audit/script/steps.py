@@ -39,7 +39,7 @@ class Steps:
         return self.finished == self.number
 
     def _restart(self, key: int, owner: Any, weights: list[torch.Tensor]) -> None:
-        self._lead, self.name = key, type(owner).__name__
+        self._lead, self.name = key, type(owner).__name__ + (".step" if self.has_optimizer else "")
         self.weight = next(filter(on_device, weights), weights[0] if weights else None)
         self.number, self.finished = 0, -1
         self.on_restart()

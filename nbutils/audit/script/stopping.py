@@ -43,7 +43,8 @@ def own_traceback(error: BaseException) -> str:
     if error.__traceback__ and (caller := error.__traceback__.tb_frame.f_back):
         part.stack[:0] = traceback.extract_stack(caller)
     while part:
-        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_HIDDEN)]
+        shown = [frame for frame in part.stack if not frame.filename.startswith(_HIDDEN)]
+        part.stack[:] = [frame for frame in shown if "handle_torch_function(" not in (frame.line or "")]
         part = part.__cause__ or part.__context__  # type: ignore[assignment]
     return "".join(outermost.format())
 

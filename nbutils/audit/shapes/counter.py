@@ -82,7 +82,7 @@ class ShapeCounter(Tracer):
             for key, origin in self.signatures.lines.items()
         }
         for change in self.sequences.changes:
-            key = change.place.location, change.place.user_location
+            key: tuple[str, ...] = change.place.location, change.place.user_location
             if change.kind != "branch" or found.get(key, ("branch",))[0] != "branch":
                 key = *key, change.kind
             found.setdefault(key, (change.kind, change.place, Counter()))[2][change.batch] += 0

@@ -20,7 +20,7 @@ _CURES = {
     "values": "Keep the shape fixed: multiply by the mask, use torch.where, or pad to an upper bound",
     "growth": 'Make it at its full length and write into it; for generate, cache_implementation="static"',
     "branch": "None is needed if it happens once, as in an optimizer's second step",
-    "number": "Pass it as a tensor; in place of a slice, use index_copy_ or index_select with a tensor of positions",
+    "number": "Pass it as a tensor; in place of a slice, use index_copy_ or index_select",
     "sequence": "Run the same operations in every call, and choose between their results with torch.where",
 }
 
@@ -94,7 +94,7 @@ class ShapeReport(AuditReport):
         if not later:
             return start
         if not any(later) and self.recompiling:
-            return f"{start}; {len(self.recompiling):,} of the next {len(later):,} compile again with the same ones"
+            return f"{start}; {len(self.recompiling):,} of the next {len(later):,} still compile again"
         if not any(later):
             return f"{start}, and the later ones add none"
         return f"{start}; {sum(map(bool, later)):,} of the next {len(later):,} add {sum(later):,}"

@@ -32,6 +32,7 @@ is_func_tensor = _C._functorch.is_functorch_wrapped_tensor
 _is_jit_tracing = getattr(_C, "_is_tracing", bool)
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 has_amx = torch.cpu._is_amx_tile_supported
+DEFAULT_DEVICE_FILE = torch.utils._device.__file__  # whose mode passes each call on
 LIBRARY_FILE = _C.__file__
 
 

@@ -96,7 +96,8 @@ def _line(frame: FrameType) -> Line:
 
 
 def caller_file() -> str:
-    return next((frame.f_code.co_filename for frame in frames()), TORCH)
+    files = (frame.f_code.co_filename for frame in frames())
+    return next((file for file in files if file != torch_internals.DEFAULT_DEVICE_FILE), TORCH)
 
 
 class Locator:

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from nbutils.audit.placement.recorder import Recorder
-from nbutils.audit.placement.rules import on_device
-from nbutils.audit.placement.stand_in import HOST, StandInTensor, assign_data
+from nbutils.audit.placement.stand_in import HOST, StandInTensor, assign_data, on_device
 from nbutils.audit.undo_writes import SET_DATA
 from nbutils.torch_internals import default_device, dispatch_modes_enabled, pytree
 from torch.overrides import TorchFunctionMode

@@ -112,7 +112,9 @@ class DeviceAlias(TorchFunctionMode):
 
     def translate_autocast(self, cleanup: ExitStack) -> None:
         if not hasattr(torch, _KIND):  # a checkpoint looks up its tensors' back end, and so does manual_seed
-            backend = SimpleNamespace(_is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None)
+            backend = SimpleNamespace(
+                is_available=bool, _is_in_bad_fork=bool, manual_seed_all=lambda seed: None
+            )
             replace(torch, _KIND, backend, cleanup)
         intercept(torch.autocast, "__init__", self._autocast, cleanup)
         intercept(torch, "is_autocast_enabled", self._is_autocast_enabled, cleanup)

@@ -9,8 +9,8 @@ from nbutils.audit.locations import Line, Locator, short_location
 from nbutils.audit.patching import intercept
 from nbutils.audit.placement.host_tensors import derived_origin, origin_of, set_origin
 from nbutils.audit.placement.report import Event
-from nbutils.audit.placement.rules import may_be_traffic, on_host, traffic
-from nbutils.audit.placement.stand_in import HOST, PlacementError
+from nbutils.audit.placement.rules import may_be_traffic, traffic
+from nbutils.audit.placement.stand_in import HOST, PlacementError, on_host
 from nbutils.audit.undo_writes import allocates
 from nbutils.pytorch.devices import ACCELERATORS
 from nbutils.pytorch.tracing import Tracer, is_custom_op, tensors_in

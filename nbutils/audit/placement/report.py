@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from nbutils.audit.locations import Place
+from nbutils.audit.placement.hidden_reads import HIDDEN_READS
 from nbutils.extras import explain_missing_extra
 from nbutils.report import AuditReport, Rows, byte_size, counted, without_empty_columns
 
@@ -17,6 +18,7 @@ _ANYWHERE = {
     "index": "Use a slice, or keep the index on the device",
     "assignment": "Assign a tensor that is on the device, or use fill_",
     "synchronize": "Remove it, or call it only where you take the time",
+    **{name: cure for name, (_, cure) in HIDDEN_READS.items()},
     "linalg": "Use the function's _ex form, which does not check its result",
     "repeat_interleave": "Pass output_size=",
     **dict.fromkeys(("boolean indexing", "nonzero", "masked_select"), _FIXED_SHAPE),

@@ -5,7 +5,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from nbutils.audit.placement.stand_in import HOST, INDEXING
+from nbutils.audit.placement.hidden_reads import HIDDEN_READS, name_of, reads_inside
+from nbutils.audit.placement.stand_in import INDEXING, on_device, on_host
 from nbutils.pytorch.tracing import SIZED_BY_VALUES, is_mask, reads_its_size
 
 _COUNT_BYTES = 8  # when a result's size depends on its values, the host waits for one int64
@@ -15,14 +16,6 @@ _READS = {
     "allclose": "allclose",
     "_linalg_check_errors": "linalg",
 }
-
-
-def on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device != HOST
-
-
-def on_host(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device == HOST
 
 
 def _size(tensor: torch.Tensor) -> int:
@@ -52,6 +45,8 @@ def traffic(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Iterator
             yield "upload", "copy", _size(result if name == "_to_copy" else source)
         elif on_device(source) and on_host(result):
             yield "sync", "download", _size(source)
+    elif reads_inside(op, args, kwargs):
+        yield "sync", name_of(op), _COUNT_BYTES
     elif not args or not on_device(args[0]):
         return
     elif op.overloadpacket in INDEXING:
@@ -67,4 +62,4 @@ def traffic(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Iterator
 @cache
 def may_be_traffic(op: Any) -> bool:
     names = {"_to_copy", "copy_", "lift_fresh", *_READS, *SIZED_BY_VALUES}
-    return op.overloadpacket in INDEXING or op.overloadpacket.__name__ in names
+    return op.overloadpacket in INDEXING or op.overloadpacket.__name__ in names or name_of(op) in HIDDEN_READS

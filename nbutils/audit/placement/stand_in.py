@@ -107,6 +107,14 @@ class StandInTensor(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+def on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device != HOST
+
+
+def on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == HOST
+
+
 def wrap(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, on the stand-in. Sparse tensors have no such wrapper, and are not tracked."""
     return StandInTensor(tensor) if tensor.layout == torch.strided else tensor

@@ -10,7 +10,7 @@ from nbutils.audit.locations import Locator
 from nbutils.audit.patching import intercept
 from nbutils.audit.placement.host_tensors import HostOrigin, origin_of, set_origin
 from nbutils.audit.placement.report import Event
-from nbutils.audit.placement.rules import on_host
+from nbutils.audit.placement.stand_in import on_host
 from nbutils.pytorch.tracing import nested_tensors, tensors_in
 from nbutils.torch_internals import DataLoaderIterator
 

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from nbutils.audit.locations import frames
 from nbutils.audit.placement.report import Event
-from nbutils.audit.placement.rules import on_device
-from nbutils.audit.placement.stand_in import StandInTensor
+from nbutils.audit.placement.stand_in import StandInTensor, on_device
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.simulation import simulate
 from nbutils.audit.script.steps import Steps
@@ -93,7 +92,7 @@ class _Run:
     def _on_error(self, error: BaseException) -> None:
         if os.getpid() == self.pid:
             where = f' on the stand-in for "{self.alias.kind}"' if self.alias.is_used else ""
-            cause = f"failed{where}: {type(error).__name__}: {last_line(error)}"
+            cause = f"failed{where}: {type(error).__name__}" + (f": {last_line(error)}" if str(error) else "")
             stop(self.result, {"error": cause, "traceback": own_traceback(error)})
 
     def run(self) -> None:

@@ -77,10 +77,10 @@ class ScriptReport(AuditReport):
     def _findings(self) -> list[str]:
         noun = "new finding" if self.baseline and not self.shows_accepted else "finding"
         stand_in = f'the stand-in for "{self.stands_for}", which computes on the CPU'
-        where = stand_in if self.stands_for else self.device
+        where = f"of {self.script}, on {stand_in if self.stands_for else self.device}"
         ending = "was then stopped" if self.stopped else "ran to its end"
         return [
-            f"{counted(len(self._shown), noun)} in {counted(self.steps, 'step')} of {self.script}, on {where}",
+            f"{counted(len(self._shown), noun)} in {counted(self.steps, 'step')} {where}",
             f"Steps are calls of {self.step}, after set-up and the first. The script {ending}",
             *([self.baseline] if self.baseline else []),
             *(f"Not counted: {what}" for what in self.not_counted),

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from nbutils.audit.placement.rules import on_device
+from nbutils.audit.placement.stand_in import on_device
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,

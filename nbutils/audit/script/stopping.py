@@ -4,22 +4,24 @@ import gc
 import io
 import json
 import os
+import runpy
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 import torch
-from nbutils.audit.locations import AUDIT_FILES, TORCH
+from nbutils.audit.locations import AUDIT_FILES, TORCH, Locator
 from nbutils.audit.patching import intercept
 
 _HIDDEN = (
     *AUDIT_FILES,
     "<frozen runpy>",
-    "<string>",
+    runpy.__file__,
     *(TORCH + name for name in ("overrides.py", "_ops.py")),
 )
 
@@ -42,6 +44,7 @@ def own_traceback(error: BaseException) -> str:
     outermost = part = traceback.TracebackException.from_exception(error)
     if error.__traceback__ and (caller := error.__traceback__.tb_frame.f_back):
         part.stack[:0] = traceback.extract_stack(caller)
+    part.stack[:] = dropwhile(lambda frame: frame.filename != Locator.call.__code__.co_filename, part.stack)
     while part:
         shown = [frame for frame in part.stack if not frame.filename.startswith(_HIDDEN)]
         part.stack[:] = [frame for frame in shown if "handle_torch_function(" not in (frame.line or "")]

@@ -11,7 +11,6 @@ from tests.audit.script.scripts import run_in
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # these tests are of the stand-in
 
     def write(text, name="train.py"):
         (tmp_path / name).write_text(textwrap.dedent(text), "utf-8")

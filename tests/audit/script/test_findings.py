@@ -51,7 +51,8 @@ CLEAN = {
         "body": "i = torch.randint(400, (4,))\nx, y = X[i], Y[i]" + BODY,
     },
     "a thread": {
-        "before": "import concurrent.futures as c\nbatches = c.ThreadPoolExecutor(1).map(lambda b: [t.cuda() for t in b], batches)"
+        "before": "from concurrent.futures import ThreadPoolExecutor\n"
+        "batches = ThreadPoolExecutor(1).map(lambda batch: [t.cuda() for t in batch], batches)"
     },
     "logging on the device": {"logging": "if step % 10 == 9: kept = loss.detach().exp()"},
     "a schedule": {"logging": "optimizer.param_groups[0]['lr'] *= 0.9"},
@@ -119,7 +120,7 @@ def test_weights_without_a_module(audit):
 
 
 def test_calls_before_the_training_are_set_up(audit):
-    before = "encoder = nn.Linear(8, 8).cuda()\nwith torch.no_grad(): [encoder(x.cuda()).cpu() for x in X.split(9)]"
+    before = "encoder = nn.Linear(8, 8).cuda()\n[encoder(x.cuda()).cpu() for x in X.split(9)]"
     report = audit(script := loop("loss.item()", before), steps=5)
     assert found(report) == [("sync", at(script, ".item"), 1)] and report.step == "AdamW.step"
 
@@ -151,7 +152,8 @@ RECOMPILING = {
     "a sequence": (
         "layer(x)",
         {
-            "forward": "for layer in self.layers: x = layer(x) if random.random() < 0.6 else x\nreturn self.layers[0](x)"
+            "forward": "for layer in self.layers: x = layer(x) if random.random() < 0.6 else x\n"
+            "return self.layers[0](x)"
         },
     ),
     "grows": (

@@ -8,8 +8,8 @@ from tests.audit.script.scripts import at, found
 pytestmark = pytest.mark.slow
 
 TRAINER = """
-import sys, torch, transformers as t
-sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+import torch, transformers as t
+sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=8)
 config = t.MixtralConfig(vocab_size=9, tie_word_embeddings=True, **sizes)
 t.MixtralForCausalLM(config).save_pretrained("model")
 model = t.AutoModelForCausalLM.from_pretrained("model", device_map="cuda")

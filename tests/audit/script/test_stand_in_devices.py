@@ -5,6 +5,9 @@ import safetensors.torch
 import torch
 
 from tests.audit.script.scripts import at, found, loop
+from tests.devices import GPUS
+
+pytestmark = pytest.mark.skipif(bool(GPUS), reason="with a GPU, scripts use that")
 
 CHOICES = {
     "hpu": "import habana_frameworks.torch.core as core\ncore.mark_step()\ndevice = torch.device('hpu')",
@@ -79,7 +82,8 @@ def test_checkpoints_hold_the_true_values_and_load_where_they_were(audit, tmp_pa
     torch.save(layer.cuda().state_dict(), "device.pt"), torch.save(layer, "whole.pt")
     safetensors.torch.save_file(layer.state_dict(), "device.safetensors")
     assert torch.load("host.pt")["bias"].is_cpu and torch.load("device.pt", "cpu")["bias"].is_cpu
-    assert torch.load("host.pt", map_location=device)["bias"].is_cuda and torch.load("device.pt")["bias"].is_cuda
+    assert torch.load("host.pt", map_location=device)["bias"].is_cuda
+    assert torch.load("device.pt")["bias"].is_cuda
     assert torch.load("whole.pt", weights_only=False)(X.cuda()).equal(layer(X.cuda()))
     assert safetensors.torch.load_file("device.safetensors", "cuda")["bias"].equal(layer.bias)
     """

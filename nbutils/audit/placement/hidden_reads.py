@@ -1,0 +1,85 @@
+"""The operations that read a value back inside torch's C++, where no mode sees it.
+
+benchmarks/hidden_syncs.py finds them with torch's profiler, over all of torch's own sample inputs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from nbutils.audit.placement.stand_in import on_device
+from nbutils.torch_internals import schema
+
+Condition = Callable[[dict[str, Any]], Any]  # of the arguments, by name
+
+
+def _any_on_device(*names: str) -> Condition:
+    return lambda given: any(on_device(given.get(name)) for name in names)
+
+
+def _sorts(given: dict[str, Any]) -> bool:
+    """Torch's rule for when `isin` calls `unique`."""
+    elements, tests = given.get("elements"), given.get("test_elements")
+    if not (on_device(elements) and on_device(tests)) or given.get("assume_unique"):
+        return False
+    return tests.numel() >= int(10 * elements.numel() ** 0.145)
+
+
+_ALWAYS = _any_on_device("self", "A", "LD", "grad_output")
+_DECOMPOSITIONS = (
+    *("linalg_svd", "linalg_eigh", "linalg_eig", "linalg_eigvals", "linalg_pinv", "linalg_lstsq"),
+    *("linalg_matrix_exp", "linalg_matrix_sqrth", "linalg_polar", "linalg_ldl_solve"),
+    *("cholesky", "cholesky_inverse", "cholesky_solve"),
+)
+_FAKE_QUANTIZERS = (
+    *("fake_quantize_per_channel_affine_cachemask", "fused_moving_avg_obs_fq_helper"),
+    *("fake_quantize_learnable_per_tensor_affine", "fake_quantize_learnable_per_channel_affine"),
+)
+_NO_CURE = "Torch reads a value back in this operation: call it less often, or once for a whole batch"
+_AS_NUMBER = "Torch reads this tensor back: pass a Python number, or use arithmetic or torch.where"
+
+# By name without outer underscores: when it reads, and the cure.
+HIDDEN_READS: dict[str, tuple[Condition, str]] = {
+    "normal": (
+        _any_on_device("std"),
+        "Torch checks that std is not negative: use mean + std * torch.randn_like(mean)",
+    ),
+    **dict.fromkeys(("masked_fill", "index_fill"), (_any_on_device("value"), _AS_NUMBER)),
+    **dict.fromkeys(
+        ("linspace", "logspace", "randint_like"), (_any_on_device("start", "end", "high"), _AS_NUMBER)
+    ),
+    "histc": (
+        lambda given: _ALWAYS(given) and given.get("min", 0) == given.get("max", 0),
+        "Pass min= and max=",
+    ),
+    "searchsorted": (_any_on_device("sorter"), "Sort the sequence, and leave out sorter="),
+    "segment_reduce": (
+        lambda given: on_device(given.get("lengths")) and not given.get("unsafe"),
+        "Pass unsafe=True",
+    ),
+    "isin": (_sorts, "Compare with == and any, or pass assume_unique=True if both are unique"),
+    **dict.fromkeys(
+        ("prod", "cumprod"),
+        (
+            lambda given: _ALWAYS(given) and given["self"].requires_grad and torch.is_grad_enabled(),
+            "Its gradient looks for zeros: for positive values, add their logarithms",
+        ),
+    ),
+    "masked_scatter_backward": (_ALWAYS, "Use index_copy with positions that are known, or torch.where"),
+    "grouped_mm": (
+        lambda given: on_device(given.get("offs")) and given["self"].dtype != torch.bfloat16,
+        "Only bfloat16 has a kernel that reads no offsets back",
+    ),
+    **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS), (_ALWAYS, _NO_CURE)),
+}
+
+
+def name_of(op: Any) -> str:
+    return op.overloadpacket.__name__.strip("_")
+
+
+def reads_inside(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if (rule := HIDDEN_READS.get(name_of(op))) is None:
+        return False
+    names = (formal.name for formal in schema(op).arguments)
+    return bool(rule[0](dict(zip(names, args, strict=False)) | kwargs))

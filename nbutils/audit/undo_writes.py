@@ -27,6 +27,7 @@ class UndoWrites(EagerMode):
         super().__init__()
         self.made: set[int | None] = {None}
         self.saved: dict[tuple, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.replaced: list[tuple[torch.Tensor, torch.Tensor]] = []  # `set_` gives a tensor other memory
 
     def is_old(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) not in self.made
@@ -35,6 +36,8 @@ class UndoWrites(EagerMode):
         return self.run(op, args, kwargs or {})
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.overloadpacket is torch.ops.aten.set_ and self.is_old(args[0]):
+            self.replaced.append((args[0], args[0].data))
         for target in written_by(op, args, kwargs):
             if self.is_old(target):
                 layout = target.storage_offset(), target.shape, target.stride(), target.dtype
@@ -50,10 +53,12 @@ class UndoWrites(EagerMode):
         with torch.inference_mode():
             for target, values in reversed(self.saved.values()):  # views may overlap
                 target.copy_(values)
+        for target, data in reversed(self.replaced):
+            target.data = data
 
 
 class UndoAssignments(TorchFunctionMode):
-    """`tensor.data = ...` and `set_` give a tensor other memory, and write nothing."""
+    """`tensor.data = ...` is no operation, so a dispatch mode does not see it."""
 
     def __init__(self, undo_writes: UndoWrites, cleanup: ExitStack) -> None:
         super().__init__()
@@ -61,11 +66,10 @@ class UndoAssignments(TorchFunctionMode):
         self.saved: set[int] = set()
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_assignment = func == SET_DATA or func is torch.Tensor.set_
-        if is_assignment and id(args[0]) not in self.saved and self.undo_writes.is_old(args[0]):
+        if func == SET_DATA and id(args[0]) not in self.saved and self.undo_writes.is_old(args[0]):
             self.saved.add(id(args[0]))
             # A tensor of another class cannot be assigned back, so the whole tensor is exchanged.
-            changes_class = func == SET_DATA and type(args[0].data) is not type(args[1].data)
+            changes_class = type(args[0].data) is not type(args[1].data)
             move = (lambda _: args[1].detach()) if changes_class else (lambda same: same)
             move_tensor_temporarily(args[0], move, self.cleanup)
         return func(*args, **kwargs or {})

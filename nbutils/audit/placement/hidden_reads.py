@@ -25,6 +25,23 @@ def _sorts(given: dict[str, Any]) -> bool:
     return tests.numel() >= int(10 * elements.numel() ** 0.145)
 
 
+def _has_no_range(given: dict[str, Any]) -> bool:
+    return on_device(given["self"]) and given.get("min", 0) == given.get("max", 0)
+
+
+def _checks_lengths(given: dict[str, Any]) -> bool:
+    return on_device(given.get("lengths")) and not given.get("unsafe")
+
+
+def _has_gradient(given: dict[str, Any]) -> bool:
+    """Under a dispatch mode, torch computes it in another way, so the backward pass shows nothing."""
+    return on_device(given["self"]) and given["self"].requires_grad and torch.is_grad_enabled()
+
+
+def _lacks_kernel(given: dict[str, Any]) -> bool:
+    return on_device(given.get("offs")) and given["self"].dtype != torch.bfloat16
+
+
 _ALWAYS = _any_on_device("self", "A", "LD", "grad_output")
 _DECOMPOSITIONS = (
     *("linalg_svd", "linalg_eigh", "linalg_eig", "linalg_eigvals", "linalg_pinv", "linalg_lstsq"),
@@ -40,36 +57,17 @@ _AS_NUMBER = "Torch reads this tensor back: pass a Python number, or use arithme
 
 # By name without outer underscores: when it reads, and the cure.
 HIDDEN_READS: dict[str, tuple[Condition, str]] = {
-    "normal": (
-        _any_on_device("std"),
-        "Torch checks that std is not negative: use mean + std * torch.randn_like(mean)",
-    ),
+    "normal": (_any_on_device("std"), "Torch checks the sign of std: use mean + std * torch.randn_like(std)"),
     **dict.fromkeys(("masked_fill", "index_fill"), (_any_on_device("value"), _AS_NUMBER)),
-    **dict.fromkeys(
-        ("linspace", "logspace", "randint_like"), (_any_on_device("start", "end", "high"), _AS_NUMBER)
-    ),
-    "histc": (
-        lambda given: _ALWAYS(given) and given.get("min", 0) == given.get("max", 0),
-        "Pass min= and max=",
-    ),
+    **dict.fromkeys(("linspace", "logspace"), (_any_on_device("start", "end"), _AS_NUMBER)),
+    "randint_like": (_any_on_device("high"), _AS_NUMBER),
+    "histc": (_has_no_range, "Pass min= and max="),
     "searchsorted": (_any_on_device("sorter"), "Sort the sequence, and leave out sorter="),
-    "segment_reduce": (
-        lambda given: on_device(given.get("lengths")) and not given.get("unsafe"),
-        "Pass unsafe=True",
-    ),
+    "segment_reduce": (_checks_lengths, "Pass unsafe=True"),
     "isin": (_sorts, "Compare with == and any, or pass assume_unique=True if both are unique"),
-    **dict.fromkeys(
-        ("prod", "cumprod"),
-        (
-            lambda given: _ALWAYS(given) and given["self"].requires_grad and torch.is_grad_enabled(),
-            "Its gradient looks for zeros: for positive values, add their logarithms",
-        ),
-    ),
+    **dict.fromkeys(("prod", "cumprod"), (_has_gradient, "Its gradient looks for zeros: add logarithms")),
     "masked_scatter_backward": (_ALWAYS, "Use index_copy with positions that are known, or torch.where"),
-    "grouped_mm": (
-        lambda given: on_device(given.get("offs")) and given["self"].dtype != torch.bfloat16,
-        "Only bfloat16 has a kernel that reads no offsets back",
-    ),
+    "grouped_mm": (_lacks_kernel, "Only bfloat16 has a kernel that does not read the offsets back"),
     **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS), (_ALWAYS, _NO_CURE)),
 }
 

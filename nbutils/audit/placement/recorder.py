@@ -14,7 +14,7 @@ from nbutils.audit.placement.stand_in import HOST, PlacementError, on_host
 from nbutils.audit.undo_writes import allocates
 from nbutils.pytorch.devices import ACCELERATORS
 from nbutils.pytorch.tracing import Tracer, is_custom_op, tensors_in
-from nbutils.torch_internals import is_backward
+from nbutils.torch_internals import is_backward, without_torch_function
 
 _MAX_LINES = 3  # reported for each item in `unseen`
 
@@ -41,6 +41,10 @@ class Recorder(Tracer):
             yield
         finally:
             self.is_recording = was_recording
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_torch_function():  # or in a backward pass, each shape that we read visits the modes
+            return super().__torch_dispatch__(op, types, args, kwargs)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)

@@ -130,14 +130,14 @@ def _mapped(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return type(value)([_mapped(change, item) for item in value]) if type(value) in (list, tuple) else value
 
 
-def _check_operands(op: Any, on_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]) -> None:
+def _check_operands(op: Any, from_host: list[torch.Tensor], args: Any, written: list[torch.Tensor]) -> None:
     if op.overloadpacket in INDEXING and not isinstance(args[0], StandInTensor):
         raise PlacementError(
             "a tensor on the host is indexed by a device tensor, which accelerators refuse", args[0]
         )
     if op.overloadpacket in _TAKE_HOST_TENSORS:
         return
-    for tensor in on_host:
+    for tensor in from_host:
         is_number = not tensor.dim() and not any(tensor is target for target in written)
         if tensor.layout == torch.strided and tensor.numel() and not is_number:
             raise PlacementError(
@@ -151,14 +151,14 @@ def run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | No
     if op is _aten.histc.default and not args[0].is_floating_point():  # only CUDA's kernel takes integers
         return run(op, (args[0].double(), *args[1:]), kwargs, undo_writes).to(args[0].dtype)
     tensors = tensors_in([*args, *kwargs.values()])
-    on_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
-    on_device = len(on_host) < len(tensors)
+    from_host = [tensor for tensor in tensors if not isinstance(tensor, StandInTensor)]
+    is_on_device = len(from_host) < len(tensors)
     written = written_by(op, args, kwargs)
-    if on_device and on_host:
-        _check_operands(op, on_host, args, written)
+    if is_on_device and from_host:
+        _check_operands(op, from_host, args, written)
     if kwargs.get("device") is not None:
-        on_device = kwargs["device"] == DEVICE
-        kwargs = {**kwargs, "device": HOST} if on_device else kwargs
+        is_on_device = kwargs["device"] == DEVICE
+        kwargs = {**kwargs, "device": HOST} if is_on_device else kwargs
     plain_args, plain_kwargs = _mapped(unwrap, args), {k: _mapped(unwrap, v) for k, v in kwargs.items()}
     result = undo_writes.run(op, plain_args, plain_kwargs) if undo_writes else op(*plain_args, **plain_kwargs)
 
@@ -169,7 +169,7 @@ def run(op: Any, args: Any, kwargs: dict[str, Any], undo_writes: UndoWrites | No
                     with without_torch_function():
                         tensor.data = wrap(values)
                 return tensor
-        return wrap(values) if on_device else values
+        return wrap(values) if is_on_device else values
 
     if op.overloadpacket is _aten._pack_padded_sequence:  # its batch sizes belong on the host
         return place(result[0]), result[1]

@@ -32,4 +32,4 @@ def statement_at(file: str, line: int) -> str:
             ]
             if not hasattr(node, "body") or line <= max(ends, default=node.lineno):
                 found.append(ast.unparse(head).strip())
-    return " ".join(found)
+    return "".join(part + (" " if part.endswith(":") else "; ") for part in found).rstrip("; ")

@@ -118,6 +118,14 @@ CASES = {
     "masked_select": (lambda m, x: x.masked_select(x > 0), [], [8]),
     "unique": (lambda m, x: x.unique(), [], [8]),
     "equal": (lambda m, x: x * torch.equal(x, x + 1), [], [1]),
+    "normal": (lambda m, x: torch.normal(x, x * 0) + torch.normal(0, x * 0) + torch.normal(x, 0), [], [8, 8]),
+    "filled by a tensor": (lambda m, x: x.masked_fill(x > 0, x.min()).masked_fill(x > 0, 1), [], [8]),
+    "index_fill": (lambda m, x: x.index_fill_(1, x.argmax(1), x.min()), [], [8]),
+    "linspace": (lambda m, x: torch.linspace(x.min(), 9, 3, device=x.device), [], [8]),
+    "histc": (lambda m, x: x.histc(3) + x.histc(3, -9, 9), [], [8]),
+    "sorter": (lambda m, x: torch.searchsorted(x, x, sorter=x.argsort()) + torch.searchsorted(x, x), [], [8]),
+    "isin": (lambda m, x: torch.isin(x, x.repeat(9, 1)) & torch.isin(x, x[0]), [], [8]),
+    "svd": (lambda m, x: torch.linalg.svd(x)[1], [], [8]),
     "round trip": (lambda m, x: torch.from_numpy(x.cpu().numpy()).to(x.device), [24], [24]),
     "list of scalars": (lambda m, x: torch.tensor([x.min(), x.max()], device=x.device), [8], [4, 4]),
     "inference mode": (in_inference_mode, [12], [4]),
@@ -129,6 +137,7 @@ def test_counts_each_event_and_computes_as_the_cpu(step, uploads, syncs):
     model = Does(step)
     report = run(model)
     assert ([e.nbytes for e in report.uploads], [e.nbytes for e in report.syncs]) == (uploads, syncs)
+    assert report.ok == bool(report) == (not uploads and not syncs) and all(e.cure for e in report.events)
     assert {event.file for event in report.events} <= {__file__} and not report.cpu_branches
     with torch.no_grad():
         assert type(report.output) is torch.Tensor and torch.equal(report.output, model(X))
@@ -214,7 +223,7 @@ def test_everything_is_left_as_it_was(fails):
 @pytest.mark.parametrize(
     ("step", "error", "message"),
     [
-        (lambda m, x: x + m.plain, RuntimeError, r"host tensor of shape \(3,\)"),
+        (lambda m, x: x + m.plain, RuntimeError, r"host tensor of shape \(3,\).* is Does\.plain"),
         (lambda m, x: m.plain[x.argmax(1)], RuntimeError, "indexed by a device tensor"),
         (lambda m, x: x.numpy(), TypeError, r"call \.cpu\(\) first"),
     ],
@@ -235,6 +244,23 @@ def test_code_that_the_stand_in_cannot_run_is_announced(step):
     report = run(Does(lambda m, x: step(m, x) + torch.ones(3).to(x.device)))
     assert len(report.events) == 1 and "its code for the CPU" in repr(report)
     assert torch.equal(report.output, step(None, X) + 1)
+
+
+def test_a_refusal_names_its_line_and_the_line_that_made_the_host_tensor():
+    def step(m, x):
+        state = torch.zeros(1, 3)
+        return m.lstm(x, (state, state * 2))
+
+    model, line = Does(step), step.__code__.co_firstlineno
+    model.lstm = nn.LSTM(3, 3)
+    with pytest.raises(RuntimeError, match=rf"^test_audit.py:{line + 2} .*made at test_audit.py:{line + 1} "):
+        run(model)
+
+
+def test_an_explicit_wait_is_a_sync(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    (sync,) = run(Does(lambda m, x: torch.cuda.synchronize())).events
+    assert (sync.kind, sync.operation, sync.file) == ("sync", "synchronize", __file__)
 
 
 def test_code_written_for_cuda_is_counted():

@@ -3,12 +3,14 @@ import inspect
 import random
 import threading
 
+import diffusers
 import nbutils
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from diffusers.training_utils import EMAModel
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -280,6 +282,61 @@ def test_what_run_closes_over_is_taken_along_and_given_back():
         audit(model, lambda model, batch: model(batch["x"]) + torch.ones(3))
 
 
+BOTH = {"placement": audit, "shapes": lambda model, run: nbutils.audit_shapes(model, [BATCH] * 3, run=run)}
+
+
+@pytest.mark.parametrize("instrument", BOTH.values(), ids=BOTH)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_averages_of_the_weights_are_restored(instrument, foreach):
+    model = network()
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    ema, latest = EMAModel(model.parameters(), foreach=foreach), torch.zeros(3)
+
+    def step(model, batch):
+        loss_of(model, batch).backward()
+        optimizer.step()
+        ema.step(model.parameters())
+        latest.set_(torch.ones(5))
+        for kept, new in zip(average.parameters(), model.parameters(), strict=True):
+            kept.data = 0.9 * kept.data + 0.1 * new.data
+
+    def state():
+        return (
+            state_of(model, average, latest, *ema.shadow_params),
+            ema.optimization_step,
+            ema.cur_decay_value,
+        )
+
+    before = state()
+    assert instrument(model, step).ok or instrument is not audit
+    assert state() == before and {type(weight) for weight in average.parameters()} == {nn.Parameter}
+    step(model, BATCH)
+    assert all(now != then for now, then in zip(state(), before, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["DDIMScheduler", "EulerDiscreteScheduler", "LCMScheduler"])
+def test_a_scheduler_has_the_same_syncs_wherever_it_was_set_up(kind):
+    scheduler = getattr(diffusers, kind)()
+
+    def sample(model, x):
+        for t in scheduler.timesteps:
+            x = scheduler.step(model(scheduler.scale_model_input(x, t)), t, x).prev_sample
+
+    def syncs(run):
+        return [event.location for event in audit(nn.Linear(4, 4), run, BATCH["x"]).syncs]
+
+    scheduler.set_timesteps(4, device=DEVICE)
+    timesteps, before = scheduler.timesteps, syncs(sample)
+    inside = syncs(lambda m, x: (scheduler.set_timesteps(4, device=x.device), sample(m, x)))
+    assert before and before == inside[kind == "EulerDiscreteScheduler" :]  # which downloads its sigmas
+    assert scheduler.timesteps is timesteps and not getattr(scheduler, "step_index", None)
+
+
+def test_the_gradient_of_a_product_is_a_sync():
+    report = audit(network(), lambda m, b: m(b["x"]).prod().backward() or b["x"].prod())
+    assert found(report) == [("prod", "other", 1)]
+
+
 @torch.library.custom_op("tests::hidden", mutates_args=())
 def hidden(x: torch.Tensor) -> torch.Tensor:
     return x * x.sum().item()
@@ -302,6 +359,7 @@ def with_an_idle_scaler(model, batch):
         (lambda model, batch: model(batch["x"]).is_cuda, "only on CUDA, at test_whole_calls.py"),
         (lambda model, batch: hidden(model(batch["x"])), "the operations inside tests::hidden"),
         (lambda model, batch: model(batch["x"]).detach().to_sparse(), "sparse tensors"),
+        (lambda model, batch: model(batch["x"]) * BATCH["y"][0].item(), "from before the audit"),
         (in_a_thread, "other threads"),
         (with_an_idle_scaler, "the gradient scaler"),
     ],

@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import json
+import random
 from collections import Counter
 
 import matplotlib.pyplot as plt
@@ -49,7 +50,15 @@ def test_a_signature_is_an_operation_with_its_shapes_and_dtypes():
     ]
 
 
+def offsets(*numbers):
+    return [{"x": torch.ones(9, 4), "y": number} for number in numbers]
+
+
 STREAMS = {
+    "an offset": (lambda m, x, y: x[y : y + 2].relu(), offsets(0, 2, 2, 4, 0, 6)),
+    "a factor": (lambda m, x, y: x * y, offsets(0.5, 0.5, 0.25, 0.5)),
+    "a number in a tensor": (lambda m, x, y: x * torch.tensor([y]), offsets(3, 3, 4, 5)),
+    "a count": (lambda m, x, y: sum(m.layer(x) for _ in range(y)), offsets(2, 2, 3, 2, 4)),
     "fixed": (plain, of_shapes([8], [8], [8])),
     "a short last batch": (plain, of_shapes([8], [8], [8], [3])),
     "lengths that come back": (plain, of_shapes([2, 5], [2, 7], [2, 5], [2, 9], [2, 7])),
@@ -78,8 +87,61 @@ def test_the_batches_that_it_names_are_those_that_torch_compile_recompiles(step,
     report = nbutils.audit_shapes(model, batches)
     assert [0, *report.recompiling] == compiled_in
     with_new = [index for index, count in enumerate(report.new_per_batch) if count]
-    assert with_new == compiled_in or "1 batch added none, but combined" in repr(report)
+    assert with_new == compiled_in or "the later ones add none" not in repr(report)
+    assert report.ok == bool(report) == (compiled_in == [0])
     assert sum(source.signatures for source in report.sources) == sum(report.new_per_batch[1:])
+
+
+def test_a_changing_number_is_traced_to_its_line_and_outside_the_model_only_mentioned():
+    step, batches = STREAMS["an offset"]
+    (source,) = nbutils.audit_shapes(Does(step), batches).sources
+    assert (source.kind, source.place.line) == ("number", step.__code__.co_firstlineno)
+    report = nbutils.audit_shapes(Does(plain), batches, run=lambda m, b: m(b["x"]) * b["y"])
+    assert report.ok and "a Python number that changes" in report.unseen[0]
+
+
+@pytest.mark.parametrize("layers", [1, 5])
+def test_layers_that_are_dropped_at_random(layers):
+    dice, depths = random.Random(0), []
+
+    def step(m, x, y):
+        depths.append(depth := layers if not depths else sum(dice.random() < 0.5 for _ in range(layers)))
+        for _ in range(depth):
+            x = m.layer(x)
+        return x
+
+    report = nbutils.audit_shapes(Does(step), of_shapes([2]) * 12)
+    assert report.recompiling == sorted({depths.index(depth) for depth in depths} - {0})
+    assert not report.ok and {source.kind for source in report.sources} == {"sequence"}
+    assert not any(report.new_per_batch[1:]) and "add none" not in report.finding
+
+
+def test_a_cache_that_the_first_call_of_each_size_fills_is_no_changing_sequence():
+    masks = {}
+
+    def step(m, x, y):
+        masks[len(x)] = masks[len(x)] if len(x) in masks else torch.ones_like(x).tril()
+        return x * masks[len(x)]
+
+    assert nbutils.audit_shapes(Does(step), of_shapes([2], [3], [2], [3], [2])).recompiling == [1]
+
+
+@pytest.mark.parametrize(
+    "lengths", [[(5, 1), (7, 1)], [(10, 30), (11, 70), (50, 71)], [(2, 2), (9, 9), (40, 40)]]
+)
+def test_padding_to_the_buckets_leaves_fewer_compilations(lengths):
+    def audit(lengths):
+        return nbutils.audit_shapes(
+            Does(plain), [{"x": torch.ones(2, x, 4), "y": torch.ones(2, y)} for x, y in lengths]
+        )
+
+    report = audit(lengths)
+    buckets = {name: source.buckets for source in report.sources for name in source.name.split(", ")}
+    padded = [
+        [min(b for b in buckets.get(name, [n]) if b >= n) for name, n in zip("xy", pair, strict=True)]
+        for pair in lengths
+    ]
+    assert len(audit(padded).recompiling) < len(report.recompiling)
 
 
 @pytest.mark.slow
@@ -245,6 +307,7 @@ def test_code_that_runs_for_the_first_time_is_not_blamed_on_a_shape():
 
     (source,) = nbutils.audit_shapes(model, [BATCH] * 7, run=step).sources
     assert (source.kind, source.batches, source.place.user_source) == ("branch", [2], "optimizer.step()")
+    assert source.is_allowed
 
 
 def test_adding_to_gradients_is_not_blamed_on_values():

@@ -55,6 +55,18 @@ def try_own_batches(reader):
         reader.execute(f"my_batches = {batches}")
         refusal = reader.run("cell-30").refusal
         assert "takes tokens, lengths" in refusal and cause in refusal
+    reader.execute("my_model = torch.nn.Linear(4, 1)")
+    reader.execute("my_batches = ({'input': torch.ones(rows, 4)} for rows in (3, 2, 2))")
+    assert all("the batch size of an input: 2, 3" in reader.run("cell-30").text for _ in range(2))
+    reader.execute("my_batches = torch.utils.data.DataLoader([(torch.ones(4), 0)] * 3, 2)")
+    assert "run=" in reader.run("cell-30").refusal
+    reader.execute("my_run = lambda model, batch: model(batch[0])")
+    assert "drop the short batch" in reader.run("cell-30").text
+
+
+def try_a_wrong_script(reader):
+    reader.pick("script", ' "absent.py" ')
+    assert reader.run("own-script").refusal.startswith("the script 'absent.py' does not exist")
 
 
 def try_the_fine_tune_again_with_habanas_count(reader):
@@ -75,7 +87,10 @@ def try_a_changed_device(reader):
 def test_a_reader_gets_the_right_result_or_a_short_message(tmp_path):
     save_models(tmp_path)
     with Reader("04", tmp_path) as reader:
-        assert "needs a Gaudi" in reader.run_all()["tune-table"].text
+        answers = reader.run_all()
+        assert "needs a Gaudi" in answers["tune-table"].text
+        assert "train.py:13" in answers["own-script"].text and "every 10th step" in answers["own-script"].text
+        try_a_wrong_script(reader)
         try_names(reader)
         try_own_batches(reader)
         try_the_fine_tune_again_with_habanas_count(reader)

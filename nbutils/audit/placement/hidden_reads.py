@@ -1,6 +1,7 @@
 """The operations that read a value back inside torch's C++, where no mode sees it.
 
-benchmarks/hidden_syncs.py finds them with torch's profiler, over all of torch's own sample inputs.
+benchmarks/hidden_syncs.py finds them with torch's profiler, over torch's own sample inputs.
+The conditions are those of CUDA's kernels.
 """
 
 from collections.abc import Callable
@@ -42,17 +43,22 @@ def _lacks_kernel(given: dict[str, Any]) -> bool:
     return on_device(given.get("offs")) and given["self"].dtype != torch.bfloat16
 
 
-_ALWAYS = _any_on_device("self", "A", "LD", "grad_output")
+def _when(holds: Callable[[torch.Tensor], bool] = lambda tensor: True) -> Condition:
+    """A condition on the first argument."""
+    return lambda given: on_device(first := next(iter(given.values()))) and first.numel() and holds(first)
+
+
 _DECOMPOSITIONS = (
     *("linalg_svd", "linalg_eigh", "linalg_eig", "linalg_eigvals", "linalg_pinv", "linalg_lstsq"),
     *("linalg_matrix_exp", "linalg_matrix_sqrth", "linalg_polar", "linalg_ldl_solve"),
-    *("cholesky", "cholesky_inverse", "cholesky_solve"),
+    *("linalg_ldl_factor_ex", "cholesky"),
 )
 _FAKE_QUANTIZERS = (
     *("fake_quantize_per_channel_affine_cachemask", "fused_moving_avg_obs_fq_helper"),
     *("fake_quantize_learnable_per_tensor_affine", "fake_quantize_learnable_per_channel_affine"),
 )
-_NO_CURE = "Torch reads a value back in this operation: call it less often, or once for a whole batch"
+_CTC = ("ctc_loss", "ctc_loss_backward", "cudnn_ctc_loss")
+_NO_CURE = "Torch waits inside this operation: call it less often, or once for a whole batch"
 _AS_NUMBER = "Torch reads this tensor back: pass a Python number, or use arithmetic or torch.where"
 
 # By name without outer underscores: when it reads, and the cure.
@@ -66,9 +72,14 @@ HIDDEN_READS: dict[str, tuple[Condition, str]] = {
     "segment_reduce": (_checks_lengths, "Pass unsafe=True"),
     "isin": (_sorts, "Compare with == and any, or pass assume_unique=True if both are unique"),
     **dict.fromkeys(("prod", "cumprod"), (_has_gradient, "Its gradient looks for zeros: add logarithms")),
-    "masked_scatter_backward": (_ALWAYS, "Use index_copy with positions that are known, or torch.where"),
+    "mode": (_when(lambda values: max(values.shape, default=1) > 2048), _NO_CURE),
+    **dict.fromkeys(("cholesky_inverse", "cholesky_solve"), (_when(lambda batch: batch.dim() > 2), _NO_CURE)),
+    **dict.fromkeys(
+        ("linalg_lu", "linalg_lu_factor_ex"), (_when(lambda a: a.shape[-1] != a.shape[-2]), _NO_CURE)
+    ),
+    "masked_scatter_backward": (_when(), "Use index_copy with positions that are known, or torch.where"),
     "grouped_mm": (_lacks_kernel, "Only bfloat16 has a kernel that does not read the offsets back"),
-    **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS), (_ALWAYS, _NO_CURE)),
+    **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS, *_CTC), (_when(), _NO_CURE)),
 }
 
 

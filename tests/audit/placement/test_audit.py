@@ -12,6 +12,7 @@ from nbutils.audit.placement import audit
 from torch import nn
 from torch.nn import functional as F
 
+from tests.devices import GPUS
 from tests.pytorch.training import llama
 
 X = torch.tensor([[1.0, -2.0, 3.0], [-4.0, 5.0, 6.0]])
@@ -135,6 +136,9 @@ CASES = {
 @pytest.mark.parametrize(("step", "uploads", "syncs"), CASES.values(), ids=CASES)
 def test_counts_each_event_and_computes_as_the_cpu(step, uploads, syncs):
     model = Does(step)
+    for gpu in GPUS:
+        real = nbutils.audit_placement(model, {"x": X}, gpu)
+        assert (len(real.uploads), len(real.syncs)) == (len(uploads), len(syncs))
     report = run(model)
     assert ([e.nbytes for e in report.uploads], [e.nbytes for e in report.syncs]) == (uploads, syncs)
     assert report.ok == bool(report) == (not uploads and not syncs) and all(e.cure for e in report.events)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.audit.script.scripts import BODY, at, found, loop
+from tests.devices import GPUS
 
 
 def test_findings_are_ranked_with_their_lines_rates_and_cures(audit):
@@ -24,7 +25,8 @@ def test_findings_are_ranked_with_their_lines_rates_and_cures(audit):
     assert [finding.phase for finding in report.findings] == ["other", "other", "forward", "other"]
     assert report.findings[-1].rate == "3 per step (every 10th step)"
     assert (report.steps, report.stopped, report.ok, bool(report)) == (30, True, False, False)
-    assert 'the stand-in for "cuda"' in repr(report) and "register_buffer" in report._repr_html_()
+    assert ("on cuda:0" if GPUS else 'the stand-in for "cuda"') in repr(report)
+    assert "register_buffer" in report._repr_html_()
     assert all(f"{one.location}  {one.source[:20]}" in repr(report) for one in report.findings)
 
 

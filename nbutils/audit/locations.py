@@ -27,6 +27,7 @@ AUDIT_FILES = (
     str(_PACKAGE / "pytorch" / "tracing.py"),
     torch_internals.__file__,
 )
+DISTRIBUTIONS = os.path.join(TORCH, "distributions", "")
 _TORCH_TRAINING = tuple(os.path.join(TORCH, *part, "") for part in (["optim"], ["amp"], ["nn", "utils"]))
 
 
@@ -167,7 +168,7 @@ class Locator:
                 break
         if torch_internals.is_backward():
             phase, module = "backward", module or torch_internals.backward_node_name()
-        shown = () if phase == "forward" else _TORCH_TRAINING
+        shown = (DISTRIBUTIONS, *(() if phase == "forward" else _TORCH_TRAINING))
         files = [(frame, frame.f_code.co_filename) for frame in stack]
         inner = next((f for f, file in files if not file.startswith(TORCH) or file.startswith(shown)), None)
         inner, user_line = inner or next(filter(self._name_of, stack), None), self.user_line()

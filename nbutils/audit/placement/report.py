@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
-from nbutils.audit.locations import Place
+from nbutils.audit.locations import DISTRIBUTIONS, Place
 from nbutils.audit.placement.hidden_reads import HIDDEN_READS
 from nbutils.extras import explain_missing_extra
 from nbutils.report import AuditReport, Rows, byte_size, counted, without_empty_columns
@@ -54,6 +54,8 @@ class Event(Place):
             return _ANYWHERE[self.operation]
         if self.operation == "download":
             return _DOWNLOADS.get(self.phase, _DOWNLOADS["other"])
+        if self.file.startswith(DISTRIBUTIONS):
+            return "Torch checks the arguments: make the distribution with validate_args=False"
         if PurePath(self.file).match("diffusers/schedulers/*"):
             return _SAMPLER
         is_in_library = self.location != self.user_location and self.phase in ("forward", "other")

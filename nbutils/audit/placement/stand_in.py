@@ -207,7 +207,9 @@ def _exchange(tensor: torch.Tensor, new: torch.Tensor) -> None:
 
 def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """`Module.to` moves a weight by assigning its `data`, which no kernel sees."""
-    if isinstance(tensor, StandInTensor) and isinstance(data, StandInTensor):
+    if torch.nn.parameter.is_lazy(tensor):  # it keeps its class, and moves when it gets its shape
+        tensor.was_on_stand_in = isinstance(data, StandInTensor)
+    elif isinstance(tensor, StandInTensor) and isinstance(data, StandInTensor):
         tensor.values_on_host = data.values_on_host
         tensor.data = data  # swapping would drop its gradient
     else:

@@ -150,6 +150,21 @@ def _default_device(_original: Callable[..., None], device: Any) -> None:
     torch.device("cpu" if device is None else device).__enter__()
 
 
+def _legacy_class(name: str) -> type:
+    def new(_class: type, *args: Any) -> torch.Tensor:
+        return torch.empty(0, dtype=getattr(torch, name).dtype, device="cuda").new(*args)
+
+    return type(name, (), {"__new__": new, "__module__": "torch.cuda"})
+
+
+def _materialize(
+    alias: DeviceAlias, original: Callable[..., None], weight: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(weight, *args, **kwargs)
+    if vars(weight).pop("was_on_stand_in", False):
+        weight.data = weight.data.to(alias.kind)
+
+
 def _load_to_stand_in(alias: DeviceAlias, cleanup: ExitStack) -> None:
     """`torch.load` moves storages, which no mode sees."""
     kinds: dict[int, str] = {}
@@ -193,4 +208,9 @@ def simulate_backends(alias: DeviceAlias, present: Collection[str], cleanup: Exi
     replace(torch, "Generator", _generator_class(alias), cleanup)
     intercept(torch.amp.GradScaler, "__init__", partial(_scaler, alias), cleanup)
     intercept(torch, "set_default_device", _default_device, cleanup)
+    intercept(
+        torch.nn.parameter.UninitializedTensorMixin, "materialize", partial(_materialize, alias), cleanup
+    )
+    for name in ("Float", "Half", "Double", "Long", "Int", "Byte", "Bool") if "cuda" in alias.absent else ():
+        replace(torch.cuda, f"{name}Tensor", _legacy_class(f"{name}Tensor"), cleanup)
     _load_to_stand_in(alias, cleanup)

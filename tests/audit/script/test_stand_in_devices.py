@@ -58,6 +58,7 @@ def test_what_scripts_ask_of_a_device(audit):
     assert isinstance(torch.default_generator, torch.Generator) and one.device.type == "cuda"
     assert torch.rand(3, device=device, generator=one).equal(torch.rand(3, device=device, generator=two))
     assert X.type(torch.cuda.LongTensor).is_cuda and torch.zeros(2, pin_memory=True).is_cpu
+    assert nn.LazyLinear(2).cuda()(torch.cuda.FloatTensor(1, 3).zero_()).is_cuda
     twin = copy.deepcopy(first := nn.DataParallel(nn.Linear(2, 2)).cuda())
     nn.init.zeros_(first.module.weight)
     assert twin.module.weight.is_cuda and twin.module.weight.any() and len(list(twin.parameters())) == 2

@@ -42,7 +42,7 @@ def test_the_stop_runs_no_cleanup_and_keeps_what_was_logged(audit, checkpoint, t
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
 def test_an_error_is_shown_before_it_can_save(audit, checkpoint, save, capsys):
     script = loop("if step == 2: loss + X", after=save)
-    with pytest.raises(RuntimeError, match="failed.* device"):
+    with pytest.raises(RuntimeError, match=r"failed.* device"):
         audit(script)
     assert f'train.py", line {at(script, "+ X").split(":")[1]}, in <module>' in capsys.readouterr().err
 

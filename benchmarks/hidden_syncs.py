@@ -76,7 +76,9 @@ def main(device: str = "cpu") -> None:
     calls = Counter(call for operator in op_db for call in compare(operator, device))
     names = sorted({name for name, _, _ in calls})
     print(f"{calls.total():,} calls of {len(names)} operations, on {device} with torch {torch.__version__}")
-    rows = [("operation", "waits, reported", "waits, NOT reported", "reported, did not wait")]
+    rows: list[tuple[str, ...]] = [
+        ("operation", "waits, reported", "waits, NOT reported", "reported, did not wait")
+    ]
     for name in names:
         counts = calls[name, True, True], calls[name, False, True], calls[name, True, False]
         rows += [(name, *map(str, counts))] if any(counts) else []

@@ -20,7 +20,7 @@ def _any_on_device(*names: str) -> Condition:
 
 def _sorts(given: dict[str, Any]) -> bool:
     """Torch's rule for when `isin` calls `unique`."""
-    elements, tests = given.get("elements"), given.get("test_elements")
+    elements, tests = given.get("elements", 0), given.get("test_elements", 0)
     if not (on_device(elements) and on_device(tests)) or given.get("assume_unique"):
         return False
     return tests.numel() >= int(10 * elements.numel() ** 0.145)

@@ -3,6 +3,7 @@
 Torch's own code still gets the true answers, because it would go on to call the missing driver.
 """
 
+import os
 import re
 import sys
 import time
@@ -200,11 +201,14 @@ def simulate_backends(alias: DeviceAlias, present: Collection[str], cleanup: Exi
 
     A Mac is the exception, since a script that asks only for CUDA would choose its CPU.
     """
+    claims_device = set(present) <= {"mps"}
     if not hasattr(torch, "hpu"):
         replace(torch, "hpu", _hpu_module(), cleanup)
     for kind in ("hpu", "cuda", "xpu", "mps", *([] if present else ["accelerator"])):
         if kind not in present:
-            _simulate(kind, set(present) <= {"mps"}, cleanup)
+            _simulate(kind, claims_device, cleanup)
+    if claims_device:
+        os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers downloads kernels that need a real GPU
     replace(torch, "Generator", _generator_class(alias), cleanup)
     intercept(torch.amp.GradScaler, "__init__", partial(_scaler, alias), cleanup)
     intercept(torch, "set_default_device", _default_device, cleanup)

@@ -21,6 +21,14 @@ from nbutils.audit.placement.device_alias import DeviceAlias, caller_is_torch
 from nbutils.pytorch.tracing import nested_tensors
 
 NAME = "nbutils stand-in"
+# Libraries choose their code by these.
+_A100 = {
+    "major": 8,
+    "minor": 0,
+    "multi_processor_count": 108,
+    "memory_clock_rate": 1_215_000,
+    "memory_bus_width": 5120,
+}
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -56,9 +64,7 @@ def _answers() -> dict[str, Any]:
         "range_push|range_pop|set_per_process_memory_fraction": None,
         "get_device_name|memory_summary": NAME,
         "get_device_capability": (8, 0),
-        "get_device_properties": SimpleNamespace(
-            name=NAME, major=8, minor=0, total_memory=memory, multi_processor_count=1
-        ),
+        "get_device_properties": SimpleNamespace(name=NAME, total_memory=memory, **_A100),
         "mem_get_info|get_memory_info": (memory, memory),
         "get_rng_state": torch.get_rng_state(),
         "get_rng_state_all": [torch.get_rng_state()],

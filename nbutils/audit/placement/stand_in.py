@@ -91,6 +91,9 @@ class StandInTensor(torch.Tensor):
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "values_on_host"}, memo))
         return twin
 
+    def record_stream(self, stream: Any) -> None:
+        """Prefetchers call this."""
+
     def data_ptr(self) -> int:
         """safetensors and transformers find tied weights by their address, and would drop all but one."""
         return self.values_on_host.data_ptr()

@@ -17,18 +17,12 @@ import psutil
 import torch
 from nbutils.audit.locations import caller_file, is_library
 from nbutils.audit.patching import intercept, replace
-from nbutils.audit.placement.device_alias import DeviceAlias, caller_is_torch
-from nbutils.pytorch.tracing import nested_tensors
+from nbutils.audit.placement.device_alias import caller_is_torch
 
 NAME = "nbutils stand-in"
 # Libraries choose their code by these.
-_A100 = {
-    "major": 8,
-    "minor": 0,
-    "multi_processor_count": 108,
-    "memory_clock_rate": 1_215_000,
-    "memory_bus_width": 5120,
-}
+_A100 = {"major": 8, "minor": 0, "multi_processor_count": 108}
+_A100 |= {"memory_clock_rate": 1_215_000, "memory_bus_width": 5120}
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -88,13 +82,9 @@ def _is_available(kind: str, original: Callable[..., bool]) -> bool:
 def _hpu_module() -> ModuleType:
     """Habana's has most of the functions of `torch.cuda`, which also give the answers for no device."""
     module = ModuleType("torch.hpu")
-    patterns = "|".join(_answers())
-    vars(module).update(
-        {name: value for name, value in vars(torch.cuda).items() if re.fullmatch(patterns, name)}
-    )
-    vars(module).update(
-        is_available=lambda: False, device_count=lambda: 0, synchronize=nothing, random=module
-    )
+    names = filter(re.compile("|".join(_answers())).fullmatch, vars(torch.cuda))
+    vars(module).update({name: getattr(torch.cuda, name) for name in names})
+    vars(module).update(is_available=bool, device_count=int, synchronize=nothing, random=module)
     return module
 
 
@@ -102,8 +92,7 @@ def _simulate(kind: str, claims_device: bool, cleanup: ExitStack) -> None:
     backend = getattr(torch, kind)
     parts = (
         getattr(torch.backends, kind, None),
-        getattr(backend, "random", None),
-        getattr(backend, "nvtx", None),
+        *(getattr(backend, name, None) for name in ("random", "nvtx")),
     )
     answers = _answers()
     for module in {backend, *filter(None, parts)}:
@@ -118,91 +107,7 @@ def _simulate(kind: str, claims_device: bool, cleanup: ExitStack) -> None:
             replace(backend, name, _Stream, cleanup)
 
 
-def _generator_class(alias: DeviceAlias) -> type:
-    real = torch.Generator
-
-    class AnyGenerator(type(real)):  # type: ignore[misc]
-        def __instancecheck__(cls, value: Any) -> bool:
-            return isinstance(value, real)
-
-    class Generator(real, metaclass=AnyGenerator):  # type: ignore[misc, valid-type]
-        device = None  # which makes the attribute writable
-
-        def __new__(cls, device: Any = "cpu") -> Any:
-            if torch.device(device).type not in alias.absent:
-                return real(device)
-            generator = real.__new__(cls)
-            generator.device = torch.device(device)
-            return generator
-
-        def __init__(self, device: Any = "cpu") -> None:
-            pass
-
-    return Generator
-
-
-def _scaler(
-    alias: DeviceAlias,
-    init: Callable[..., None],
-    scaler: Any,
-    device: str = "cuda",
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    init(scaler, "cpu" if device in alias.absent else device, *args, **kwargs)
-
-
-def _default_device(_original: Callable[..., None], device: Any) -> None:
-    """Torch would put its mode under ours, where no device is translated."""
-    torch.device("cpu" if device is None else device).__enter__()
-
-
-def _legacy_class(name: str) -> type:
-    def new(_class: type, *args: Any) -> torch.Tensor:
-        return torch.empty(0, dtype=getattr(torch, name).dtype, device="cuda").new(*args)
-
-    return type(name, (), {"__new__": new, "__module__": "torch.cuda"})
-
-
-def _materialize(
-    alias: DeviceAlias, original: Callable[..., None], weight: Any, *args: Any, **kwargs: Any
-) -> None:
-    original(weight, *args, **kwargs)
-    if vars(weight).pop("was_on_stand_in", False):
-        weight.data = weight.data.to(alias.kind)
-
-
-def _load_to_stand_in(alias: DeviceAlias, cleanup: ExitStack) -> None:
-    """`torch.load` moves storages, which no mode sees."""
-    kinds: dict[int, str] = {}
-
-    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-        if location.partition(":")[0] not in alias.absent:
-            return None
-        kinds[storage.data_ptr()] = location
-        return storage
-
-    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        kinds.clear()
-        loaded = original(*args, **kwargs)
-        is_module = isinstance(loaded, torch.nn.Module)
-        for tensor in (
-            [*loaded.parameters(), *loaded.buffers()] if is_module else list(nested_tensors(loaded))
-        ):
-            returns = vars(tensor).pop("was_on_stand_in", False) and not (
-                args[1:] or kwargs.get("map_location")
-            )
-            if tensor.is_cpu and (
-                kind := kinds.get(tensor.untyped_storage().data_ptr(), returns and alias.kind)
-            ):
-                tensor.data = tensor.data.to(kind)
-        return loaded
-
-    torch.serialization.register_package(0, nothing, restore)
-    intercept(torch, "load", load, cleanup)
-
-
-def simulate_backends(alias: DeviceAlias, present: Collection[str], cleanup: ExitStack) -> None:
+def simulate_backends(present: Collection[str], cleanup: ExitStack) -> None:
     """With a real card, `is_available` tells the truth, so that the script chooses that card.
 
     A Mac is the exception, since a script that asks only for CUDA would choose its CPU.
@@ -215,12 +120,3 @@ def simulate_backends(alias: DeviceAlias, present: Collection[str], cleanup: Exi
             _simulate(kind, claims_device, cleanup)
     if claims_device:
         os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers downloads kernels that need a real GPU
-    replace(torch, "Generator", _generator_class(alias), cleanup)
-    intercept(torch.amp.GradScaler, "__init__", partial(_scaler, alias), cleanup)
-    intercept(torch, "set_default_device", _default_device, cleanup)
-    intercept(
-        torch.nn.parameter.UninitializedTensorMixin, "materialize", partial(_materialize, alias), cleanup
-    )
-    for name in ("Float", "Half", "Double", "Long", "Int", "Byte", "Bool") if "cuda" in alias.absent else ():
-        replace(torch.cuda, f"{name}Tensor", _legacy_class(f"{name}Tensor"), cleanup)
-    _load_to_stand_in(alias, cleanup)

@@ -15,6 +15,7 @@ import torch
 from nbutils.audit.locations import frames
 from nbutils.audit.placement.report import Event
 from nbutils.audit.placement.stand_in import StandInTensor, on_device
+from nbutils.audit.script.findings import Findings
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.simulation import simulate
 from nbutils.audit.script.steps import Steps
@@ -61,7 +62,7 @@ def _obstacle(steps: Steps, count: int) -> str | None:
 class _Run:
     def __init__(self, result: Path, limit: int, script: str) -> None:
         self.result, self.script, self.pid = result, Path(os.path.abspath(script)), os.getpid()
-        self.recorder = recorder = ScriptRecorder(self.script, limit, self._on_limit)
+        self.recorder = recorder = ScriptRecorder(limit, self._on_limit)
         self.at_limit: dict[str, Any] = {}  # the outcome, if no optimizer steps after all
         self.alias = simulate(recorder, _cleanup)
         recorder.locator.watch_calls(_cleanup, recorder.before_call)
@@ -78,7 +79,7 @@ class _Run:
             report |= {"device": "stand-in", "stands_for": self.alias.kind}
         elif steps.weight is not None:
             report |= {"device": str(steps.weight.device), "stands_for": None}
-        return {"report": report | self.recorder.results(count, after_loop)}
+        return {"report": report | Findings(self.recorder, count, self.script.parent).as_fields(after_loop)}
 
     def _on_limit(self) -> None:
         if os.getpid() != self.pid:  # a DataLoader's worker

@@ -15,6 +15,7 @@ from nbutils.audit.placement.copies import ExplicitCopies
 from nbutils.audit.placement.device_alias import DeviceAlias
 from nbutils.audit.placement.recorder import Recorder
 from nbutils.audit.script.backends import simulate_backends
+from nbutils.audit.script.device_arguments import translate_device_arguments
 from nbutils.audit.script.habana import HabanaFinder
 from nbutils.pytorch.devices import ACCELERATORS, device_count
 from nbutils.torch_internals import function_modes_in_backward
@@ -65,7 +66,8 @@ def simulate(recorder: Recorder, cleanup: ExitStack) -> DeviceAlias:
         start(thread)
 
     _run_uncompiled(recorder, cleanup)  # first, since it imports code that inspects the back ends
-    simulate_backends(alias, present, cleanup)
+    simulate_backends(present, cleanup)
+    translate_device_arguments(alias, cleanup)
     alias.translate_autocast(cleanup)
     recorder.watch_waits(cleanup)
     sys.meta_path.append(HabanaFinder())

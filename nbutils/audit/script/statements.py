@@ -1,4 +1,4 @@
-"""Gives the statement at a line in a form that comments and formatting do not change."""
+"""Reads the statement at a line from its syntax tree, which comments and formatting do not change."""
 
 import ast
 import copy
@@ -18,6 +18,13 @@ def _statements(file: str) -> list[ast.stmt]:
             if isinstance(node, ast.stmt)
         ]
     return []
+
+
+def handles_error_at(file: str, line: int) -> bool:
+    """Whether the line is in an `except` block that raises nothing itself."""
+    handlers = (handler for node in _statements(file) for handler in getattr(node, "handlers", ()))
+    around = [handler for handler in handlers if handler.lineno <= line <= handler.end_lineno]
+    return bool(around) and not any(isinstance(node, ast.Raise) for node in ast.walk(around[-1]))
 
 
 def statement_at(file: str, line: int) -> str:

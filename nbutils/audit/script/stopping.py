@@ -11,12 +11,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import psutil
 import torch
 from nbutils.audit.locations import AUDIT_FILES, TORCH, Locator
 from nbutils.audit.patching import intercept
+from nbutils.audit.script.statements import handles_error_at
+from nbutils.errors import UserError
 
 _HIDDEN = (
     *AUDIT_FILES,
@@ -52,15 +54,21 @@ def own_traceback(error: BaseException) -> str:
     return "".join(outermost.format())
 
 
+def _is_failing(error: BaseException | None) -> TypeGuard[Exception]:
+    """False for an error that the script expects, such as a missing cache or `model.module`."""
+    if not isinstance(error, Exception) or isinstance(error, OSError) or type(error).__module__ == "__main__":
+        return False
+    if isinstance(error, RuntimeError | AssertionError | UserError):  # as from the stand-in
+        return True
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    return bool(frame and not handles_error_at(frame.f_code.co_filename, frame.f_lineno))
+
+
 def guard_saving(on_error: Callable[[BaseException], None], cleanup: ExitStack) -> None:
     """The stand-in may be what raised, so a script may not save on its way out: `on_error` comes first."""
 
     def check() -> None:
-        error = sys.exc_info()[1]
-        is_expected = (
-            isinstance(error, OSError | StopIteration | KeyError) or type(error).__module__ == "__main__"
-        )
-        if isinstance(error, Exception) and not is_expected:
+        if _is_failing(error := sys.exc_info()[1]):
             on_error(error)
 
     def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -71,9 +79,8 @@ def guard_saving(on_error: Callable[[BaseException], None], cleanup: ExitStack) 
         if (
             event == "open"
             and args[2] & os.O_TRUNC
-            and sys.exc_info()[1]
-            and os.path.isfile(args[0])
             and not isinstance(args[0], int)
+            and os.path.isfile(args[0])
         ):
             check()
 

@@ -1,31 +1,11 @@
-"""Counts a script's events by line and by step, and describes how often each happens."""
+"""Counts a script's events by line and by step."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 
 from nbutils.audit.placement.report import Event
 from nbutils.audit.script.batches import Upload
-
-
-def _ordinal(number: int) -> str:
-    endings = {} if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}
-    return f"{number}{endings.get(number % 10, 'th')}"
-
-
-def rate(by_step: Counter[int], steps: int) -> tuple[float, str]:
-    """The count per step, and the same in words."""
-    seen = sorted(by_step)
-    gaps, each = {after - before for before, after in pairwise(seen)}, by_step.total() / len(seen)
-    period = min(gaps) if len(gaps) == 1 else 1 if steps == 1 else 0
-    # A script's last step lacks what the others do to prepare the next one.
-    is_regular = seen[0] <= period and seen[-1] + period >= steps
-    per_step = each / period if is_regular else by_step.total() / steps
-    text = f"{per_step:.3g} per step" if per_step < 100 else f"{per_step:,.0f} per step"
-    if not is_regular:
-        return per_step, text if len(seen) == steps else f"{text} (in {len(seen)} of {steps} steps)"
-    return per_step, text if period == 1 else f"{text} (every {_ordinal(period)} step)"
 
 
 class Tally:

@@ -30,7 +30,7 @@ def _unseen(call: Call, counter: ShapeCounter) -> Iterator[str]:
         yield "what changes between batches: there was only one"
     yield from call.unseen()
     yield from counter.unseen()
-    for line in counter.sequences.outside:
+    for line in {place.short_location for place in counter.sequences.outside}:
         yield f"whether {line} is compiled. If it is, a Python number that changes there compiles it again"
     yield from (f"the operations inside {name}" for name in counter.signatures.foreign)
 

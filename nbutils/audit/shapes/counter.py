@@ -1,7 +1,7 @@
 """Follows a run from batch to batch, and lists the sources of its recompilations."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,11 +26,8 @@ class _Calls:
 class ShapeCounter(Tracer):
     def __init__(self, locator: Locator, counts_host: bool) -> None:
         super().__init__()
-        self.locator, self.signatures, self.sequences = (
-            locator,
-            Signatures(locator, counts_host),
-            Sequences(locator),
-        )
+        self.locator = locator
+        self.signatures, self.sequences = Signatures(locator, counts_host), Sequences(locator)
         self.models: dict[Hashable, _Calls] = {}
         self.with_new_inputs: set[int] = set()
         self._inputs: Hashable = None
@@ -66,14 +63,14 @@ class ShapeCounter(Tracer):
         if self._inputs:
             self.sequences.add_call(module, args, kwargs)
 
-    def _input_sources(self, calls: _Calls, buckets: int, counted: range) -> Iterator[Source]:
+    def _input_sources(self, calls: _Calls, buckets: int, counted: Container[int]) -> Iterator[Source]:
         batches, added = [batch for batch in calls.layouts if batch in counted], self.signatures.inputs.added
         new = self.with_new_inputs - {min(calls.layouts)}
         counts = Counter({at: added[batch] for at, batch in enumerate(batches) if batch in new})
         for source in input_sources([calls.layouts[batch] for batch in batches], counts, buckets):
             yield replace(source, batches=[batches[at] for at in source.batches])
 
-    def sources(self, buckets: int, counted: range) -> Iterator[tuple[Source, Place]]:
+    def sources(self, buckets: int, counted: Container[int]) -> Iterator[tuple[Source, Place]]:
         """Each with its line, which for an input is the model's call. Only `counted` batches are sources."""
         for calls in self.models.values():
             yield from ((source, calls.place) for source in self._input_sources(calls, buckets, counted))
@@ -88,10 +85,8 @@ class ShapeCounter(Tracer):
             found.setdefault(key, (change.kind, change.place, Counter()))[2][change.batch] += 0
         for kind, place, added in found.values():
             if place and (batches := sorted(batch for batch in added if batch in counted)):
-                yield (
-                    Source(kind, place.location, sum(added[batch] for batch in batches), batches, place),
-                    place,
-                )
+                signatures = sum(added[batch] for batch in batches)
+                yield Source(kind, place.location, signatures, batches, place), place
 
     def unseen(self) -> Iterator[str]:
         for origin in self.signatures.lines.values():

@@ -33,7 +33,7 @@ class Sequences:
     def __init__(self, locator: Locator) -> None:
         self.locator = locator
         self.changes: list[Change] = []
-        self.outside: dict[str, None] = {}  # the lines outside a model at which a number changes
+        self.outside: dict[Place, None] = {}  # the lines outside a model at which a number changes
         self._known: set[int] = set()
         self._last: dict[Hashable, list[tuple[Any, bool]]] = {}
         self._settled: dict[Hashable, tuple[int, Change | None]] = {}
@@ -48,7 +48,7 @@ class Sequences:
         self._number: Change | None = None
         self._argument: Change | None = None
         self._divergence: Change | None = None
-        self._outside: str | None = None
+        self._outside: Place | None = None
 
     def add_call(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """`torch.compile` treats a number among a module's arguments as a constant, whatever its use."""
@@ -66,16 +66,14 @@ class Sequences:
             kind = "sequence" if in_model or before[1] else "branch"
             self._divergence = Change(kind, self.locator.here(), self._batch)
         key = hash((signature, *_numbers(args), *_numbers(kwargs.values())))
-        is_new = (
-            key not in self._numbers_in_model and key not in self._numbers_before and key not in self._numbers
-        )
+        is_new = not (key in self._numbers_in_model or key in self._numbers_before or key in self._numbers)
         (self._numbers_in_model if in_model else self._numbers).add(key)
         if is_new and self.may_repeat and not self._number and (in_model or not self._outside):
             place = self.locator.here()
             if place.phase == "forward":
                 self._number = Change("number", place, self._batch)
             elif place.phase == "other":
-                self._outside = place.short_location
+                self._outside = place
 
     def end(self, inputs: Hashable) -> None:
         """`inputs` stands for the shapes of the batch's inputs."""

@@ -142,7 +142,7 @@ def test_without_an_optimizer_the_model_that_is_called_most_marks_the_steps(audi
 
 
 RECOMPILING = {
-    "the batch size": (
+    "the batch size of x": (
         "model(x)",
         {
             "before": "batches = [*zip(X[:14].split(4), Y[:14].split(4))] * 9",

@@ -47,8 +47,14 @@ def test_an_error_is_shown_before_it_can_save(audit, checkpoint, save, capsys):
     assert f'train.py", line {at(script, "+ X").split(":")[1]}, in <module>' in capsys.readouterr().err
 
 
+def test_the_scripts_own_error_does_not_save_either(audit, checkpoint):
+    with pytest.raises(RuntimeError, match="KeyError"):
+        audit(loop("{}[step]", after=SAVES["torch.save"]))
+
+
 def test_a_handled_error_may_save(audit, tmp_path):
     before = "try: torch.load('cache.pt')\nexcept FileNotFoundError: torch.save(X, 'cache.pt')"
+    before += "\ntry: Net().module\nexcept AttributeError: Net().state_dict()"
     assert audit(loop(before=before), steps=1).ok and (tmp_path / "cache.pt").exists()
 
 

@@ -13,6 +13,7 @@ import torch
 from nbutils.audit.locations import Locator
 from nbutils.audit.model_state import Move, copied, move_temporarily
 from nbutils.audit.optimizers import Optimizers
+from nbutils.audit.rebound_tensors import restore_rebound_tensors
 from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import InputError, InputTypeError
 from nbutils.models.arguments import call_with_keywords, check_has_weights, describe_arguments
@@ -93,6 +94,7 @@ class Call:
         cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))  # or backward has no frames
         cleanup.callback(undo_writes.undo)
         if self.run:
+            restore_rebound_tensors(self.run, cleanup)
             self.optimizers = Optimizers(self.module, move, cleanup)
             _let_trainers_step(cleanup)
         move_temporarily(self.module, move, cleanup)

@@ -35,7 +35,7 @@ _READS = {
     "optimizer": "Use one that reads nothing back, such as AdamW; with a GradScaler, pass fused=True",
     "other": "Keep tensor.detach() on the device, and read it after the loop, or every so many steps",
 }
-_LIBRARY_CHECK = "The library's own check: look for an option or an input that skips it"
+_LIBRARY_CHECK = "The library reads it back: look for an option or an input that avoids that, or call it less"
 _SAMPLER = "Give the scheduler its timestep on the host, or use one that counts steps, such as Euler's"
 
 

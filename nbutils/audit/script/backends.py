@@ -7,6 +7,8 @@ import os
 import re
 import sys
 import time
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -56,6 +58,7 @@ def _answers() -> dict[str, Any]:
         r"set_device(_index)?|init|synchronize|empty_cache|reset_\w+": None,
         "(manual_)?seed(_all)?|set_rng_state(_all)?": None,
         "range_push|range_pop|set_per_process_memory_fraction": None,
+        "memory_stats": defaultdict(int),
         "get_device_name|memory_summary": NAME,
         "get_device_capability": (8, 0),
         "get_device_properties": SimpleNamespace(name=NAME, total_memory=memory, **_A100),
@@ -119,4 +122,5 @@ def simulate_backends(present: Collection[str], cleanup: ExitStack) -> None:
         if kind not in present:
             _simulate(kind, claims_device, cleanup)
     if claims_device:
+        warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
         os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers downloads kernels that need a real GPU

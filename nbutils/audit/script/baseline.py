@@ -66,5 +66,6 @@ def compare(report: ScriptReport, accepted: list[Accepted], file: Path) -> Scrip
             unused.remove(match)
         findings.append(replace(finding, accepted=match is not None))
     said = f"{file} accepts {counted(len(accepted) - len(unused), 'finding')}"
-    gone = f", and lists {len(unused)} more: delete the file to record it again" if unused else ""
-    return replace(report, findings=findings, baseline=said + gone)
+    if unused:
+        said += f", and lists {len(unused)} more, now gone or more frequent. Delete it to record it again"
+    return replace(report, findings=findings, baseline=said)

@@ -1,7 +1,7 @@
 """Tells the uploads that move a batch, which no script can avoid, from all others."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,13 +21,17 @@ class Upload:
 
     length: int | None
     is_generated: bool = False
+    is_labels: bool = False
 
 
 class Batches:
     def __init__(self, locator: Locator) -> None:
         self.locator = locator
         self.lengths: set[int] = set()  # the first sizes of the models' inputs
-        self.is_generated = False  # whether the batches themselves are, as in a benchmark
+        self.label_lengths: set[int] = set()  # for sequences that come first, or that the loss flattens
+        self.inputs_generated: set[bool] = set()  # whether an upload that became a model's main input was
+        self.epoch: int | None = None  # the batches of the last DataLoader, unless one has ended
+        self._has_ended = False
 
     def _mark(self, batch: Any) -> None:
         for tensor in filter(on_host, nested_tensors(batch, caches=False)):
@@ -36,7 +40,13 @@ class Batches:
             )
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        self._mark(batch := original(iterator))
+        with suppress(TypeError):  # it has no length
+            self.epoch = None if self._has_ended else len(iterator)
+        try:
+            self._mark(batch := original(iterator))
+        except StopIteration:
+            self._has_ended |= bool(self.locator.calls)
+            raise
         return batch
 
     def watch_loaders(self, cleanup: ExitStack) -> None:
@@ -46,8 +56,11 @@ class Batches:
         tensors = [tensor for tensor in nested_tensors(inputs, caches=False) if tensor.dim()]
         self._mark(tensors)  # the model may move them itself
         self.lengths.update(len(tensor) for tensor in tensors)
-        if tensors and (origin := origin_of(max(tensors, key=torch.numel))):
-            self.is_generated |= origin.is_generated and not origin.is_batch
+        self.label_lengths.update(
+            n for x in tensors if x.dim() > 1 for n in (x.shape[1], len(x) * x.shape[1])
+        )
+        if tensors and self.locator.calls and (origin := origin_of(max(tensors, key=torch.numel))):
+            self.inputs_generated.add(origin.is_generated and not origin.is_batch)
 
     def candidate(self, event: Event, args: Any, result: Any, is_between_steps: bool) -> Upload | None:
         if event.kind != "upload" or (source := next(filter(on_host, tensors_in(args)), None)) is None:
@@ -58,12 +71,15 @@ class Batches:
         selects_batch = event.operation == "index" and is_between_steps
         if event.phase != "other" or not source.dim() or not (event.operation == "copy" or selects_batch):
             return None
-        if origin.is_generated and not selects_batch:
+        if not selects_batch:
             set_origin(result, origin)  # to see whether it becomes a model's input
-        return Upload(len(source), origin.is_generated and not selects_batch)
+        is_labels = source.dim() == 1 and source.dtype == torch.int64
+        return Upload(len(source), origin.is_generated and not selects_batch, is_labels)
 
     def among(self, uploads: set[Upload], is_training: bool) -> set[Upload]:
         """Random numbers of a batch's size are noise, unless the script has no other data."""
-        fitting = {upload for upload in uploads if upload.length is None or upload.length in self.lengths}
+        lengths: dict[bool, set] = {False: {None, *self.lengths}, True: self.lengths | self.label_lengths}
+        fitting = {upload for upload in uploads if upload.length in lengths[upload.is_labels]}
         data = {upload for upload in fitting if not upload.is_generated}
-        return fitting if self.is_generated or (is_training and not data) else data
+        is_synthetic = self.inputs_generated == {True} and Upload(None) not in data
+        return fitting if is_synthetic or (is_training and not data) else data

@@ -1,12 +1,13 @@
 """Turns what was recorded of a script into ranked findings, each with its rate."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from nbutils.audit.locations import Place, short_location
+from nbutils.audit.locations import Place
 from nbutils.audit.placement.report import Event
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.report import Finding
@@ -16,6 +17,12 @@ from nbutils.report import listed
 _BUCKETS = 4
 _KINDS = ("recompilation", "sync", "upload")  # the most costly first
 _RARE = "Do it less often, or after the loop. If it has to stay, accept it with --baseline"
+
+
+def _in_package(file: str) -> str:
+    """Such as `transformers/trainer.py`."""
+    paths = [Path(file).relative_to(folder) for folder in sys.path if Path(file).is_relative_to(folder)]
+    return min(paths, key=lambda path: len(path.parts), default=Path(Path(file).name)).as_posix()
 
 
 def _ordinal(number: int) -> str:
@@ -33,7 +40,7 @@ def _rate(by_step: Counter[int], steps: int) -> tuple[float, str]:
     per_step = each / period if is_regular else by_step.total() / steps
     text = f"{per_step:.3g} per step" if per_step < 100 else f"{per_step:,.0f} per step"
     if is_regular and period > 1:
-        text += f" (every {_ordinal(period)} step)"
+        text += f" ({'' if each == 1 else f'{each:.3g} in '}every {_ordinal(period)} step)"
     elif not is_regular:
         text += f" (in {len(seen)} of {steps} steps)"
     return round(per_step, 4), text
@@ -51,7 +58,8 @@ class Findings:
 
     def _lines(self, places: Iterable[Place]) -> str:
         """Not as `train.py:8`, which tools would take for a finding."""
-        return listed(sorted({f"line {place.user_line} of {self._file(place)}" for place in places}))
+        lines = sorted({(self._file(place), place.user_line) for place in places})
+        return listed([f"line {line} of {file}" for file, line in lines])
 
     def _finding(
         self, kind: str, operation: str, detail: str, cure: str, place: Place, by_step: Counter[int]
@@ -59,7 +67,7 @@ class Findings:
         own = f"{self._file(place)}:{place.user_line}", statement_at(place.user_file, place.user_line)
         inside = "", ""
         if place.location != place.user_location:
-            inside = short_location(place.file, place.line), statement_at(place.file, place.line)
+            inside = f"{_in_package(place.file)}:{place.line}", statement_at(place.file, place.line)
         rate = _rate(by_step, self.steps)
         return Finding(kind, operation, *own, *inside, place.phase, len(by_step), *rate, detail, cure)
 
@@ -83,7 +91,7 @@ class Findings:
                 detail = detail.replace("an input", source.name)
             yield self._finding("recompilation", operation, detail, source.cure, place, by_step)
 
-    def as_fields(self, after_loop: set[Event]) -> dict[str, Any]:
+    def as_fields(self, after_loop: set[Event], stopped: bool) -> dict[str, Any]:
         recorder, tally = self.recorder, self.recorder.tally
         batch = recorder.batches.among(tally.uploads, recorder.steps.has_optimizer)
         found = list(self._recompilations())
@@ -91,6 +99,9 @@ class Findings:
             cure = _RARE if len(by_step) * 2 < self.steps else event.cure
             found.append(self._finding(event.kind, event.operation, event.operation, cure, event, by_step))
         found.sort(key=lambda f: (-f.steps, _KINDS.index(f.kind), bool(f.library_location), -f.per_step))
+        unseen = [*recorder.unseen, *recorder.shapes.unseen()]
+        if stopped and (epoch := recorder.batches.epoch):
+            unseen.append(f"the end of an epoch, which has {epoch:,} batches: give more --steps to reach it")
         left_out = {
             "moving the batch": [event for event, _ in tally.totals(batch, of_batch=True)],
             "what happened only after the last step": after_loop,
@@ -99,5 +110,5 @@ class Findings:
         return {
             "findings": list(map(vars, found)),
             "not_counted": [f"{what}, on {self._lines(lines)}" for what, lines in left_out.items() if lines],
-            "unseen": [*recorder.unseen, *recorder.shapes.unseen()],
+            "unseen": unseen,
         }

@@ -19,9 +19,11 @@ from nbutils.audit.script.findings import Findings
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.simulation import simulate
 from nbutils.audit.script.steps import Steps
-from nbutils.audit.script.stopping import guard_saving, own_traceback, stop, write_outcome
+from nbutils.audit.script.stopping import before_saving, is_failing, own_traceback, stop, write_outcome
 from nbutils.errors import last_line
 
+# How many more calls of a model may precede an optimizer's first step. With gradients, they accumulate.
+_MAX_CALLS, _MAX_CALLS_WITH_GRADIENTS = 1000, 128
 _cleanup = ExitStack()  # never closed, because the script's threads and exit handlers need the stand-in too
 
 
@@ -68,7 +70,7 @@ class _Run:
         recorder.locator.watch_calls(_cleanup, recorder.before_call)
         recorder.steps.watch_optimizers(_cleanup)
         recorder.batches.watch_loaders(_cleanup)
-        guard_saving(self._on_error, _cleanup)
+        before_saving(self._before_saving, _cleanup)
 
     def _outcome(self, count: int, after_loop: set[Event], stopped: bool) -> dict[str, Any]:
         steps = self.recorder.steps
@@ -79,16 +81,37 @@ class _Run:
             report |= {"device": "stand-in", "stands_for": self.alias.kind}
         elif steps.weight is not None:
             report |= {"device": str(steps.weight.device), "stands_for": None}
-        return {"report": report | Findings(self.recorder, count, self.script.parent).as_fields(after_loop)}
+        return {
+            "report": report
+            | Findings(self.recorder, count, self.script.parent).as_fields(after_loop, stopped)
+        }
 
     def _on_limit(self) -> None:
+        recorder = self.recorder
         if os.getpid() != self.pid:  # a DataLoader's worker
             return
-        stops = self.recorder.steps.has_optimizer or not _may_train_later(self.recorder.saw_backward)
-        self.at_limit = self._outcome(self.recorder.limit, set(), stops)
-        if stops:
-            stop(self.result, self.at_limit)
-        print("nbutils: the script may still train, so it runs on until an optimizer steps", file=sys.stderr)
+        if (extra := recorder.steps.number - recorder.limit) == 0:
+            stops = recorder.steps.has_optimizer or not _may_train_later(recorder.saw_backward)
+            self.at_limit = self._outcome(recorder.limit, set(), stops)
+            if stops:
+                stop(self.result, self.at_limit)
+            print("nbutils: the script may still train, so it runs on for a while", file=sys.stderr)
+        elif extra >= (_MAX_CALLS_WITH_GRADIENTS if recorder.saw_backward else _MAX_CALLS):
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if report := self.at_limit.get("report"):
+            report["stopped"] = True
+            report["unseen"].append("any training: no optimizer had stepped when the script was stopped")
+        stop(self.result, self.at_limit)
+
+    def _before_saving(self, overwrites: bool) -> None:
+        """The stand-in may be what raised, so a script may not save on its way out."""
+        error = sys.exc_info()[1]
+        if error := (error if is_failing(error) else self.recorder.error):
+            self._on_error(error)
+        elif overwrites and self.recorder.steps.number > self.recorder.limit and os.getpid() == self.pid:
+            self._stop_waiting()
 
     def _on_error(self, error: BaseException) -> None:
         if os.getpid() == self.pid:
@@ -104,6 +127,8 @@ class _Run:
                 stop(self.result, {"error": f"called sys.exit({error.code!r})"})
         except BaseException as error:
             self._on_error(error)
+        if self.recorder.error:  # the script caught it, and gave up
+            self._on_error(self.recorder.error)
         steps = self.recorder.steps
         if steps.number > self.recorder.limit:
             return write_outcome(self.result, self.at_limit)

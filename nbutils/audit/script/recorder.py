@@ -18,7 +18,7 @@ from nbutils.models.arguments import argument_names
 
 
 class ScriptRecorder(StandInRecorder):
-    """`on_limit` is called when `limit` steps are complete."""
+    """`on_limit` is called at the start of each step past `limit`."""
 
     def __init__(self, limit: int, on_limit: Callable[[], None]) -> None:
         super().__init__(Locator())
@@ -27,6 +27,7 @@ class ScriptRecorder(StandInRecorder):
         self.steps = Steps(self._restart_steps, self.tally.commit, self._start_step)
         self.shapes = ShapeCounter(self.locator, counts_host=False)
         self.step_of_call: list[int] = []
+        self.error: RuntimeError | None = None  # of an operation, since a model was last called
         self._thread = threading.get_ident()
 
     def _restart_steps(self) -> None:
@@ -34,7 +35,7 @@ class ScriptRecorder(StandInRecorder):
         self.step_of_call = [0] * len(self.step_of_call)
 
     def _start_step(self) -> None:
-        if self.steps.number == self.limit:
+        if self.steps.number >= self.limit:
             self.tally.commit()
             self.on_limit()
 
@@ -43,6 +44,7 @@ class ScriptRecorder(StandInRecorder):
         return self.steps.number > self.limit
 
     def before_call(self, model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self.error = None
         self.batches.note_inputs((args, kwargs))
         self.steps.before_call(model)
         if not self._is_past_limit:
@@ -51,6 +53,13 @@ class ScriptRecorder(StandInRecorder):
             self.shapes.begin(layout, (id(model), model.training, torch.is_grad_enabled()))
             self.shapes.add_call(model, args, kwargs)
             self.step_of_call.append(self.steps.number)
+
+    def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return super().compute(op, args, kwargs)
+        except RuntimeError as error:
+            self.error = error if self.locator.calls else None
+            raise
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         super().record(op, args, kwargs, result)

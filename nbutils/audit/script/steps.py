@@ -85,11 +85,10 @@ class Steps:
             return
         key = _key(optimizer)
         self._counts[key] += 1
-        weights = _weights(optimizer) if self._counts[key] == 1 else []
-        is_better = self.finished < 1 and any(map(on_device, weights))
-        if not self.has_optimizer or is_better:
+        may_lead = self.finished < 1 and (self._counts[key] == 1 or key in self._stepped)
+        if not self.has_optimizer or (may_lead and any(map(on_device, _weights(optimizer)))):
             self.has_optimizer = True
-            self._restart(key, optimizer, weights)
+            self._restart(key, optimizer, _weights(optimizer))
         if key == self._lead or key in self._stepped:
             self._lead = key
             self._finish()

@@ -20,6 +20,7 @@ from nbutils.audit.patching import intercept
 from nbutils.audit.script.statements import handles_error_at
 from nbutils.errors import UserError
 
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", "config.json")
 _HIDDEN = (
     *AUDIT_FILES,
     "<frozen runpy>",
@@ -54,7 +55,7 @@ def own_traceback(error: BaseException) -> str:
     return "".join(outermost.format())
 
 
-def _is_failing(error: BaseException | None) -> TypeGuard[Exception]:
+def is_failing(error: BaseException | None) -> TypeGuard[Exception]:
     """False for an error that the script expects, such as a missing cache or `model.module`."""
     if not isinstance(error, Exception) or isinstance(error, OSError) or type(error).__module__ == "__main__":
         return False
@@ -64,26 +65,22 @@ def _is_failing(error: BaseException | None) -> TypeGuard[Exception]:
     return bool(frame and not handles_error_at(frame.f_code.co_filename, frame.f_lineno))
 
 
-def guard_saving(on_error: Callable[[BaseException], None], cleanup: ExitStack) -> None:
-    """The stand-in may be what raised, so a script may not save on its way out: `on_error` comes first."""
+def before_saving(check: Callable[[bool], None], cleanup: ExitStack) -> None:
+    """Calls `check` before what may be a save, and tells it whether a checkpoint would be overwritten."""
 
-    def check() -> None:
-        if _is_failing(error := sys.exc_info()[1]):
-            on_error(error)
+    def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        check(isinstance(f, str | os.PathLike) and os.path.isfile(f))
+        original(obj, f, *args, **kwargs)
 
-    def checked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        check()
+    def state_dict(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        check(False)  # other formats start with this
         return original(*args, **kwargs)
 
     def on_event(event: str, args: tuple) -> None:
-        if (
-            event == "open"
-            and args[2] & os.O_TRUNC
-            and not isinstance(args[0], int)
-            and os.path.isfile(args[0])
-        ):
-            check()
+        is_truncating = event == "open" and args[2] & os.O_TRUNC and not isinstance(args[0], int)
+        if is_truncating and os.path.isfile(args[0]):
+            check(os.fsdecode(args[0]).endswith(_CHECKPOINTS))
 
-    intercept(torch, "save", checked, cleanup)
-    intercept(torch.nn.Module, "state_dict", checked, cleanup)  # which other formats start with
+    intercept(torch, "save", save, cleanup)
+    intercept(torch.nn.Module, "state_dict", state_dict, cleanup)
     sys.addaudithook(on_event)

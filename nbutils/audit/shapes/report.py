@@ -27,7 +27,7 @@ _CURES = {
 
 def _listed(sizes: list[Any]) -> str:
     texts = [" x ".join(map(str, size)) if isinstance(size, tuple) else str(size) for size in sizes]
-    return ", ".join(texts) if len(texts) <= _MAX_SIZES else f"{len(texts)} from {texts[0]} to {texts[-1]}"
+    return ", ".join(texts) if len(texts) <= _MAX_SIZES else f"{len(texts)} sizes, {texts[0]} to {texts[-1]}"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from nbutils.audit.locations import Locator, Place
+
+_MAX_NUMBERS = 4  # a larger tensor is data
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,13 @@ class Sequences:
         self._last: dict[Hashable, list[tuple[Any, bool]]] = {}
         self._settled: dict[Hashable, tuple[int, Change | None]] = {}
         self._numbers_in_model: set[int] = set()
-        self._numbers: set[int] = set()
+        self._last_numbers: dict[Hashable, set[int]] = {}
 
     def begin(self, batch: int, model: Hashable, call: Place, may_repeat: bool) -> None:
         """Only a batch that `may_repeat` an earlier one is compared. `call` is the line of its call."""
         self._batch, self._model, self._call, self.may_repeat = batch, model, call, may_repeat
         self._before, self._sequence = self._last.get(model, []), list[tuple[Any, bool]]()
-        self._numbers_before, self._numbers = self._numbers, set()
+        self._numbers_before, self._numbers = self._last_numbers.get(model, set()), set[int]()
         self._number: Change | None = None
         self._argument: Change | None = None
         self._divergence: Change | None = None
@@ -65,6 +68,13 @@ class Sequences:
         if self.may_repeat and not self._divergence and before[0] is not op:
             kind = "sequence" if in_model or before[1] else "branch"
             self._divergence = Change(kind, self.locator.here(), self._batch)
+        if (
+            op is torch.ops.aten.lift_fresh.default
+            and type(args[0]) is torch.Tensor
+            and args[0].is_cpu
+            and args[0].numel() <= _MAX_NUMBERS
+        ):
+            args = [args[0].tolist()]  # of torch.tensor(number)
         key = hash((signature, *_numbers(args), *_numbers(kwargs.values())))
         is_new = not (key in self._numbers_in_model or key in self._numbers_before or key in self._numbers)
         (self._numbers_in_model if in_model else self._numbers).add(key)
@@ -77,7 +87,7 @@ class Sequences:
 
     def end(self, inputs: Hashable) -> None:
         """`inputs` stands for the shapes of the batch's inputs."""
-        self._last[self._model] = self._sequence
+        self._last[self._model], self._last_numbers[self._model] = self._sequence, self._numbers
         sequence = hash(tuple(self._sequence))
         is_new = sequence not in self._known
         self._known.add(sequence)

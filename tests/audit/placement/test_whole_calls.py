@@ -290,19 +290,22 @@ BOTH = {"placement": audit, "shapes": lambda model, run: nbutils.audit_shapes(mo
 def test_averages_of_the_weights_are_restored(instrument, foreach):
     model = network()
     average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    by_name = copy.deepcopy(model.state_dict())
     ema, latest = EMAModel(model.parameters(), foreach=foreach), torch.zeros(3)
 
     def step(model, batch):
         loss_of(model, batch).backward()
         optimizer.step()
         ema.step(model.parameters())
+        for name, value in model.state_dict().items():
+            by_name[name] = 0.9 * by_name[name] + 0.1 * value
         latest.set_(torch.ones(5))
         for kept, new in zip(average.parameters(), model.parameters(), strict=True):
             kept.data = 0.9 * kept.data + 0.1 * new.data
 
     def state():
         return (
-            state_of(model, average, latest, *ema.shadow_params),
+            state_of(model, average, latest, *ema.shadow_params, *by_name.values()),
             ema.optimization_step,
             ema.cur_decay_value,
         )

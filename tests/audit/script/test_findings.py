@@ -23,7 +23,7 @@ def test_findings_are_ranked_with_their_lines_rates_and_cures(audit):
         ("sync", at(script, "% 10"), 3),
     ]
     assert [finding.phase for finding in report.findings] == ["other", "other", "forward", "other"]
-    assert report.findings[-1].rate == "3 per step (every 10th step)"
+    assert report.findings[-1].rate == "3 per step (30 in every 10th step)"
     assert (report.steps, report.stopped, report.ok, bool(report)) == (30, True, False, False)
     assert ("on cuda:0" if GPUS else 'the stand-in for "cuda"') in repr(report)
     assert "register_buffer" in report._repr_html_()
@@ -57,6 +57,10 @@ CLEAN = {
         "batches = ThreadPoolExecutor(1).map(lambda batch: [t.cuda() for t in batch], batches)"
     },
     "logging on the device": {"logging": "if step % 10 == 9: kept = loss.detach().exp()"},
+    "sequences first": {
+        "body": "x, y = X[:12].view(3, 4, 8).cuda(), Y[:12].cuda()"
+        + BODY.replace("model(x)", "model(x).flatten(0, 1)")
+    },
     "a schedule": {"logging": "optimizer.param_groups[0]['lr'] *= 0.9"},
 }
 
@@ -79,6 +83,12 @@ def test_other_uploads_beside_the_batch_are_findings(audit, before):
     report = audit(script := loop(before=before, body=body), steps=3)
     lines = (at(script, text) for text in ("randn(x.shape)", "weight=", "arange(4)"))
     assert set(found(report)) == {("upload", line, 1) for line in lines}
+
+
+def test_noise_for_a_generator_is_a_finding_and_the_rest_of_an_epoch_is_unseen(audit):
+    script = loop(before=LOADER.format(0), body="model(torch.randn(4, 8).cuda())" + BODY)
+    report = audit(script, steps=3)
+    assert found(report) == [("upload", at(script, "randn(4, 8)"), 1)] and "100 batches" in report.unseen[0]
 
 
 def test_what_follows_the_loop_is_not_a_step(audit):

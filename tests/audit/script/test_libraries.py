@@ -71,5 +71,5 @@ def test_a_sampling_loop_and_its_cure(audit):
     assert (report.step, report.steps) == ("UNet2DModel", 9) and len(report.findings) >= 2
     for finding in report.findings:
         assert (finding.kind, finding.location, finding.steps) == ("sync", at(PIPELINE, ".step("), 9)
-        assert finding.library_location.startswith("scheduling_ddim.py") and "Euler" in finding.cure
+        assert finding.library_location.startswith("diffusers/schedulers/") and "Euler" in finding.cure
     assert audit(PIPELINE.format("EulerDiscreteScheduler")).ok

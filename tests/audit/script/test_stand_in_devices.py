@@ -42,7 +42,7 @@ def test_mixed_precision_has_its_dtype_and_its_scalers_sync(audit):
     """
     report = audit(script := loop(before="scaler = torch.cuda.amp.GradScaler(8.0)", body=body), steps=3)
     assert found(report) == [("sync", at(script, "scaler.step"), 1)]
-    assert report.findings[0].library_location.startswith("grad_scaler.py:")
+    assert report.findings[0].library_location.startswith("torch/amp/grad_scaler.py:")
 
 
 def test_what_scripts_ask_of_a_device(audit):

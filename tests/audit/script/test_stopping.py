@@ -52,6 +52,19 @@ def test_the_scripts_own_error_does_not_save_either(audit, checkpoint):
         audit(loop("{}[step]", after=SAVES["torch.save"]))
 
 
+def test_a_failed_operation_that_the_script_swallows_is_still_shown(audit, checkpoint):
+    script = loop("try: loss + X\nexcept Exception: break", after=SAVES["torch.save"])
+    with pytest.raises(RuntimeError, match=r"failed.* device"):
+        audit(script)
+
+
+@pytest.mark.parametrize("batches", ["batches = list(batches)[:9]", "batches = [(X, Y)] * 10**6"])
+def test_an_optimizer_that_never_steps_does_not_keep_the_script_running(audit, checkpoint, batches):
+    script = loop(before=batches, body="model(x.cuda()).sum().backward()", after=SAVES["torch.save"])
+    report = audit(script, steps=3)
+    assert (report.step, report.steps, report.stopped) == ("Net", 3, True) and "training" in report.unseen[-1]
+
+
 def test_a_handled_error_may_save(audit, tmp_path):
     before = "try: torch.load('cache.pt')\nexcept FileNotFoundError: torch.save(X, 'cache.pt')"
     before += "\ntry: Net().module\nexcept AttributeError: Net().state_dict()"

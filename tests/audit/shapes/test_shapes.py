@@ -96,6 +96,8 @@ def test_a_changing_number_is_traced_to_its_line_and_outside_the_model_only_ment
     step, batches = STREAMS["an offset"]
     (source,) = nbutils.audit_shapes(Does(step), batches).sources
     assert (source.kind, source.place.line) == ("number", step.__code__.co_firstlineno)
+    counts = itertools.count()
+    assert not nbutils.audit_shapes(Does(lambda m, x, y: x * torch.tensor(next(counts))), of_shapes([2]) * 3)
     report = nbutils.audit_shapes(Does(plain), batches, run=lambda m, b: m(b["x"]) * b["y"])
     assert report.ok and "a Python number that changes" in report.unseen[0]
 

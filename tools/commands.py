@@ -35,6 +35,7 @@ _ON_NEWEST = (
     "tests/float16/pytorch/test_repair.py",
     "tests/audit/placement",
     "tests/audit/shapes",
+    "tests/audit/script/test_libraries.py",
     "tests/pytorch/swin/test_patch.py",
     "tests/models/test_save.py",
     "tests/results",

@@ -16,7 +16,7 @@ from nbutils.report import listed
 
 _BUCKETS = 4
 _KINDS = ("recompilation", "sync", "upload")  # the most costly first
-_RARE = "Do it less often, or after the loop. If it has to stay, accept it with --baseline"
+_RARE = "Do it less often, or after the loop. If it has to stay, accept it in a baseline"
 
 
 def _in_package(file: str) -> str:
@@ -101,7 +101,7 @@ class Findings:
         found.sort(key=lambda f: (-f.steps, _KINDS.index(f.kind), bool(f.library_location), -f.per_step))
         unseen = [*recorder.unseen, *recorder.shapes.unseen()]
         if stopped and (epoch := recorder.batches.epoch):
-            unseen.append(f"the end of an epoch, which has {epoch:,} batches: give more --steps to reach it")
+            unseen.append(f"the end of an epoch, which has {epoch:,} batches: audit more steps to reach it")
         left_out = {
             "moving the batch": [event for event, _ in tally.totals(batch, of_batch=True)],
             "what happened only after the last step": after_loop,

@@ -32,7 +32,7 @@ class Labelled(Tracer):
         self.device, self.calls = device, list[tuple[str, bool]]()
 
     def compute(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.calls.append((str(op), True))
+        self.calls.append((str(op), False))
         with record_function(f"call {len(self.calls) - 1}"):
             result = op(*args, **kwargs)
         seen = args, kwargs, result

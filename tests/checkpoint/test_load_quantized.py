@@ -58,10 +58,10 @@ def test_it_is_the_model_that_transformers_loads(device, kind, options, tmp_path
     monkeypatch.setattr(lazy_tensors, "_BLOCK", 1000)
     original = saved(kind, tmp_path / "source", max_shard_size="200KB")
     report = nbutils.convert_checkpoint(tmp_path / "source", target, **options)
-    model, stock = load(target, device=device), type(original).from_pretrained(target).to(device)
+    model, stock = load(target, device=device), type(original).from_pretrained(target)
     assert type(model) is type(original) and not model.training
     assert len(integers(model)) == len(report.errors)
-    assert all(torch.equal(weight, stock.get_parameter(name)) for name, weight in model.named_parameters())
+    assert all(weight.cpu().equal(stock.get_parameter(name)) for name, weight in model.named_parameters())
     assert relative_error(outputs(model), outputs(stock)) < 1e-5
     buffers = sum(buffer.nbytes for buffer in model.buffers())
     assert model.get_memory_footprint() - buffers == pytest.approx(report.target_bytes, rel=0.01)

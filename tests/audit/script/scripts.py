@@ -58,6 +58,6 @@ def found(report):
 
 def run_in(folder, arguments):
     os.chdir(folder)
-    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.set_start_method("fork", force=True)
     sys.argv = ["-c", *arguments]
     main()

@@ -1,5 +1,7 @@
 """What counts as a step, what counts as a finding, and how often."""
 
+import os
+
 import pytest
 
 from tests.audit.script.scripts import BODY, at, found, loop
@@ -35,7 +37,7 @@ GENERATED = "batches = ((torch.randn(4, 8), torch.randint(8, (4,))) for _ in ran
 CLEAN = {
     "slices": {},
     "a loader": {"before": LOADER.format(0)},
-    "a loader's worker": {"before": LOADER.format(1)},
+    "a loader's worker": {"before": LOADER.format(int(os.name != "nt"))},  # it has no main guard
     "generated": {"before": GENERATED},
     "one batch": {"before": "batches = [(X[:4], Y[:4])] * 99"},
     "lists": {"body": "x, y = torch.tensor(x.tolist(), device=device), torch.tensor(y.tolist())" + BODY},
@@ -182,7 +184,8 @@ RECOMPILING = {
 def test_each_cause_of_recompiling_is_one_finding(audit, cause):
     line, parts = RECOMPILING[cause]
     report = audit(script := loop(**parts), steps=12)
-    first, *others = [finding for finding in report.findings if finding.kind == "recompilation"]
+    # On a GPU, the optimizer's kernels also change with the layers that have gradients.
+    first, *others = [f for f in report.findings if f.kind == "recompilation" and f.phase != "optimizer"]
     assert cause in first.detail and all(other.detail == first.detail for other in others)
     assert first.location == at(script, line) or cause == "a sequence"
 

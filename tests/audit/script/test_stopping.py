@@ -25,6 +25,7 @@ def checkpoint(tmp_path):
     assert (tmp_path / "real.pt").read_bytes() == b"trained"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="its worker is forked")
 def test_the_stop_runs_no_cleanup_and_keeps_what_was_logged(audit, checkpoint, tmp_path):
     before = """
     import atexit, os

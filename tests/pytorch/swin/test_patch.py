@@ -37,7 +37,7 @@ def test_no_host_traffic_is_left(device, family, uploads):
     inputs = {"pixel_values": picture(model.config.image_size)}
     before = nbutils.audit_placement(model, inputs, device)
     after = nbutils.audit_placement(nbutils.patch_swin(model), inputs, device)
-    expected = uploads if TRANSFORMERS <= (5, 15) else 0
+    expected = uploads if TRANSFORMERS <= (5, 17) else 0
     assert (len(before.uploads), before.syncs, after.events) == (expected, [], [])
     assert after.operations < before.operations
     assert torch.equal(after.output[0], before.output[0])

@@ -122,7 +122,7 @@ def round_and_pack(
     inside = (n < outputs) & (k < inputs)
     if BITS == 4 and LAYOUT != "plain":
         inside &= place % 2 == 0  # the low nibble's lane writes both nibbles
-    weights, scales = weight + n * stride_n + k * stride_k, scale + n * groups + k // width
+    weights, scales = weight + n * stride_n + k * stride_k, scale + n * groups + k.to(tl.int32) // width
     code = _levels(weights, scales, inside, BITS, DTYPE, SCALE_DTYPE)
     if LAYOUT != "plain":
         code += 2 ** (BITS - 1)

@@ -51,20 +51,27 @@ for dtype, bits, rows, width in [
     ("float32", 4, 1, 7),
     ("float16", 4, 8, 128),
     ("bfloat16", 8, 128, 4096),
+    ("float16", 8, 16, 4096),
     ("float32", 8, 8, 16),
 ]:
     used = {"INPUTS": 4096, "WIDTH": width, "BITS": bits, "DTYPE": dtype, "SCALE_DTYPE": dtype}
-    used |= tile(rows, width) | ({"rows": 1, "bias": None} if rows == 1 else {})
-    types = dict.fromkeys(("x", "scale", "bias", "out"), "*i32" if dtype == "float32" else "*i16")
+    is_tuned = not IS_AMD and int(ARCH) >= 80
+    as_bits = dtype == "bfloat16" and not (is_tuned or IS_AMD)
+    used |= tile(rows, width, dtype == "float32" or as_bits, is_tuned)
+    used |= {"rows": 1, "bias": None} if rows == 1 else {}
+    options = OPTIONS | {"num_warps": used.pop("num_warps", 4)}
+    types = dict.fromkeys(("scale", "bias", "out"), "*i32" if dtype == "float32" else "*i16")
+    types["x"] = "*i16" if as_bits else {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16"}[dtype]
     types["codes"] = "*i8" if bits == 8 else "*u8"
     signature = {name: "constexpr" if name in used else types.get(name, "i32") for name in multiply.arg_names}
-    binary = triton.compile(ASTSource(multiply, signature, used), TARGET, OPTIONS)
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(3)}  # only then are loads buffered
+    binary = triton.compile(ASTSource(multiply, signature, used, aligned), TARGET, options)
     assert binary.asm["hsaco" if IS_AMD else "cubin"]
-    assert binary.metadata.shared <= 64 * 1024  # sm75 and AMD's have no more
+    assert binary.metadata.shared <= {"80": 99, "90": 227}.get(ARCH, 64) * 1024  # sm86 has 99
     # Tensor cores for 16 bits, and never for float32, which they would round. AMD calls TF32 xf32.
     if IS_AMD:
-        assert ("xf32" in binary.asm["amdgcn"]) == (rows > 1 and dtype == "bfloat16" and ARCH == "gfx942")
+        assert "xf32" not in binary.asm["amdgcn"]
     else:
-        assert ("mma" in binary.asm["ptx"]) == (rows > 1 and dtype != "float32" and int(ARCH) >= 80)
+        assert ("mma" in binary.asm["ptx"]) == (rows > 1 and dtype != "float32" and is_tuned)
     compiled += 1
 print(compiled)

@@ -19,7 +19,7 @@ from tests.kernels.int8.backends import DTYPES, Backend, every_dtype, random_mat
 
 NUMBA = Backend("numba", "cpu")
 COMPILED = [NUMBA, *(Backend("triton", device) for device in GPUS)]
-SCHEMES = [(8, None), (8, 32), (8, 7), (4, None), (4, 64), (4, 7), (4, 1000)]
+SCHEMES = [(8, None), (8, 32), (8, 7), (4, None), (4, 64), (4, 32), (4, 7), (4, 1000)]
 
 
 def product(backend, x, weight, bias=None):

@@ -23,7 +23,7 @@ CUDA, XPU = torch.device("cuda:0"), torch.device("xpu:0")
 def test_compiles_ahead_of_time(arch, tmp_path):
     env = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = python("tests/kernels/int8/compile_triton.py", arch, env=env)
-    assert result.stdout.strip() == "19", result.stderr[-3000:]
+    assert result.stdout.strip() == "20", result.stderr[-3000:]
 
 
 class OnThisMachine(TorchFunctionMode):

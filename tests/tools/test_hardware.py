@@ -21,7 +21,7 @@ def documented_rows():
         ("GPU", "OpenVINO", "Intel Arc GPU", "01 02 03 05 06"),
         ("NPU", "OpenVINO", "Intel NPU", "01 03 06"),
         ("hpu", "PyTorch", "Intel Gaudi", "04 05 06 07 08 09"),
-        ("cuda", "PyTorch", "NVIDIA GPU", "04 05 06 07 08 09"),
+        ("cuda", "PyTorch", "Other NVIDIA GPU", "04 05 06 07 08 09"),
     ],
 )
 def test_the_notebooks_that_fit_are_those_of_the_manual(name, runtime, product, fitting):

@@ -1,8 +1,9 @@
 """Tells the uploads that move a batch, which no script can avoid, from all others."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -30,8 +31,7 @@ class Batches:
         self.lengths: set[int] = set()  # the first sizes of the models' inputs
         self.label_lengths: set[int] = set()  # for sequences that come first, or that the loss flattens
         self.inputs_generated: set[bool] = set()  # whether an upload that became a model's main input was
-        self.epoch: int | None = None  # the batches of the last DataLoader, unless one has ended
-        self._has_ended = False
+        self.epochs: dict[int, bool] = {}  # by a DataLoader's length, whether it has ended
 
     def _mark(self, batch: Any) -> None:
         for tensor in filter(on_host, nested_tensors(batch, caches=False)):
@@ -40,12 +40,12 @@ class Batches:
             )
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
-        with suppress(TypeError):  # it has no length
-            self.epoch = None if self._has_ended else len(iterator)
+        if length := length_hint(iterator) if self.locator.calls else 0:
+            self.epochs.setdefault(length, False)
         try:
             self._mark(batch := original(iterator))
         except StopIteration:
-            self._has_ended |= bool(self.locator.calls)
+            self.epochs[length] = True
             raise
         return batch
 

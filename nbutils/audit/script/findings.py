@@ -100,7 +100,8 @@ class Findings:
             found.append(self._finding(event.kind, event.operation, event.operation, cure, event, by_step))
         found.sort(key=lambda f: (-f.steps, _KINDS.index(f.kind), bool(f.library_location), -f.per_step))
         unseen = [*recorder.unseen, *recorder.shapes.unseen()]
-        if stopped and (epoch := recorder.batches.epoch):
+        epoch = max((length for length, ended in recorder.batches.epochs.items() if not ended), default=0)
+        if stopped and epoch:
             unseen.append(f"the end of an epoch, which has {epoch:,} batches: audit more steps to reach it")
         left_out = {
             "moving the batch": [event for event, _ in tally.totals(batch, of_batch=True)],

@@ -42,6 +42,7 @@ class Sequences:
         self._settled: dict[Hashable, tuple[int, Change | None]] = {}
         self._numbers_in_model: set[int] = set()
         self._last_numbers: dict[Hashable, set[int]] = {}
+        self._last_inputs: dict[Hashable, Hashable] = {}
 
     def begin(self, batch: int, model: Hashable, call: Place, may_repeat: bool) -> None:
         """Only a batch that `may_repeat` an earlier one is compared. `call` is the line of its call."""
@@ -88,6 +89,7 @@ class Sequences:
     def end(self, inputs: Hashable) -> None:
         """`inputs` stands for the shapes of the batch's inputs."""
         self._last[self._model], self._last_numbers[self._model] = self._sequence, self._numbers
+        has_same_inputs, self._last_inputs[self._model] = self._last_inputs.get(self._model) == inputs, inputs
         sequence = hash(tuple(self._sequence))
         is_new = sequence not in self._known
         self._known.add(sequence)
@@ -99,7 +101,7 @@ class Sequences:
         if sequence != usual:
             self.changes += filter(None, (pending, change))
             self._settled[inputs] = usual, None
-        if self._outside and not self._divergence:
+        if self._outside and has_same_inputs and not self._divergence:
             self.outside[self._outside] = None
         if (number := self._number or self._argument) and not change:
             self.changes.append(number)

@@ -9,6 +9,7 @@ from functools import partial
 
 import nbutils
 import torch
+from int8_kernels import shortest_quantizer
 from nbutils.report import text_table
 from timing import Run, ratio
 from torch.nn.functional import linear
@@ -39,11 +40,6 @@ def as_graph(run: Run) -> Run:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         run()
     return graph.replay
-
-
-def shortest_quantizer(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    scale = weight.float().abs().amax(dim=1, keepdim=True) / 127
-    return (weight.float() / scale).round().to(torch.int8), scale
 
 
 def quantize() -> None:

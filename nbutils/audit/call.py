@@ -13,6 +13,7 @@ import torch
 from nbutils.audit.locations import Locator
 from nbutils.audit.model_state import Move, copied, move_temporarily
 from nbutils.audit.optimizers import Optimizers
+from nbutils.audit.patching import patch
 from nbutils.audit.rebound_tensors import restore_rebound_tensors
 from nbutils.audit.undo_writes import UndoWrites
 from nbutils.errors import InputError, InputTypeError
@@ -51,8 +52,7 @@ def _let_trainers_step(cleanup: ExitStack) -> None:
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     name = "current_gradient_accumulation_steps"
     if trainer and not hasattr(trainer, name):
-        setattr(trainer, name, 1)
-        cleanup.callback(delattr, trainer, name)
+        patch(trainer, name, 1, cleanup)
 
 
 class Call:

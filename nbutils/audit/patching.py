@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 
-def replace(owner: Any, name: str, value: Any, cleanup: ExitStack) -> None:
+def patch(owner: Any, name: str, value: Any, cleanup: ExitStack) -> None:
     cleanup.enter_context(mock.patch.object(owner, name, value, create=True))
 
 
@@ -19,4 +19,4 @@ def intercept(owner: Any, name: str, handler: Callable[..., Any], cleanup: ExitS
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         return handler(original, *args, **kwargs)
 
-    replace(owner, name, intercepted, cleanup)
+    patch(owner, name, intercepted, cleanup)

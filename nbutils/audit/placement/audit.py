@@ -63,7 +63,7 @@ def _record(call: Call, inputs: Any, device: torch.device, cpu_branches: bool = 
         if on_stand_in and call.run:
             modes.enter_context(CapturedTensors(recorder, cleanup))
         if on_stand_in and not cpu_branches:
-            modes.enter_context(DeviceAlias(ACCELERATORS, recorder.note_unseen)).translate_autocast(modes)
+            modes.enter_context(DeviceAlias(ACCELERATORS, recorder.note_unseen)).patch_torch(modes)
         modes.enter_context(function_modes_in_backward())
         with same_random_state(device):
             call(warm_up)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import TORCH, caller_file
-from nbutils.audit.patching import intercept, replace
+from nbutils.audit.patching import intercept, patch
 from nbutils.audit.placement.stand_in import DEVICE, HOST, StandInTensor
 from nbutils.torch_internals import custom_backend_name, parse_to
 from torch.overrides import TorchFunctionMode
@@ -110,12 +110,12 @@ class DeviceAlias(TorchFunctionMode):
             "cpu" if device_type in self.absent and torch.is_autocast_enabled("cpu") else device_type
         )
 
-    def translate_autocast(self, cleanup: ExitStack) -> None:
+    def patch_torch(self, cleanup: ExitStack) -> None:
         if not hasattr(torch, _KIND):  # a checkpoint looks up its tensors' back end, and so does manual_seed
             backend = SimpleNamespace(
-                is_available=bool, _is_in_bad_fork=bool, manual_seed_all=lambda seed: None
+                is_available=lambda: False, _is_in_bad_fork=lambda: False, manual_seed_all=lambda seed: None
             )
-            replace(torch, _KIND, backend, cleanup)
+            patch(torch, _KIND, backend, cleanup)
         intercept(torch.autocast, "__init__", self._autocast, cleanup)
         intercept(torch, "is_autocast_enabled", self._is_autocast_enabled, cleanup)
         intercept(torch, "get_autocast_dtype", self._autocast_dtype, cleanup)

@@ -43,8 +43,7 @@ def _lacks_kernel(given: dict[str, Any]) -> bool:
     return on_device(given.get("offs")) and given["self"].dtype != torch.bfloat16
 
 
-def _when(holds: Callable[[torch.Tensor], bool] = lambda tensor: True) -> Condition:
-    """A condition on the first argument."""
+def _first_argument(holds: Callable[[torch.Tensor], bool] = lambda tensor: True) -> Condition:
     return lambda given: on_device(first := next(iter(given.values()))) and first.numel() and holds(first)
 
 
@@ -58,7 +57,7 @@ _FAKE_QUANTIZERS = (
     *("fake_quantize_learnable_per_tensor_affine", "fake_quantize_learnable_per_channel_affine"),
 )
 _CTC = ("ctc_loss", "ctc_loss_backward", "cudnn_ctc_loss")
-_NO_CURE = "Torch waits inside this operation: call it less often, or once for a whole batch"
+_CALL_LESS = "Torch waits inside this operation: call it less often, or once for a whole batch"
 _AS_NUMBER = "Torch reads this tensor back: pass a Python number, or use arithmetic or torch.where"
 
 # By name without outer underscores: when it reads, and the cure.
@@ -72,14 +71,20 @@ HIDDEN_READS: dict[str, tuple[Condition, str]] = {
     "segment_reduce": (_checks_lengths, "Pass unsafe=True"),
     "isin": (_sorts, "Compare with == and any, or pass assume_unique=True if both are unique"),
     **dict.fromkeys(("prod", "cumprod"), (_has_gradient, "Its gradient looks for zeros: add logarithms")),
-    "mode": (_when(lambda values: max(values.shape, default=1) > 2048), _NO_CURE),
-    **dict.fromkeys(("cholesky_inverse", "cholesky_solve"), (_when(lambda batch: batch.dim() > 2), _NO_CURE)),
+    "mode": (_first_argument(lambda values: max(values.shape, default=1) > 2048), _CALL_LESS),
     **dict.fromkeys(
-        ("linalg_lu", "linalg_lu_factor_ex"), (_when(lambda a: a.shape[-1] != a.shape[-2]), _NO_CURE)
+        ("cholesky_inverse", "cholesky_solve"), (_first_argument(lambda batch: batch.dim() > 2), _CALL_LESS)
     ),
-    "masked_scatter_backward": (_when(), "Use index_copy with positions that are known, or torch.where"),
+    **dict.fromkeys(
+        ("linalg_lu", "linalg_lu_factor_ex"),
+        (_first_argument(lambda a: a.shape[-1] != a.shape[-2]), _CALL_LESS),
+    ),
+    "masked_scatter_backward": (
+        _first_argument(),
+        "Use index_copy with positions that are known, or torch.where",
+    ),
     "grouped_mm": (_lacks_kernel, "Only bfloat16 has a kernel that does not read the offsets back"),
-    **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS, *_CTC), (_when(), _NO_CURE)),
+    **dict.fromkeys((*_DECOMPOSITIONS, *_FAKE_QUANTIZERS, *_CTC), (_first_argument(), _CALL_LESS)),
 }
 
 

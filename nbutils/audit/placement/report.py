@@ -17,7 +17,7 @@ _ANYWHERE = {
     "copy": "Compute it on the device, or upload it once and keep it, as register_buffer does",
     "index": "Use a slice, or keep the index on the device",
     "assignment": "Assign a tensor that is on the device, or use fill_",
-    "synchronize": "Remove it, or call it only where you take the time",
+    "synchronize": "Remove it, or call it only where you measure time",
     **{name: cure for name, (_, cure) in HIDDEN_READS.items()},
     "linalg": "Use the function's _ex form, which does not check its result",
     "repeat_interleave": "Pass output_size=",
@@ -35,7 +35,7 @@ _READS = {
     "optimizer": "Use one that reads nothing back, such as AdamW; with a GradScaler, pass fused=True",
     "other": "Keep tensor.detach() on the device, and read it after the loop, or every so many steps",
 }
-_LIBRARY_CHECK = "The library reads it back: look for an option or an input that avoids that, or call it less"
+_IN_LIBRARY = "The library reads it back: look for an option or an input that avoids that, or call it less"
 _SAMPLER = "Give the scheduler its timestep on the host, or use one that counts steps, such as Euler's"
 
 
@@ -59,7 +59,7 @@ class Event(Place):
         if PurePath(self.file).match("diffusers/schedulers/*"):
             return _SAMPLER
         is_in_library = self.location != self.user_location and self.phase in ("forward", "other")
-        return _LIBRARY_CHECK if is_in_library else _READS[self.phase]
+        return _IN_LIBRARY if is_in_library else _READS[self.phase]
 
 
 def _merged(events: list[Event], key: Callable[[Event], Hashable]) -> list[Event]:

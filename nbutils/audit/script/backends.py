@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import torch
 from nbutils.audit.locations import caller_file, is_library
-from nbutils.audit.patching import intercept, replace
+from nbutils.audit.patching import intercept, patch
 from nbutils.audit.placement.device_alias import caller_is_torch
 
 NAME = "nbutils stand-in"
@@ -87,7 +87,8 @@ def _hpu_module() -> ModuleType:
     module = ModuleType("torch.hpu")
     names = filter(re.compile("|".join(_answers())).fullmatch, vars(torch.cuda))
     vars(module).update({name: getattr(torch.cuda, name) for name in names})
-    vars(module).update(is_available=bool, device_count=int, synchronize=nothing, random=module)
+    vars(module).update(is_available=lambda: False, device_count=lambda: 0)
+    vars(module).update(synchronize=nothing, random=module)
     return module
 
 
@@ -107,7 +108,7 @@ def _simulate(kind: str, claims_device: bool, cleanup: ExitStack) -> None:
                 intercept(module, name, partial(_unless_torch_asks, answers[pattern]), cleanup)
     if kind != "accelerator":
         for name in ("Stream", "Event"):
-            replace(backend, name, _Stream, cleanup)
+            patch(backend, name, _Stream, cleanup)
 
 
 def simulate_backends(present: Collection[str], cleanup: ExitStack) -> None:
@@ -117,7 +118,7 @@ def simulate_backends(present: Collection[str], cleanup: ExitStack) -> None:
     """
     claims_device = set(present) <= {"mps"}
     if not hasattr(torch, "hpu"):
-        replace(torch, "hpu", _hpu_module(), cleanup)
+        patch(torch, "hpu", _hpu_module(), cleanup)
     for kind in ("hpu", "cuda", "xpu", "mps", *([] if present else ["accelerator"])):
         if kind not in present:
             _simulate(kind, claims_device, cleanup)

@@ -30,7 +30,7 @@ class Batches:
         self.locator = locator
         self.lengths: set[int] = set()  # the first sizes of the models' inputs
         self.label_lengths: set[int] = set()  # for sequences that come first, or that the loss flattens
-        self.inputs_generated: set[bool] = set()  # whether an upload that became a model's main input was
+        self.inputs_generated: set[bool] = set()  # `is_generated` of each upload that was a largest input
         self.epochs: dict[int, bool] = {}  # by a DataLoader's length, whether it has ended
 
     def _mark(self, batch: Any) -> None:
@@ -76,10 +76,14 @@ class Batches:
         is_labels = source.dim() == 1 and source.dtype == torch.int64
         return Upload(len(source), origin.is_generated and not selects_batch, is_labels)
 
-    def among(self, uploads: set[Upload], is_training: bool) -> set[Upload]:
+    def _has_batch_length(self, upload: Upload) -> bool:
+        if upload.length is None or upload.length in self.lengths:
+            return True
+        return upload.is_labels and upload.length in self.label_lengths
+
+    def moving_the_batch(self, uploads: set[Upload], is_training: bool) -> set[Upload]:
         """Random numbers of a batch's size are noise, unless the script has no other data."""
-        lengths: dict[bool, set] = {False: {None, *self.lengths}, True: self.lengths | self.label_lengths}
-        fitting = {upload for upload in uploads if upload.length in lengths[upload.is_labels]}
+        fitting = set(filter(self._has_batch_length, uploads))
         data = {upload for upload in fitting if not upload.is_generated}
         is_synthetic = self.inputs_generated == {True} and Upload(None) not in data
         return fitting if is_synthetic or (is_training and not data) else data

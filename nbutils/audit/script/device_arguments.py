@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from nbutils.audit.patching import intercept, replace
+from nbutils.audit.patching import intercept, patch
 from nbutils.audit.placement.device_alias import DeviceAlias
 from nbutils.audit.placement.stand_in import wrap
 from nbutils.pytorch.tracing import nested_tensors
@@ -82,10 +82,10 @@ def translate_device_arguments(alias: DeviceAlias, cleanup: ExitStack) -> None:
     def start_scaler(init: Callable, scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
         init(scaler, "cpu" if device in alias.absent else device, *args, **kwargs)  # or it turns itself off
 
-    replace(torch, "Generator", _generator_class(alias), cleanup)
+    patch(torch, "Generator", _generator_class(alias), cleanup)
     intercept(torch.amp.GradScaler, "__init__", start_scaler, cleanup)
     intercept(torch, "set_default_device", _default_device, cleanup)
     intercept(torch.nn.parameter.UninitializedTensorMixin, "materialize", _materialize, cleanup)
     for name in ("Float", "Half", "Double", "Long", "Int", "Byte", "Bool") if "cuda" in alias.absent else ():
-        replace(torch.cuda, f"{name}Tensor", _legacy_class(f"{name}Tensor"), cleanup)
+        patch(torch.cuda, f"{name}Tensor", _legacy_class(f"{name}Tensor"), cleanup)
     _load_to_stand_in(alias, cleanup)

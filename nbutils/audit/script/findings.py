@@ -12,9 +12,9 @@ from nbutils.audit.placement.report import Event
 from nbutils.audit.script.recorder import ScriptRecorder
 from nbutils.audit.script.report import Finding
 from nbutils.audit.script.statements import statement_at
+from nbutils.audit.shapes.buckets import DEFAULT_BUCKETS
 from nbutils.report import listed
 
-_BUCKETS = 4
 _KINDS = ("recompilation", "sync", "upload")  # the most costly first
 _RARE = "Do it less often, or after the loop. If it has to stay, accept it in a baseline"
 
@@ -80,20 +80,19 @@ class Findings:
             self.steps,
             *(step_of[call] - lead for call in shapes.with_new_inputs for lead in (0, 1)),
         }
-        for source, place in shapes.sources(_BUCKETS, counted):
+        for source, place in shapes.sources(DEFAULT_BUCKETS, counted):
             by_step = Counter(step_of[call] for call in source.batches)
             is_preparing = source.kind == "values" and place.phase == "other" and preparing >= set(by_step)
             if source.is_allowed or is_preparing:
                 continue
-            operation, detail = source.kind, source.cause
+            operation, detail = source.kind, source.describe(source.name)
             if source.kind == "input":
                 operation = f"{'batch size' if source.is_first_axis else 'size'} of {source.name}"
-                detail = detail.replace("an input", source.name)
             yield self._finding("recompilation", operation, detail, source.cure, place, by_step)
 
     def as_fields(self, after_loop: set[Event], stopped: bool) -> dict[str, Any]:
         recorder, tally = self.recorder, self.recorder.tally
-        batch = recorder.batches.among(tally.uploads, recorder.steps.has_optimizer)
+        batch = recorder.batches.moving_the_batch(tally.uploads, recorder.steps.has_optimizer)
         found = list(self._recompilations())
         for event, by_step in tally.totals(batch, of_batch=False):
             cure = _RARE if len(by_step) * 2 < self.steps else event.cure

@@ -42,7 +42,7 @@ def _may_train_later(saw_backward: bool) -> bool:
     return exists or (is_named and not saw_backward)
 
 
-def _obstacle(steps: Steps, count: int) -> str | None:
+def _why_not_audited(steps: Steps, count: int) -> str | None:
     """Why an audit would find nothing, whatever the script does."""
     if not steps.name:
         return (
@@ -54,11 +54,9 @@ def _obstacle(steps: Steps, count: int) -> str | None:
             f"keeps the weights for {steps.name} on the CPU, which has no uploads or syncs: "
             'move the model and the batches with .to("cuda") or .to("hpu"), which need no device here'
         )
-    return (
-        f"ended after one call of {steps.name}: the first step is left out, so let it take two"
-        if count < 1
-        else None
-    )
+    if count < 1:
+        return f"ended after one call of {steps.name}: the first step is left out, so let it take two"
+    return None
 
 
 class _Run:
@@ -74,17 +72,15 @@ class _Run:
 
     def _outcome(self, count: int, after_loop: set[Event], stopped: bool) -> dict[str, Any]:
         steps = self.recorder.steps
-        if obstacle := _obstacle(steps, count):
-            return {"error": obstacle}
+        if reason := _why_not_audited(steps, count):
+            return {"error": reason}
         report = {"script": self.script.name, "steps": count, "step": steps.name, "stopped": stopped}
         if isinstance(steps.weight, StandInTensor):
             report |= {"device": "stand-in", "stands_for": self.alias.kind}
         elif steps.weight is not None:
             report |= {"device": str(steps.weight.device), "stands_for": None}
-        return {
-            "report": report
-            | Findings(self.recorder, count, self.script.parent).as_fields(after_loop, stopped)
-        }
+        findings = Findings(self.recorder, count, self.script.parent)
+        return {"report": report | findings.as_fields(after_loop, stopped)}
 
     def _on_limit(self) -> None:
         recorder = self.recorder

@@ -81,7 +81,7 @@ class ScriptReport(AuditReport):
         ending = "was then stopped" if self.stopped else "ran to its end"
         return [
             f"{counted(len(self._shown), noun)} in {counted(self.steps, 'step')} {where}",
-            f"Steps are calls of {self.step}, after set-up and the first. The script {ending}",
+            f"Each {self.step} call is a step; set-up and the first step are left out. The script {ending}",
             *([self.baseline] if self.baseline else []),
             *(f"Not counted: {what}" for what in self.not_counted),
             *(f"Not seen: {what}" for what in self.unseen),

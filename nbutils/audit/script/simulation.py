@@ -68,7 +68,7 @@ def simulate(recorder: Recorder, cleanup: ExitStack) -> DeviceAlias:
     _run_uncompiled(recorder, cleanup)  # first, since it imports code that inspects the back ends
     simulate_backends(present, cleanup)
     translate_device_arguments(alias, cleanup)
-    alias.translate_autocast(cleanup)
+    alias.patch_torch(cleanup)
     recorder.watch_waits(cleanup)
     sys.meta_path.append(HabanaFinder())
     intercept(threading.Thread, "start", start_in_modes, cleanup)

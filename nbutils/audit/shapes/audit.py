@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from nbutils.audit.call import Call, Run, own_copy
+from nbutils.audit.shapes.buckets import DEFAULT_BUCKETS
 from nbutils.audit.shapes.counter import ShapeCounter
 from nbutils.audit.shapes.inputs import layout_of
 from nbutils.audit.shapes.report import ShapeReport
@@ -41,7 +42,7 @@ def audit_shapes(
     batches: Iterable[Any],
     *,
     run: Run | None = None,
-    buckets: int = 4,
+    buckets: int = DEFAULT_BUCKETS,
 ) -> ShapeReport:
     """Counts the operation-and-shape signatures that each batch adds, and traces them to their sources.
 

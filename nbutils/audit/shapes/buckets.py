@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 Size = tuple[int, ...]
 
+DEFAULT_BUCKETS = 4
 ACCEPTABLE_PADDING = 0.1  # padding below this is not worth another compilation
 _MAX_CANDIDATES = 100  # keeps the search short however many sizes there are
 

@@ -55,10 +55,13 @@ class Source:
 
     @property
     def cause(self) -> str:
+        return self.describe("an input")
+
+    def describe(self, input_name: str) -> str:
         if self.kind != "input":
             return _CAUSES[self.kind]
         what = "the batch size" if self.is_first_axis else "the size" if self.buckets else "the form"
-        return f"{what} of an input: {_listed(self.sizes)}"
+        return f"{what} of {input_name}: {_listed(self.sizes)}"
 
     @property
     def cure(self) -> str:

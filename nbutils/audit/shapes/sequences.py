@@ -4,7 +4,7 @@ A graph holds the order of its operations, and the Python numbers that they were
 """
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,13 @@ class Change:
     kind: str
     place: Place
     batch: int
+
+
+@dataclass
+class _Batch:
+    inputs: Hashable = None
+    sequence: list[tuple[Any, bool]] = field(default_factory=list)  # each operation, and whether in a model
+    numbers: set[int] = field(default_factory=set)  # hashes of those outside a model
 
 
 def _numbers(values: Any) -> Iterator[Any]:
@@ -38,17 +45,14 @@ class Sequences:
         self.changes: list[Change] = []
         self.outside: dict[Place, None] = {}  # the lines outside a model at which a number changes
         self._known: set[int] = set()
-        self._last: dict[Hashable, list[tuple[Any, bool]]] = {}
+        self._previous: dict[Hashable, _Batch] = {}  # by model
         self._settled: dict[Hashable, tuple[int, Change | None]] = {}
         self._numbers_in_model: set[int] = set()
-        self._last_numbers: dict[Hashable, set[int]] = {}
-        self._last_inputs: dict[Hashable, Hashable] = {}
 
     def begin(self, batch: int, model: Hashable, call: Place, may_repeat: bool) -> None:
         """Only a batch that `may_repeat` an earlier one is compared. `call` is the line of its call."""
         self._batch, self._model, self._call, self.may_repeat = batch, model, call, may_repeat
-        self._before, self._sequence = self._last.get(model, []), list[tuple[Any, bool]]()
-        self._numbers_before, self._numbers = self._last_numbers.get(model, set()), set[int]()
+        self._before, self._now = self._previous.get(model, _Batch()), _Batch()
         self._number: Change | None = None
         self._argument: Change | None = None
         self._divergence: Change | None = None
@@ -63,9 +67,9 @@ class Sequences:
         self._numbers_in_model.add(key)
 
     def add(self, op: Any, signature: int, args: Any, kwargs: dict[str, Any]) -> None:
-        position, in_model = len(self._sequence), self.locator.depth > 0
-        self._sequence.append((op, in_model))
-        before = self._before[position] if position < len(self._before) else (None, False)
+        position, in_model = len(self._now.sequence), self.locator.depth > 0
+        self._now.sequence.append((op, in_model))
+        before = self._before.sequence[position] if position < len(self._before.sequence) else (None, False)
         if self.may_repeat and not self._divergence and before[0] is not op:
             kind = "sequence" if in_model or before[1] else "branch"
             self._divergence = Change(kind, self.locator.here(), self._batch)
@@ -77,8 +81,10 @@ class Sequences:
         ):
             args = [args[0].tolist()]  # of torch.tensor(number)
         key = hash((signature, *_numbers(args), *_numbers(kwargs.values())))
-        is_new = not (key in self._numbers_in_model or key in self._numbers_before or key in self._numbers)
-        (self._numbers_in_model if in_model else self._numbers).add(key)
+        is_new = not (
+            key in self._numbers_in_model or key in self._before.numbers or key in self._now.numbers
+        )
+        (self._numbers_in_model if in_model else self._now.numbers).add(key)
         if is_new and self.may_repeat and not self._number and (in_model or not self._outside):
             place = self.locator.here()
             if place.phase == "forward":
@@ -88,9 +94,8 @@ class Sequences:
 
     def end(self, inputs: Hashable) -> None:
         """`inputs` stands for the shapes of the batch's inputs."""
-        self._last[self._model], self._last_numbers[self._model] = self._sequence, self._numbers
-        has_same_inputs, self._last_inputs[self._model] = self._last_inputs.get(self._model) == inputs, inputs
-        sequence = hash(tuple(self._sequence))
+        self._now.inputs, self._previous[self._model] = inputs, self._now
+        sequence = hash(tuple(self._now.sequence))
         is_new = sequence not in self._known
         self._known.add(sequence)
         if not self.may_repeat:
@@ -101,7 +106,7 @@ class Sequences:
         if sequence != usual:
             self.changes += filter(None, (pending, change))
             self._settled[inputs] = usual, None
-        if self._outside and has_same_inputs and not self._divergence:
+        if self._outside and self._before.inputs == inputs and not self._divergence:
             self.outside[self._outside] = None
         if (number := self._number or self._argument) and not change:
             self.changes.append(number)
@@ -109,5 +114,5 @@ class Sequences:
     def _new_sequence(self) -> Change | None:
         if self._divergence:  # an optimizer and a backward pass differ in their first steps
             return self._divergence if self._divergence.place.phase in ("forward", "other") else None
-        missing = self._before[len(self._sequence) :]
+        missing = self._before.sequence[len(self._now.sequence) :]
         return Change("sequence" if missing and missing[0][1] else "branch", self._call, self._batch)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from nbutils.audit.locations import Locator, Place
-from nbutils.audit.placement.stand_in import HOST
+from nbutils.audit.placement.stand_in import on_device
 from nbutils.pytorch.tracing import is_custom_op, is_mask, reads_its_size, tensors_in
 from nbutils.torch_internals import pytree
 
@@ -64,8 +64,8 @@ class Signatures:
             line = self.locator.line()
             if self._first_read.setdefault(line, result) != result:  # a constant changes no shape
                 self._read[result] = self.locator.here()
-        on_device = [self.counts_host or tensor.device != HOST for tensor in tensors]
-        if not any(on_device) or (op is _aten._to_copy.default and not all(on_device)):  # a transfer
+        counts = [self.counts_host or on_device(tensor) for tensor in tensors]
+        if not any(counts) or (op is _aten._to_copy.default and not all(counts)):  # a transfer
             return None
         signature = hash((op, *[(tensor.shape, tensor.dtype) for tensor in tensors]))
         if signature not in self._known:
